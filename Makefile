@@ -1,14 +1,22 @@
+# docs/contributing.md says what each target does and needs.
+
 PYTHON ?= python3
 VENV ?= .venv
 # Many tests only wait on sockets and child processes, so more workers than cores pay off.
 JOBS ?= 4
 WARNINGS ?= -Wall -Wextra
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/batchproc-dev
 
 BIN := $(VENV)/bin
 NATIVE := $(wildcard batchproc/_native/*.[ch])
 PYTEST := $(abspath $(BIN))/python -m pytest -q -n $(JOBS) --dist worksteal
+MATRIX := $(CACHE)/matrix-$(firstword $(shell pwd | cksum))
+WITHOUT_PEERS := -m "not collector and not fleet"
 
-.PHONY: build test lint test-sanitizers
+
+# ---- Build and lint
+
+.PHONY: build demo lint lint-platforms
 
 build: $(VENV)/.built
 
@@ -26,8 +34,8 @@ $(VENV)/.built: $(VENV)/.installed setup.py $(NATIVE)
 	@$(BIN)/python -m compileall -q batchproc
 	@touch $@
 
-test: build
-	$(PYTEST) -m "not collector and not fleet"
+demo: build
+	@$(BIN)/python -m benchmarks.demo
 
 lint: build
 	$(BIN)/ruff check .
@@ -35,10 +43,27 @@ lint: build
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest --concise batchproc._native
 
-.PHONY: lint-platforms
 lint-platforms: build
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+
+
+# ---- Tests
+
+.PHONY: test test-collector test-fleet test-crashes test-sanitizers test-tsan test-mutants
+
+test: build
+	$(PYTEST) $(WITHOUT_PEERS)
+
+test-collector: build collector web build/node/.installed build/go-client
+	$(PYTEST) -m collector
+
+test-fleet: build kafka
+	$(PYTEST) --dist loadgroup tests/fleet
+
+test-crashes: export CRASHES ?= 1000
+test-crashes: build
+	$(PYTEST) tests/spool/test_recovery.py -k a_kill_at_any_instant
 
 # The tests marked `native`, and those that import the extension, under ASan and UBSan with C assertions on.
 # They run in a copy of the tree, so that the processes they start load the instrumented build too.
@@ -55,84 +80,29 @@ test-sanitizers: $(VENV)/.installed
 	cd $(SANITIZED) && PYTHONPATH=$$PWD PYTHONMALLOC=malloc \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(PYTEST) --capture=sys -m "not collector and not fleet" $(NATIVE_TESTS)
+		$(PYTEST) --capture=sys $(WITHOUT_PEERS) $(NATIVE_TESTS)
 
-# The binary is named after its sources, so that every checkout shares one build. build/otelcol links to it.
-.PHONY: collector test-collector
-CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/batchproc-dev
-COLLECTOR := $(CACHE)/otelcol-$(firstword $(shell cat $(addprefix tests/collector/,main.go go.mod go.sum) | cksum))
+# Races under ThreadSanitizer, without the GIL. It runs in a copy of the tree, as test-sanitizers does.
+TSAN := build/tsan
+TSAN_ROUNDS ?= 3
+test-tsan test-mutants: export TSAN_PYTHON = $(MATRIX)/3.14t-newest/bin/python
 
-$(COLLECTOR):
-	@echo "Building the OpenTelemetry Collector; the first time takes a few minutes"
-	@mkdir -p $(CACHE)
-	@go build -C tests/collector -trimpath -buildvcs=false -ldflags="-s -w" -o $@.$$$$ . && mv $@.$$$$ $@
+test-tsan: build/matrix/3.14t-newest
+	@rm -rf $(TSAN) && mkdir -p $(TSAN)
+	@cp -R batchproc tests $(TSAN)
+	@tests/trust/tsan $(TSAN) $(TSAN_ROUNDS)
 
-collector: $(COLLECTOR)
-	@mkdir -p build && ln -sf $(COLLECTOR) build/otelcol
+# Each mutant breaks one guarantee in a copy of the tree, and a test must notice. MUTANTS selects as pytest's -k does.
+test-mutants: build build/matrix/3.14t-newest
+	$(BIN)/python -m pytest -q -rP -n $(JOBS) --timeout=0 --tb=short tests/trust/mutants.py -k "$(MUTANTS)"
 
-test-collector: build collector
-	$(PYTEST) -m collector
 
-# The tests start Redis and PostgreSQL from the system's programs, and Kafka from these jars.
-.PHONY: kafka test-fleet
-KAFKA := $(CACHE)/kafka-$(firstword $(shell cksum < tests/fleet/kafka/pom.xml))
+# ---- Other Pythons and SDKs
 
-$(KAFKA):
-	@echo "Fetching Kafka with Maven"
-	@mvn -q -B -f tests/fleet/kafka/pom.xml -DoutputDirectory=$@.$$$$ \
-		org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies && mv $@.$$$$ $@
-
-kafka: $(KAFKA)
-	@mkdir -p build && ln -sfn $(KAFKA) build/kafka
-
-test-fleet: build kafka
-	$(PYTEST) --dist loadgroup tests/fleet
-
-# BENCH passes options to pytest, as in `make bench BENCH="-k replay"`.
-.PHONY: bench bench-short bench-canary demo
-BENCHMARK = mkdir -p build && $(BIN)/python -m pytest -q --tb=short benchmarks --benchmark-json=build/$@.json \
-	--benchmark-columns=min,median,max,rounds --benchmark-sort=name $(BENCH)
-
-bench: build build/peers/.installed
-	@$(BENCHMARK) --publish
-
-bench-short: build
-	@$(BENCHMARK) -m short
-
-# Passes if the short form notices that the native path is not in use.
-bench-canary: build
-	@$(BENCHMARK) -m short -k "not daemon" --without-native | grep "^E.*under the floor"
-
-# Kept out of the environment, where ddtrace would load itself into pytest.
-build/peers/.installed: benchmarks/peers.txt $(VENV)/.installed
-	@rm -rf $(@D) && $(BIN)/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
-	@touch $@
-
-demo: build
-	@$(BIN)/python -m benchmarks.demo
-
-# The Node and Go SDKs, as clients of the daemon.
-test-collector: build/node/.installed build/go-client
-
-build/node/.installed: tests/peers/node/package.json tests/peers/node/package-lock.json
-	@mkdir -p $(@D) && cp $^ $(@D) && cd $(@D) && npm ci --silent --ignore-scripts
-	@touch $@
-
-build/go-client: $(wildcard tests/peers/go/*)
-	@go build -C tests/peers/go -trimpath -buildvcs=false -ldflags="-s -w" -o $(abspath $@) .
-
-# The benchmarks run the daemon beside the Collector. bench-soak holds it under load for ten minutes.
-.PHONY: bench-soak
-bench bench-short: collector
-
-bench-soak: export SOAK_SECONDS ?= 600
-bench-soak: build
-	@$(BENCHMARK) --timeout=0 -k "test_relay_memory and http"
+.PHONY: matrix matrix-short
 
 # A pair is PYTHON-SDK, and `make matrix-3.12-1.39` tests one. Each SDK here changed something that we read.
-.PHONY: matrix matrix-short
 PAIRS := 3.10-1.30 3.11-1.35 3.12-1.39 3.13-1.41 3.14-1.43 3.10-1.44 3.12-1.45 3.14-newest 3.14t-newest
-MATRIX := $(CACHE)/matrix-$(firstword $(shell pwd | cksum))
 MATRIX_TESTS ?= tests --ignore=tests/fleet --ignore=tests/applications --ignore=tests/test_manual.py
 pair_python = $(firstword $(subst -, ,$*))
 pair_sdk = $(patsubst %,==%.*,$(filter-out newest,$(lastword $(subst -, ,$*))))
@@ -148,7 +118,7 @@ matrix-short: matrix-3.10-1.30 matrix-3.14-newest matrix-3.14t-newest
 
 matrix-%: build/matrix/%
 	$(MATRIX)/$*/bin/python -m pytest -q -n $(JOBS) --dist worksteal -W error::DeprecationWarning \
-		-m "not collector and not fleet" $(if $(free_threaded),$(WITHOUT_GIL)) $(MATRIX_TESTS)
+		$(WITHOUT_PEERS) $(if $(free_threaded),$(WITHOUT_GIL)) $(MATRIX_TESTS)
 
 .PRECIOUS: build/matrix/%
 build/matrix/%: $(VENV)/.installed setup.py $(NATIVE)
@@ -160,36 +130,80 @@ build/matrix/%: $(VENV)/.installed setup.py $(NATIVE)
 		$(if $(free_threaded),,gevent)
 	@mkdir -p $(@D) && touch $@
 
-# Races under ThreadSanitizer, without the GIL. It runs in a copy of the tree, as test-sanitizers does.
-.PHONY: test-tsan test-mutants test-crashes soak
-TSAN := build/tsan
-TSAN_ROUNDS ?= 3
-test-tsan test-mutants: export TSAN_PYTHON = $(MATRIX)/3.14t-newest/bin/python
 
-test-tsan: build/matrix/3.14t-newest
-	@rm -rf $(TSAN) && mkdir -p $(TSAN)
-	@cp -R batchproc tests $(TSAN)
-	@tests/trust/tsan $(TSAN) $(TSAN_ROUNDS)
+# ---- Benchmarks
 
-# Each mutant breaks one guarantee in a copy of the tree, and a test must notice. MUTANTS selects as pytest's -k does.
-test-mutants: build build/matrix/3.14t-newest
-	$(BIN)/python -m pytest -q -rP -n $(JOBS) --timeout=0 --tb=short tests/trust/mutants.py -k "$(MUTANTS)"
+.PHONY: bench bench-short bench-canary bench-soak soak
 
-test-crashes: export CRASHES ?= 1000
-test-crashes: build
-	$(PYTEST) tests/spool/test_recovery.py -k a_kill_at_any_instant
+# BENCH passes options to pytest, as in `make bench BENCH="-k replay"`.
+BENCHMARK = mkdir -p build && $(BIN)/python -m pytest -q --tb=short benchmarks --benchmark-json=build/$@.json \
+	--benchmark-columns=min,median,max,rounds --benchmark-sort=name $(BENCH)
+
+bench: build collector web build/peers/.installed
+	@$(BENCHMARK) --publish
+
+bench-short: build collector
+	@$(BENCHMARK) -m short
+
+# Passes if the short form notices that the native path is not in use.
+bench-canary: build
+	@$(BENCHMARK) -m short -k "not daemon" --without-native | grep "^E.*under the floor"
+
+# The daemon under load, for ten minutes.
+bench-soak: export SOAK_SECONDS ?= 600
+bench-soak: build
+	@$(BENCHMARK) --timeout=0 -k "test_relay_memory and http"
 
 # The library and the daemon together, with faults, for twenty minutes.
 soak: export SOAK_SECONDS ?= 1200
 soak: build
 	@$(BENCHMARK) --timeout=0 -k test_faults
 
+
+# ---- Peers, for the tests and the benchmarks
+
+.PHONY: collector kafka web
+
+# The binary is named after its sources, so that every checkout shares one build. build/otelcol links to it.
+COLLECTOR := $(CACHE)/otelcol-$(firstword $(shell cat $(addprefix tests/collector/,main.go go.mod go.sum) | cksum))
+
+$(COLLECTOR):
+	@echo "Building the OpenTelemetry Collector; the first time takes a few minutes"
+	@mkdir -p $(CACHE)
+	@go build -C tests/collector -trimpath -buildvcs=false -ldflags="-s -w" -o $@.$$$$ . && mv $@.$$$$ $@
+
+collector: $(COLLECTOR)
+	@mkdir -p build && ln -sf $(COLLECTOR) build/otelcol
+
+# The tests start Redis and PostgreSQL from the system's programs, and Kafka from these jars.
+KAFKA := $(CACHE)/kafka-$(firstword $(shell cksum < tests/fleet/kafka/pom.xml))
+
+$(KAFKA):
+	@echo "Fetching Kafka with Maven"
+	@mvn -q -B -f tests/fleet/kafka/pom.xml -DoutputDirectory=$@.$$$$ \
+		org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies && mv $@.$$$$ $@
+
+kafka: $(KAFKA)
+	@mkdir -p build && ln -sfn $(KAFKA) build/kafka
+
 # The instrumented applications of docs/recipes.md, and their servers.
-.PHONY: web
-web test-collector bench: build/web/.installed
+web: build/web/.installed
 
 build/web/.installed: pyproject.toml | $(VENV)/.built
 	@echo "Installing web frameworks and servers into $(@D)"
 	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	@$(BIN)/uv pip install --quiet --python $(@D) --editable . --group web
+	@touch $@
+
+# The Node and Go SDKs, as clients of the daemon.
+build/node/.installed: tests/peers/node/package.json tests/peers/node/package-lock.json
+	@mkdir -p $(@D) && cp $^ $(@D) && cd $(@D) && npm ci --silent --ignore-scripts
+	@touch $@
+
+build/go-client: $(wildcard tests/peers/go/*)
+	@go build -C tests/peers/go -trimpath -buildvcs=false -ldflags="-s -w" -o $(abspath $@) .
+
+# Kept out of the environment, where ddtrace would load itself into pytest.
+build/peers/.installed: benchmarks/peers.txt $(VENV)/.installed
+	@rm -rf $(@D) && $(BIN)/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
 	@touch $@
