@@ -87,10 +87,10 @@ class Bench:
             running = [stack.enter_context(trial) for trial in trials]
             return self._measure(lambda: [trial.round() for trial in running], rounds)
 
-    def medians(self, trials, rounds, figure="cost"):
-        """`interleave` trials that are given by name, and return each one's median."""
+    def medians(self, trials, rounds):
+        """`interleave` trials that are given by name, and return each one's median cost."""
         taken = self.interleave(trials.values(), rounds)
-        return {name: samples.median(figure) for name, samples in zip(trials, taken, strict=True)}
+        return {name: samples.median("cost") for name, samples in zip(trials, taken, strict=True)}
 
     def afresh(self, make_trials, rounds=1):
         """Like `interleave`, with new processes for each round."""

@@ -32,11 +32,6 @@ _DDTRACE_OFF = (
 )
 
 
-def _spans(shape):
-    app = App(shape)
-    return [app.end_span(n)._readable_span() for n in range(app.shape.burst)]
-
-
 def ddtrace_writer(sink, shape, threads):
     """Its own spans, with the same attributes and events, from `write` to the answer in its protocol."""
     os.environ.clear()
@@ -53,7 +48,7 @@ def ddtrace_writer(sink, shape, threads):
         theirs.finish()
         return theirs
 
-    spans = list(map(convert, _spans(shape)))
+    spans = list(map(convert, App(shape).ready_made()))
     traces = [spans[n : n + SPANS_A_TRACE] for n in range(0, len(spans), SPANS_A_TRACE)]
     # Its timer is put out of reach, since a flush does not wait for a send that the timer began.
     writer = NativeWriter(sink.url, processing_interval=3600, api_version="v0.5", report_metrics=False)
@@ -85,7 +80,7 @@ ENCODERS = {"ours": _ours, "stock": _stock, "otlp-proto, which leaves out attrib
 
 def encoding(sink, name, shape):
     """Only the encoding is timed. What it gives is then sent to be counted."""
-    spans = _spans(shape)
+    spans = App(shape).ready_made()
     encode = ENCODERS[name](spans)
     yield
     while True:

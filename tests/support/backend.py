@@ -8,22 +8,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from opentelemetry.proto.collector.logs.v1 import logs_service_pb2
-from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
 
+from batchproc.otlp.destination import Destination
+from batchproc.otlp.requests import request_type
 from batchproc.otlp.signals import Signal
 from tests.support.servers import GrpcServer, HttpServer, Tls
+from tests.support.service import reserve_port
 
 __all__ = ["PROTOCOLS", "Backend", "Reply", "Request", "Tls"]
 
 PROTOCOLS = ("grpc", "http/protobuf")
-
-_REQUESTS = {
-    Signal.TRACES: trace_service_pb2.ExportTraceServiceRequest,
-    Signal.LOGS: logs_service_pb2.ExportLogsServiceRequest,
-    Signal.METRICS: metrics_service_pb2.ExportMetricsServiceRequest,
-}
 
 
 @dataclass(frozen=True)
@@ -121,10 +116,7 @@ class Backend:
         self._held = False
         self._changed = threading.Condition()
         self._server = None
-        # Bound but never listening: it keeps the port ours, and refuses connections while we are stopped.
-        self._reservation = socket.socket()
-        self._reservation.bind(("127.0.0.1", 0))
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        self._reservation = reserve_port(socket.SO_REUSEPORT)
         self.port = self._reservation.getsockname()[1]
 
     def __enter__(self):
@@ -162,8 +154,6 @@ class Backend:
         return f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
 
     def destination(self, **options):
-        from batchproc.otlp.destination import Destination
-
         return Destination(self.url, protocol=self.protocol, **options)
 
     def exporter(self, signal=Signal.TRACES, **options):
@@ -218,7 +208,7 @@ class Backend:
         """Decide on one request. None hangs up."""
         server = self._server
         signal = next((s for s in (Signal.LOGS, Signal.METRICS) if s.label in path), Signal.TRACES)
-        message = _REQUESTS[signal].FromString(body)
+        message = request_type(signal).FromString(body)
         request = Request(signal, path, headers, body, message, peer, time.monotonic())
         with self._changed:
             self.requests.append(request)

@@ -56,11 +56,10 @@ class Children(contextlib.ExitStack):
         path.write_text("\n".join(textwrap.dedent(part) for part in parts))
         return path
 
-    def python(self, *arguments, under=(), pass_fds=(), **environment):
-        """*under* is a command that runs the interpreter."""
+    def start(self, command, pass_fds=(), **environment):
         self._count += 1
         child = Child(
-            [*under, sys.executable, *map(str, arguments)],
+            command,
             self.folder / f"stderr-{self._count}",
             cwd=self.folder,
             env={**os.environ, **self.environment, **environment},
@@ -69,6 +68,10 @@ class Children(contextlib.ExitStack):
         self.enter_context(child)
         self.callback(lambda: child.returncode is None and child.kill_group())
         return child
+
+    def python(self, *arguments, under=(), pass_fds=(), **environment):
+        """*under* is a command that runs the interpreter."""
+        return self.start([*under, sys.executable, *map(str, arguments)], pass_fds, **environment)
 
     def script(self, *parts, **options):
         return self.python(self.write(f"script_{self._count}.py", *parts), **options)

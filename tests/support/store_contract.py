@@ -14,20 +14,16 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from batchproc.stores.contract import Batch, Lane, Pick
 from tests.support.app import eventually
+from tests.support.sending import payload
 
 FOREVER = 2**62
 _serial = itertools.count()
 
 
-def request_of(*names):
-    spans = [{"name": name} for name in names]
-    return ExportTraceServiceRequest(resource_spans=[{"scope_spans": [{"spans": spans}]}]).SerializeToString()
-
-
 def batch_of(*names, lane=Lane.NORMAL, **fields):
-    payload = request_of(*names)
+    request = payload(*names)
     fields.setdefault("created", time.time_ns() + next(_serial))
-    return Batch(payload, len(names), len(payload), lane, **fields)
+    return Batch(request, len(names), len(request), lane, **fields)
 
 
 def names_in(batch):
@@ -148,7 +144,7 @@ class StoreContract:
         whole = store.lease(Pick())
         parts = [
             replace(whole, payload=part, size=len(part), count=1, offset=offset, hold=None, receipt=None)
-            for offset, part in enumerate([request_of("a"), request_of("b")])
+            for offset, part in enumerate([payload("a"), payload("b")])
         ]
         store.release(whole, 0, parts)
         put()
