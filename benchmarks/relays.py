@@ -15,9 +15,9 @@ import urllib3
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from batchproc.otlp.destination import Destination, resolve
-from batchproc.otlp.json import to_json
 from batchproc.otlp.sender import Answer, Verdict
 from batchproc.otlp.signals import Signal
+from batchproc.otlp.to_json import to_json
 from benchmarks.apps import App
 from benchmarks.trial import Sample
 from tests.support.collector import Collector

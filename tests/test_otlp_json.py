@@ -4,10 +4,13 @@ import json
 import math
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from batchproc.otlp.json import from_json, to_json
+from batchproc.otlp.from_json import from_json
 from batchproc.otlp.requests import MAX_NESTING, request_type, validate
 from batchproc.otlp.signals import Signal
+from batchproc.otlp.to_json import to_json
 
 pytestmark = pytest.mark.native
 
@@ -140,7 +143,13 @@ def test_an_error_names_the_cause_and_the_place(document, message):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b'{\n"a": }', "line 2 column 6"), (b'{"a": "\xff"}', "byte 0xff in position 7"), (b"", "invalid JSON")],
+    [
+        (b'{\n"a": }', "line 2 column 6"),
+        (b'{"a": "\xff"}', "byte 0xff in position 7"),
+        (b"", "invalid JSON"),
+        ('{"é": 1 2}'.encode(), "line 1 column 9"),
+        (b'{"resourceSpans": 1, "a', "cut short"),
+    ],
 )
 def test_broken_text_is_refused_with_its_place(data, message):
     with pytest.raises(ValueError, match=message):
@@ -174,3 +183,33 @@ def test_nesting_is_limited_as_it_is_for_protobuf():
 def test_a_damaged_payload_is_refused_with_its_cause():
     with pytest.raises(ValueError, match="truncated field"):
         to_json(Signal.TRACES, b"\x0a\x05")
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.sampled_from(["\ud83e", "\udd8a", "\\", '"', "ud83e", "NaN", "-Infinity", ":", "é"])))
+def test_mending_a_request_changes_no_text_but_its_lone_surrogates(pieces):
+    text = "".join(pieces)
+    values = [{"stringValue": text}, {"doubleValue": -math.inf}] * 2
+    got = body({"arrayValue": {"values": values}}).array_value.values
+    expected = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    assert [value.string_value or value.double_value for value in got] == [expected or 0, -math.inf] * 2
+
+
+def test_a_surrogate_that_is_not_escaped_is_replaced_too():
+    text = json.dumps(traces(name="a\ud83e"), ensure_ascii=False)
+    assert from_json(text.encode(errors="surrogatepass")) == from_json(json.dumps(traces(name="a\ufffd")))
+
+
+def test_the_last_of_two_equal_keys_counts():
+    text = json.dumps(traces(name="a", later="b")).replace("later", "name")
+    assert from_json(text) == from_json(json.dumps(traces(name="b")))
+
+
+@pytest.mark.parametrize("number", ["1e999", "9" * 5000, str(2**64)], ids=["float", "long", "65 bits"])
+def test_a_number_out_of_range_is_refused_with_its_place(number):
+    with pytest.raises(ValueError, match=r"spans\[0\].endTimeUnixNano: (.*out of range|expected an integer)"):
+        from_json(json.dumps(traces(endTimeUnixNano=0)).replace("0", number))
+
+
+def test_a_null_list_still_tells_the_signal():
+    assert from_json('{"resourceLogs": null}') == (Signal.LOGS, b"")

@@ -18,9 +18,10 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from batchproc._native import split, survey
-from batchproc.otlp.json import from_json, to_json
+from batchproc.otlp.from_json import from_json
 from batchproc.otlp.requests import describe, is_repeated, request_type, validate
 from batchproc.otlp.signals import Signal
+from batchproc.otlp.to_json import to_json
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
 ID_SIZES = {"trace_id": 16, "span_id": 8, "parent_span_id": 8}

@@ -1,11 +1,14 @@
-/* From a parsed JSON document to protobuf, by a plan that batchproc.otlp.json makes.
+/* From a parsed JSON document to protobuf, by a plan that batchproc.otlp.from_json makes.
  *
+ * A message is an object with slots, and its plan is a list with an entry for each slot.
  * The usual spellings of the usual types are written here. Any other value goes to its field's encoder
  * in Python, which also words the errors. Only the caller can reach the document, and a plan never
  * changes, so borrowed references are safe. */
 #include "wire.h"
 
-/* As in json.py. SMALL is any varint that holds 31 bits. */
+#include <structmember.h>
+
+/* As in from_json.py. SMALL is any varint that holds 31 bits. */
 enum {
     QUICK_TEXT = 1,
     QUICK_SPAN_ID,
@@ -16,19 +19,13 @@ enum {
     QUICK_FIXED32,
     QUICK_FIXED64,
 };
-enum { PLAN_TAG, PLAN_HOW, PLAN_REPEATED, PLAN_ALTERNATIVE, PLAN_QUICK };
+enum { PLAN_KEY, PLAN_TAG, PLAN_HOW, PLAN_REPEATED, PLAN_ALTERNATIVE, PLAN_QUICK };
 
 typedef struct {
     Buffer out;
     PyObject *path; /* after a fault, the names that lead to it, innermost first */
     int most_depth;
 } Walk;
-
-static int refuse(const char *cause)
-{
-    PyErr_SetString(PyExc_ValueError, cause);
-    return -1;
-}
 
 static int append(Buffer *out, const void *bytes, size_t size)
 {
@@ -101,7 +98,7 @@ static int write_scalar(Buffer *out, uint8_t tag, long quick, PyObject *encoder,
     return failed ? -1 : 0;
 }
 
-static int write_members(Walk *walk, PyObject *plan, PyObject *members, int depth);
+static int write_members(Walk *walk, PyObject *plan, PyObject *message, int depth);
 
 static int write_item(Walk *walk, PyObject *field, PyObject *item, int depth)
 {
@@ -111,7 +108,7 @@ static int write_item(Walk *walk, PyObject *field, PyObject *item, int depth)
     uint8_t last = (uint8_t)PyBytes_AS_STRING(tag)[lead];
     if (lead && append(&walk->out, PyBytes_AS_STRING(tag), lead) < 0)
         return -1;
-    if (!PyDict_CheckExact(how))
+    if (!PyList_CheckExact(how))
         return write_scalar(&walk->out, last, PyLong_AsLong(PyTuple_GET_ITEM(field, PLAN_QUICK)), how, item);
     Py_ssize_t start = open_field(&walk->out, last);
     return start < 0 || write_members(walk, how, item, depth + 1) < 0 ? -1 : close_field(&walk->out, start);
@@ -130,25 +127,31 @@ static int fail_at(Walk *walk, PyObject *key, Py_ssize_t index)
     return -1;
 }
 
-static int write_members(Walk *walk, PyObject *plan, PyObject *members, int depth)
+static int mismatch(void)
 {
-    if (!PyDict_CheckExact(members))
-        return refuse("expected an object");
+    PyErr_SetString(PyExc_TypeError, "the document does not fit its plan");
+    return -1;
+}
+
+static int write_members(Walk *walk, PyObject *plan, PyObject *message, int depth)
+{
     if (depth > walk->most_depth) {
         PyErr_Format(PyExc_ValueError, "messages are nested more than %d deep", walk->most_depth);
         return -1;
     }
-    PyObject *key, *value, *chosen = NULL;
-    for (Py_ssize_t position = 0; PyDict_Next(members, &position, &key, &value);) {
-        PyObject *field = PyDict_GetItemWithError(plan, key);
-        if (!field && PyErr_Occurred())
-            return -1;
-        if (!field || value == Py_None)
+    const PyMemberDef *slots = Py_TYPE(message)->tp_members;
+    PyObject *chosen = NULL;
+    for (Py_ssize_t n = 0; n < PyList_GET_SIZE(plan); n++) {
+        if (!slots || !slots[n].name || slots[n].type != T_OBJECT_EX)
+            return mismatch();
+        PyObject *value = *(PyObject **)((char *)message + slots[n].offset);
+        if (!value || value == Py_None)
             continue;
+        PyObject *field = PyList_GET_ITEM(plan, n), *key = PyTuple_GET_ITEM(field, PLAN_KEY);
         if (PyTuple_GET_ITEM(field, PLAN_ALTERNATIVE) == Py_True) {
             if (chosen) {
-                PyErr_Format(PyExc_ValueError, "cannot be given together with %S", chosen);
-                return fail_at(walk, key, -1);
+                PyErr_Format(PyExc_ValueError, "cannot be given together with %S", key);
+                return fail_at(walk, chosen, -1);
             }
             chosen = key;
         }
@@ -157,10 +160,8 @@ static int write_members(Walk *walk, PyObject *plan, PyObject *members, int dept
                 return fail_at(walk, key, -1);
             continue;
         }
-        if (!PyList_CheckExact(value)) {
-            refuse("expected an array");
-            return fail_at(walk, key, -1);
-        }
+        if (!PyList_CheckExact(value))
+            return mismatch();
         for (Py_ssize_t i = 0; i < PyList_GET_SIZE(value); i++)
             if (write_item(walk, field, PyList_GET_ITEM(value, i), depth) < 0)
                 return fail_at(walk, key, i);
@@ -172,7 +173,7 @@ static PyObject *encode_document(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Walk walk;
     PyObject *plan, *document, *request = NULL;
-    if (!PyArg_ParseTuple(args, "O!OiO!:encode_document", &PyDict_Type, &plan, &document, &walk.most_depth,
+    if (!PyArg_ParseTuple(args, "O!OiO!:encode_document", &PyList_Type, &plan, &document, &walk.most_depth,
                           &PyList_Type, &walk.path))
         return NULL;
     buffer_init(&walk.out, PY_SSIZE_T_MAX);

@@ -7,10 +7,11 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
+from json import JSONDecodeError
 from typing import Any, NamedTuple
 
 from batchproc import _native
-from batchproc.otlp.json import from_json
+from batchproc.otlp.from_json import from_json
 from batchproc.otlp.requests import validate
 from batchproc.otlp.signals import Signal
 
@@ -163,13 +164,18 @@ def _from_protobuf(place: str, data: bytes, signal: Signal | None) -> Iterator[R
 # JSON
 
 
-def _from_json(place: str, data: bytes, signal: Signal | None) -> Iterator[Request | Fault]:
+def _from_json(
+    place: str, data: bytes, signal: Signal | None, first_line: int | None = None
+) -> Iterator[Request | Fault]:
     if data.strip() == b"{}":  # how an empty request is written
         return
     try:
         signal, payload = from_json(data, signal)
     except ValueError as error:
-        yield Fault(place, str(error))
+        if first_line and isinstance(error, JSONDecodeError):
+            yield Fault(f"line {first_line + error.lineno - 1}, column {error.colno}", error.msg)
+        else:
+            yield Fault(place, str(error))
     else:
         yield Request(place, signal, payload, _native.survey(signal, payload))
 
@@ -205,14 +211,7 @@ class _Document:
         if len(text) > MAX_BYTES:
             yield Fault(place, _TOO_LARGE)
         elif text:
-            for found in _from_json(place, bytes(text.rstrip()), self._signal):
-                # The parser counts lines from the request's start, and people from the file's.
-                at = isinstance(found, Fault) and re.search(r": line (\d+) (column \d+) .*$", found.cause)
-                yield (
-                    Fault(f"line {self._first + int(at[1]) - 1}, {at[2]}", at.string[: at.start()])
-                    if at
-                    else found
-                )
+            yield from _from_json(place, bytes(text.rstrip()), self._signal, self._first)
 
 
 def _json(stream: io.BufferedReader, signal: Signal | None) -> Iterator[Request | Fault]:

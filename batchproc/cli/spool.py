@@ -150,7 +150,7 @@ def show(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each batch.")] = False,
 ) -> None:
     """Show the stored batches, oldest first. Nothing is consumed."""
-    from batchproc.otlp.json import to_json
+    from batchproc.otlp.to_json import to_json
 
     limit = limit or (None if otlp or as_json else SHOWN_BATCHES)
     with selected(locations, settings, Filter(queue, service, signal, state, batch)) as selection:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from isal import isal_zlib
 
 from batchproc.daemon.refusals import Reason, Refusal
-from batchproc.otlp.json import from_json
+from batchproc.otlp.from_json import from_json
 from batchproc.otlp.requests import validate
 from batchproc.otlp.signals import Signal
 
@@ -14,6 +14,7 @@ WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 """By content encoding."""
 _STEP = 1 << 20
 _MOST_MEMBERS = 1024
+_JSON_COSTS = {b"{": 200, b"[": 80, b",": 60}
 
 
 class Body(NamedTuple):
@@ -35,7 +36,7 @@ def decode(body: Body, max_bytes: int, max_memory: int) -> tuple[bytes, tuple[in
         data = _inflate(data, window_bits, max_bytes)
     if len(data) > max_bytes:
         raise too_large(max_bytes)
-    if is_json and _json_memory(data) > max_memory:
+    if is_json and _would_swell(data, max_memory):
         raise Refusal(Reason.TOO_LARGE, "the JSON needs too much memory; send smaller requests, or protobuf")
     try:
         if is_json and data:
@@ -45,9 +46,11 @@ def decode(body: Body, max_bytes: int, max_memory: int) -> tuple[bytes, tuple[in
         raise Refusal(Reason.INVALID, f"invalid {signal.label}: {error}") from None
 
 
-def _json_memory(data: bytes) -> int:
-    """About what parsing takes: a few copies of the text, and an object for each container and value."""
-    return 4 * len(data) + 200 * data.count(b"{") + 80 * data.count(b"[") + 60 * data.count(b",")
+def _would_swell(data: bytes, limit: int) -> bool:
+    """Parsing JSON takes a few copies of the text, and an object for each container and value."""
+    if (4 + max(_JSON_COSTS.values())) * len(data) <= limit:  # counting is not free
+        return False
+    return 4 * len(data) + sum(cost * data.count(mark) for mark, cost in _JSON_COSTS.items()) > limit
 
 
 def _inflate(data: bytes, window_bits: int, limit: int) -> bytes:

@@ -9,9 +9,9 @@ from typing import Any
 from batchproc import _native
 from batchproc.host.diagnostics import printable
 from batchproc.host.threads import Mutex
-from batchproc.otlp.json import to_json
 from batchproc.otlp.sender import Answer, Sender, Tenant, Verdict
 from batchproc.otlp.signals import Signal
+from batchproc.otlp.to_json import to_json
 
 STDOUT = "-"
 LINE_BYTES = 256 << 10

@@ -10,8 +10,8 @@ import pytest
 
 from batchproc.daemon.decoding import Body, decode
 from batchproc.daemon.refusals import Refusal
-from batchproc.otlp.json import to_json
 from batchproc.otlp.signals import Signal
+from batchproc.otlp.to_json import to_json
 from tests.daemon.raw import RawClient, head
 from tests.support.daemon import request_of
 

@@ -1,27 +1,24 @@
-"""OTLP/JSON, to and from serialized requests.
+"""From OTLP/JSON to a serialized request.
 
-It is protobuf's JSON mapping with hexadecimal ids and integer enums. Both directions follow plans
-made once from protobuf's descriptors, which is faster than its `json_format` and can name
-the place of a bad value.
+msgspec parses it into structs that are made once from protobuf's descriptors, and json.c writes those out.
+That is faster than protobuf's `json_format`, and can name the place of a bad value.
 """
 
 import base64
-import json
-import math
 import struct
 from collections.abc import Callable
 from enum import IntEnum
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from types import GenericAlias
+from typing import Any, NamedTuple, TypedDict
 
+import msgspec
 from google.protobuf.descriptor import FieldDescriptor as Field
 
 from batchproc import _native
-from batchproc.otlp.requests import ID_SIZES, MAX_NESTING, fault_at, is_repeated, parse, request_type
+from batchproc.otlp import json_text
+from batchproc.otlp.requests import ID_SIZES, MAX_NESTING, fault_at, is_repeated, request_type
 from batchproc.otlp.signals import Signal
-
-if TYPE_CHECKING:
-    from _typeshed import ReadableBuffer
 
 
 def from_json(data: bytes | str, signal: Signal | None = None) -> tuple[Signal, bytes]:
@@ -29,43 +26,31 @@ def from_json(data: bytes | str, signal: Signal | None = None) -> tuple[Signal, 
 
     Without a *signal*, the top-level key tells it.
     """
-    try:
-        document = json.loads(data.removeprefix("\ufeff") if isinstance(data, str) else data)
-    except RecursionError:
-        raise ValueError(f"messages are nested more than {MAX_NESTING} deep") from None
-    except ValueError as error:
-        raise ValueError(f"invalid JSON: {error}") from None
-    if type(document) is not dict:
-        raise ValueError("expected a JSON object at the top level")
-    signal = _signal_of(document, signal)
-    plan = _encoding_plan(request_type(signal).DESCRIPTOR)
+    decoder, requests = _schema()
+    document = json_text.parse(data, decoder)
+    signal = _signal_of(document, signal, requests)
+    kind, plan = requests[signal]
+    request = kind(*(document.get(slot.key) for slot in plan))
     path: list[str] = []
     try:
-        return signal, _native.encode_document(plan, document, MAX_NESTING, path)
+        return signal, _native.encode_document(plan, request, MAX_NESTING, path)
     except ValueError as error:
         raise fault_at(path[::-1], str(error)) from None
 
 
-def to_json(signal: Signal, payload: "ReadableBuffer") -> str:
-    """Turn a serialized request into one line of ASCII, without its unknown fields. ValueError if bad."""
-    return json.dumps(_to_object(parse(signal, payload)), separators=(",", ":"), check_circular=False)
-
-
-def _signal_of(document: dict[str, Any], expected: Signal | None) -> Signal:
-    fields = {signal: request_type(signal).DESCRIPTOR.fields[0] for signal in Signal}
-    found = [signal for signal, top in fields.items() if top.json_name in document or top.name in document]
+def _signal_of(document: dict[str, Any], expected: Signal | None, requests: "_Requests") -> Signal:
+    found = [signal for signal, (_, plan) in requests.items() if any(slot.key in document for slot in plan)]
     if expected is None and len(found) == 1:
         return found[0]
     if expected is not None and (expected in found or not found):
         return expected
-    keys = {signal: top.json_name for signal, top in fields.items()}
+    keys = {signal: plan[0].key for signal, (_, plan) in requests.items()}
     wanted = f"exactly one of {', '.join(keys.values())}" if expected is None else keys[expected]
     present = " and ".join(keys[signal] for signal in found) or "none"
     raise ValueError(f"expected {wanted} at the top level, but found {present}")
 
 
-# From JSON. json.c walks the document and writes the usual values. For the others, a scalar's encoder
-# gives what follows its tag, or raises ValueError.
+# json.c writes the usual values. For the others, an encoder gives what follows the tag, or raises ValueError.
 
 _Encoder = Callable[[Any], bytes]
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
@@ -174,76 +159,86 @@ _QUICK = {
 }
 
 
-def _packed(encode: _Encoder, values: Any) -> bytes:
-    if type(values) is not list:
-        raise ValueError("expected an array")
+def _packed(encode: _Encoder, values: list[Any]) -> bytes:
     return _delimited(b"".join(map(encode, values)))
 
 
-# For each spelling of a field's name: its tag; an encoder, or the plan of its message type; whether
-# each item of an array gets a tag; whether it is one of several alternatives; how json.c may write it, or 0.
-_Plan = dict[str, tuple[bytes, Any, bool, bool, int]]
+class _Slot(NamedTuple):
+    """One spelling of a field's name, as json.c reads it."""
+
+    key: str
+    tag: bytes
+    how: Any
+    """An encoder, or the plan of its message type."""
+    repeated: bool
+    """Each item of an array gets a tag."""
+    alternative: bool
+    quick: int
+    """How json.c may write it, or 0."""
+
+
+class _Message(NamedTuple):
+    kind: Any
+    """Its struct."""
+    plan: list[_Slot]
+    """In the order of the struct's slots, which is that of the fields' numbers."""
+
+
+_Requests = dict[Signal, _Message]
 
 
 @cache
-def _encoding_plan(request: Any) -> _Plan:
-    plans: dict[Any, _Plan] = {}
-
-    def plan_for(message: Any) -> _Plan:
-        if message in plans:
-            return plans[message]
-        plan = plans[message] = {}
-        for field in message.fields:
-            repeated = is_repeated(field)
-            quick: int = _QUICK.get(field.type, 0)
-            how: Any
-            if field.message_type:
-                wire_type, how = _DELIMITED, plan_for(field.message_type)
-            elif field.enum_type:
-                wire_type, how = _VARINT, partial(_enum, {v.name: v.number for v in field.enum_type.values})
-            elif field.name in ID_SIZES:
-                wire_type, how = _DELIMITED, partial(_id, ID_SIZES[field.name])
-                quick = _QUICK_IDS[ID_SIZES[field.name]]
-            elif field.type in _SCALARS:
-                wire_type, how = _SCALARS[field.type]
-            else:
-                continue  # a later schema's field, of a type that OTLP has never used, counts as unknown
-            if repeated and wire_type != _DELIMITED:
-                wire_type, how, repeated, quick = _DELIMITED, partial(_packed, how), False, 0
-            alternative = field.containing_oneof is not None and len(field.containing_oneof.fields) > 1
-            tag = _varint(field.number << 3 | wire_type)
-            plan[field.name] = plan[field.json_name] = (tag, how, repeated, alternative, quick)
-        return plan
-
-    return plan_for(request)
+def _schema() -> tuple["msgspec.json.Decoder[Any]", _Requests]:
+    """The decoder takes a request of any signal, and gives a dict of its top-level keys."""
+    known: dict[Any, _Message] = {}
+    requests = {signal: _message(request_type(signal).DESCRIPTOR, known) for signal in Signal}
+    top = {
+        slot.key: annotation
+        for kind, plan in requests.values()
+        for slot, annotation in zip(plan, kind.__annotations__.values(), strict=True)
+    }
+    return msgspec.json.Decoder(TypedDict("Request", top, total=False)), requests  # type: ignore[operator]
 
 
-# To JSON.
+def _message(descriptor: Any, known: dict[Any, _Message]) -> _Message:
+    if descriptor in known:
+        return known[descriptor]
+    fields = {
+        key: field
+        for field in sorted(descriptor.fields, key=lambda field: field.number)
+        # A later schema's field, of a type that OTLP has never used, counts as unknown.
+        if field.message_type or field.enum_type or field.type in _SCALARS
+        for key in (field.json_name, field.name)
+    }
+    keys = {f"slot{index:03}": key for index, key in enumerate(fields)}  # Python sorts slots by name
+    kind = msgspec.defstruct(descriptor.name, [(name, Any, None) for name in keys], rename=keys, gc=False)
+    message = known[descriptor] = _Message(kind, [])
+    annotations: dict[str, Any] = dict.fromkeys(keys, Any)
+    for name, key in keys.items():
+        field = fields[key]
+        inner = field.message_type and _message(field.message_type, known)
+        message.plan.append(_slot(key, field, inner))
+        if is_repeated(field):
+            annotations[name] = GenericAlias(list, inner.kind if inner else Any) | None
+        elif inner:
+            annotations[name] = inner.kind | None
+    kind.__annotations__ = annotations  # only now, since a value can hold values
+    return message
 
 
-def _to_object(message: Any) -> dict[str, Any]:
-    members = {}
-    for field, value in message.ListFields():
-        name, convert = _conversion(field)
-        members[name] = value if convert is None else convert(value)
-    return members
-
-
-def _from_double(number: float) -> float | str:
-    return number if math.isfinite(number) else json.dumps(number)  # NaN and Infinity, which get quoted
-
-
-@cache
-def _conversion(field: Any) -> tuple[str, Callable[[Any], Any] | None]:
-    convert: Callable[[Any], Any] | None = None
-    if field.message_type:
-        convert = _to_object
-    elif field.type == Field.TYPE_BYTES:
-        convert = bytes.hex if field.name in ID_SIZES else lambda data: base64.b64encode(data).decode()
-    elif field.cpp_type in (Field.CPPTYPE_INT64, Field.CPPTYPE_UINT64):
-        convert = str
-    elif field.cpp_type in (Field.CPPTYPE_DOUBLE, Field.CPPTYPE_FLOAT):
-        convert = _from_double
-    if not is_repeated(field):
-        return field.json_name, convert
-    return field.json_name, list if convert is None else lambda items: list(map(convert, items))
+def _slot(key: str, field: Any, inner: _Message | None) -> _Slot:
+    repeated = is_repeated(field)
+    quick: int = _QUICK.get(field.type, 0)
+    how: Any
+    if inner:
+        wire_type, how = _DELIMITED, inner.plan
+    elif field.enum_type:
+        wire_type, how = _VARINT, partial(_enum, {v.name: v.number for v in field.enum_type.values})
+    elif size := ID_SIZES.get(field.name):
+        wire_type, how, quick = _DELIMITED, partial(_id, size), _QUICK_IDS[size]
+    else:
+        wire_type, how = _SCALARS[field.type]
+    if repeated and wire_type != _DELIMITED:
+        wire_type, how, repeated, quick = _DELIMITED, partial(_packed, how), False, 0
+    alternative = field.containing_oneof is not None and len(field.containing_oneof.fields) > 1
+    return _Slot(key, _varint(field.number << 3 | wire_type), how, repeated, alternative, quick)
