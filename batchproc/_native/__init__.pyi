@@ -1,5 +1,6 @@
 from collections.abc import Callable
-from typing import Protocol, TypeVar, final
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar, final
 
 from _typeshed import ReadableBuffer
 from typing_extensions import disjoint_base
@@ -168,6 +169,39 @@ class Chunk:
     def render(self, layout: tuple[bytes | int, ...], /) -> bytes: ...
     def release(self, layout: tuple[bytes | int, ...], /) -> None: ...
 
+# passage.c
+
+@final
+class Passage:
+    """One record's trip down a chain. As it ends, it takes itself out of *by_record*."""
+
+    def __new__(cls, by_record: dict[int, Passage], chain: object, record: object, /) -> Passage: ...
+    @property
+    def chain(self) -> object: ...
+    def then(self, queue: Callable[[Any], object], record: object, /) -> None:
+        """Call `queue(record)` when the passage ends, or now if it has."""
+
+    def take(self) -> list[tuple[Callable[[Any], object], object]]:
+        """Remove what `then` was given."""
+
+    def end(self) -> None: ...
+
+def find_passage(
+    by_record: dict[int, Passage], current: ContextVar[Passage | None], record: object, /
+) -> Passage | None:
+    """The record's own or else the current one, unless that has ended."""
+
+def run_passage(
+    by_record: dict[int, Passage],
+    current: ContextVar[Passage | None],
+    chain: object,
+    method: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    /,
+) -> object:
+    """Call the chain's *method*, with its first argument in a new passage that ends as the call does."""
+
 # intake.c
 
 class _Guide(Protocol):
@@ -175,7 +209,10 @@ class _Guide(Protocol):
         """The source for this pair. *record* is None outside on_end, where no route is needed."""
 
     def route(self, record: object, /) -> None:
-        """Commit or hold a record, now or later."""
+        """Commit or hold a record that is in no passage, or that comes after the ring has closed."""
+
+    def note_late(self) -> None:
+        """A record was committed after the ring had closed."""
 
     def note_loss(self, error: type[BaseException], /) -> None: ...
     @property
@@ -188,14 +225,17 @@ class Intake:
         ring: Ring,
         codec: Codec,
         guide: _Guide,
+        passage_of: Callable[[object], Passage | None],
         priority: Callable[[object], int] | None,
-        snapshot: Callable[[object], object] | None = None,
+        snapshot: Callable[[object], object] | None,
         /,
     ) -> Intake: ...
     def commit(self, record: object, /) -> None: ...
     def hold(self, record: object, /) -> None: ...
     def encode_held(self, most: int, /) -> None: ...
     def forget(self) -> None: ...
+
+# processor.c
 
 @disjoint_base
 class Front:

@@ -1,11 +1,11 @@
 /* The hot path: from on_end or on_emit to the ring.
  *
- * A Front is the base of a processor. It has one Intake for each process that it is used in, and the
- * Intake remembers what to do with each pair of resource and scope. All that is rare is left to the
+ * An Intake remembers what to do with each pair of resource and scope. All that is rare is left to the
  * Python `guide`, whose methods __init__.pyi describes. */
+#include "intake.h"
 #include "codec.h"
+#include "passage.h"
 #include "ring.h"
-#include "threads.h"
 
 enum {
     SLOTS = 2048,   /* in the table of sources, which is emptied when half full */
@@ -14,19 +14,17 @@ enum {
 
 /* A source is a tuple of these. */
 enum { RESOURCE, SCOPE, ORIGIN, ROUTE, CHAIN, CHAIN_FIELD, LINKS, SOURCE_LENGTH };
-enum { ROUTE_UNKNOWN, ROUTE_NOW, ROUTE_HOLD, ROUTE_GUIDE, ROUTE_IGNORE };
+enum { ROUTE_UNKNOWN, ROUTE_NOW, ROUTE_HOLD, ROUTE_LATER, ROUTE_IGNORE };
 
-typedef struct {
+struct Intake {
     PyObject_HEAD
     Ring *ring;
     Codec *codec;
-    PyObject *guide, *priority, *snapshot; /* the last two may be None */
+    PyObject *guide, *passage_of, *priority, *snapshot; /* the last two may be None */
     /* An open-addressed table, guarded by the intake's critical section. */
     PyObject **sources;
     size_t source_count;
-} Intake;
-
-static PyTypeObject IntakeType;
+};
 
 /* Locked. The slot that holds this pair, or else the empty one where it belongs. */
 static PyObject **find_slot(Intake *intake, PyObject *resource, PyObject *scope)
@@ -212,7 +210,44 @@ static int hold(Intake *intake, PyObject *record)
     return push(intake, record, NULL, lane, 0) < 0 ? -1 : encode_held(intake, MAX_HELD, 1);
 }
 
-static int accept_record(Intake *intake, PyObject *record)
+static PyObject *none_unless_failed(int status)
+{
+    return status < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+bool intake_is_current(Intake *intake)
+{
+    return intake->ring->generation == fork_generation;
+}
+
+static PyObject *Intake_commit(Intake *intake, PyObject *record)
+{
+    if (intake_is_current(intake) && commit(intake, record, NULL, -1, 0) < 0)
+        return NULL;
+    if (intake_is_current(intake) && ring_is_closed(intake->ring))
+        return PyObject_CallMethod(intake->guide, "note_late", NULL);
+    Py_RETURN_NONE;
+}
+
+#define COMMIT_METHOD {"commit", METHOD(Intake_commit), METH_O, NULL}
+
+/* Commits the record when its chain returns. One that is in no passage, or is late, goes to the guide. */
+static int commit_later(Intake *intake, PyObject *record)
+{
+    static PyMethodDef method = COMMIT_METHOD;
+    PyObject *result = NULL, *passage = PyObject_CallOneArg(intake->passage_of, record);
+    if (passage && (!Py_IS_TYPE(passage, &PassageType) || ring_is_closed(intake->ring)))
+        result = PyObject_CallMethod(intake->guide, "route", "(O)", record);
+    else if (passage && (result = PyCFunction_New(&method, (PyObject *)intake)) &&
+             passage_then((Passage *)passage, result, record) < 0)
+        Py_CLEAR(result);
+    int status = result ? 0 : lose(intake, DROP_UNENCODABLE, 0);
+    Py_XDECREF(passage);
+    Py_XDECREF(result);
+    return status;
+}
+
+int intake_accept(Intake *intake, PyObject *record)
 {
     int status = codec_wanted(intake->codec, record);
     if (status == 0)
@@ -223,36 +258,17 @@ static int accept_record(Intake *intake, PyObject *record)
     long route = route_of(source);
     if (route == ROUTE_NOW)
         status = commit(intake, record, source, -1, 0);
-    else if (route == ROUTE_GUIDE) {
-        PyObject *result = PyObject_CallMethod(intake->guide, "route", "(O)", record);
-        status = result ? 0 : lose(intake, DROP_UNENCODABLE, 0);
-        Py_XDECREF(result);
-    }
+    else if (route == ROUTE_LATER)
+        status = commit_later(intake, record);
     else
         status = route == ROUTE_IGNORE ? 0 : hold(intake, record);
     Py_DECREF(source);
     return status;
 }
 
-static PyObject *none_unless_failed(int status)
-{
-    return status < 0 ? NULL : Py_NewRef(Py_None);
-}
-
-/* A callback may fork, and the child must not touch its parent's ring. */
-static bool is_current(Intake *intake)
-{
-    return intake->ring->generation == fork_generation;
-}
-
-static PyObject *Intake_commit(Intake *intake, PyObject *record)
-{
-    return none_unless_failed(is_current(intake) ? commit(intake, record, NULL, -1, 0) : 0);
-}
-
 static PyObject *Intake_hold(Intake *intake, PyObject *record)
 {
-    return none_unless_failed(is_current(intake) ? hold(intake, record) : 0);
+    return none_unless_failed(intake_is_current(intake) ? hold(intake, record) : 0);
 }
 
 static PyObject *Intake_encode_held(Intake *intake, PyObject *count)
@@ -269,14 +285,16 @@ static PyObject *Intake_forget(Intake *intake, PyObject *Py_UNUSED(ignored))
 
 static PyObject *Intake_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
-    PyObject *ring, *codec, *guide, *priority, *snapshot = Py_None;
-    if (!PyArg_ParseTuple(args, "O!O!OO|O", &RingType, &ring, &CodecType, &codec, &guide, &priority, &snapshot))
+    PyObject *ring, *codec, *guide, *passage_of, *priority, *snapshot;
+    if (!PyArg_ParseTuple(args, "O!O!OOOO", &RingType, &ring, &CodecType, &codec, &guide, &passage_of, &priority,
+                          &snapshot))
         return NULL;
     Intake *intake = (Intake *)type->tp_alloc(type, 0);
     if (intake) {
         intake->ring = (Ring *)Py_NewRef(ring);
         intake->codec = (Codec *)Py_NewRef(codec);
         intake->guide = Py_NewRef(guide);
+        intake->passage_of = Py_NewRef(passage_of);
         intake->priority = Py_NewRef(priority);
         intake->snapshot = Py_NewRef(snapshot);
     }
@@ -288,6 +306,7 @@ static int Intake_traverse(Intake *intake, visitproc visit, void *arg)
     Py_VISIT(intake->ring);
     Py_VISIT(intake->codec);
     Py_VISIT(intake->guide);
+    Py_VISIT(intake->passage_of);
     Py_VISIT(intake->priority);
     Py_VISIT(intake->snapshot);
     for (size_t i = 0; intake->sources && i < SLOTS; i++)
@@ -309,12 +328,13 @@ static void Intake_dealloc(Intake *intake)
     Py_DECREF(intake->ring);
     Py_DECREF(intake->codec);
     Py_DECREF(intake->guide);
+    Py_DECREF(intake->passage_of);
     Py_DECREF(intake->priority);
     Py_DECREF(intake->snapshot);
     Py_TYPE(intake)->tp_free(intake);
 }
 
-static PyTypeObject IntakeType = {
+PyTypeObject IntakeType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.Intake",
     .tp_basicsize = sizeof(Intake),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
@@ -323,7 +343,7 @@ static PyTypeObject IntakeType = {
     .tp_traverse = (traverseproc)Intake_traverse,
     .tp_clear = (inquiry)Intake_clear,
     .tp_methods = (PyMethodDef[]){
-        {"commit", METHOD(Intake_commit), METH_O, NULL},
+        COMMIT_METHOD,
         {"hold", METHOD(Intake_hold), METH_O, NULL},
         {"encode_held", METHOD(Intake_encode_held), METH_O, NULL},
         {"forget", METHOD(Intake_forget), METH_NOARGS, NULL},
@@ -331,102 +351,7 @@ static PyTypeObject IntakeType = {
     },
 };
 
-typedef struct {
-    PyObject_HEAD
-    Intake *intake; /* guarded by the front's critical section */
-} Front;
-
-/* A new reference to this process's intake, which the processor opens on first use. */
-static Intake *intake_of(Front *front, PyObject *record)
-{
-    Intake *intake;
-    Py_BEGIN_CRITICAL_SECTION(front);
-    intake = (Intake *)Py_XNewRef((PyObject *)front->intake);
-    Py_END_CRITICAL_SECTION();
-    if (intake && is_current(intake))
-        return intake;
-    Py_XDECREF(intake);
-    PyObject *opened = PyObject_CallMethod((PyObject *)front, "_open_intake", "(O)", record);
-    if (!opened || !Py_IS_TYPE(opened, &IntakeType)) {
-        Py_XDECREF(opened);
-        return NULL;
-    }
-    Py_BEGIN_CRITICAL_SECTION(front);
-    intake = front->intake;
-    front->intake = (Intake *)Py_NewRef(opened);
-    Py_END_CRITICAL_SECTION();
-    /* A parent's intake is never freed: its sockets and files would be closed with it. */
-    if (intake && is_current(intake))
-        Py_DECREF(intake);
-    return (Intake *)opened;
-}
-
-static PyObject *Front_accept(Front *front, PyObject *const *args, Py_ssize_t count, PyObject *names)
-{
-    if (count + (names ? PyTuple_GET_SIZE(names) : 0) != 1)
-        return PyErr_Format(PyExc_TypeError, "a processor takes exactly one record");
-    Intake *intake = intake_of(front, args[0]);
-    int status = intake ? accept_record(intake, args[0]) : PyErr_Occurred() ? -1 : 0;
-    Py_XDECREF(intake);
-    if (status < 0 && PyErr_ExceptionMatches(PyExc_Exception)) {
-        PyErr_WriteUnraisable((PyObject *)front);
-        status = 0;
-    }
-    return none_unless_failed(status);
-}
-
-/* What is logged on one of our own threads may be an echo of exporting. */
-static PyObject *Front_emit(Front *front, PyObject *const *args, Py_ssize_t count, PyObject *names)
-{
-    if (on_own_thread()) {
-        PyObject *echo = PyObject_CallMethod((PyObject *)front, "_is_echo", NULL);
-        bool ignore = echo == Py_True;
-        Py_XDECREF(echo);
-        if (!echo || ignore)
-            return none_unless_failed(echo ? 0 : -1);
-    }
-    return Front_accept(front, args, count, names);
-}
-
-static int Front_traverse(Front *front, visitproc visit, void *arg)
-{
-    if (front->intake && is_current(front->intake))
-        Py_VISIT(front->intake);
-    return 0;
-}
-
-static int Front_clear(Front *front)
-{
-    if (front->intake && is_current(front->intake))
-        Py_CLEAR(front->intake);
-    return 0;
-}
-
-static void Front_dealloc(Front *front)
-{
-    PyObject_GC_UnTrack(front);
-    Front_clear(front);
-    Py_TYPE(front)->tp_free(front);
-}
-
-static PyTypeObject FrontType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.Front",
-    .tp_basicsize = sizeof(Front),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-    .tp_new = PyType_GenericNew,
-    .tp_dealloc = (destructor)Front_dealloc,
-    .tp_traverse = (traverseproc)Front_traverse,
-    .tp_clear = (inquiry)Front_clear,
-    .tp_methods = (PyMethodDef[]){
-        {"_on_end", METHOD(Front_accept), METH_FASTCALL | METH_KEYWORDS,
-         "_on_end($self, /, span)\n--\n\nQueue a sampled span. Never raises, and waits only with overflow=\"block\"."},
-        {"_on_emit", METHOD(Front_emit), METH_FASTCALL | METH_KEYWORDS,
-         "_on_emit($self, /, log_record)\n--\n\nQueue a log record. Never raises, and waits only with overflow=\"block\"."},
-        {0},
-    },
-};
-
 int intake_init(PyObject *module)
 {
-    return PyModule_AddType(module, &IntakeType) < 0 ? -1 : PyModule_AddType(module, &FrontType);
+    return PyModule_AddType(module, &IntakeType);
 }

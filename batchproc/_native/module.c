@@ -9,6 +9,8 @@ static int exec_module(PyObject *module)
         fronts_init,
         intake_init,
         json_init,
+        passage_init,
+        processor_init,
         requests_init,
         ring_init,
         codec_init,

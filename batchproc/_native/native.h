@@ -27,6 +27,8 @@ int frames_init(PyObject *module);
 int fronts_init(PyObject *module);
 int intake_init(PyObject *module);
 int json_init(PyObject *module);
+int passage_init(PyObject *module);
+int processor_init(PyObject *module);
 int requests_init(PyObject *module);
 int ring_init(PyObject *module);
 int sigterm_init(PyObject *module);

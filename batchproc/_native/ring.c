@@ -58,6 +58,15 @@ void ring_drop(Ring *ring, Drop reason, int flags)
     Py_END_CRITICAL_SECTION();
 }
 
+bool ring_is_closed(Ring *ring)
+{
+    bool closed;
+    Py_BEGIN_CRITICAL_SECTION(ring);
+    closed = ring->closed;
+    Py_END_CRITICAL_SECTION();
+    return closed;
+}
+
 /* Locked. */
 static bool has_room(Ring *ring, size_t cost, size_t count)
 {

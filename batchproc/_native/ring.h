@@ -133,6 +133,7 @@ PyObject *ring_unhold(Ring *ring, size_t keep, int *lane);
 void ring_transit_done(Ring *ring);
 
 void ring_drop(Ring *ring, Drop reason, int flags);
+bool ring_is_closed(Ring *ring);
 
 /* segments.c */
 

@@ -7,21 +7,18 @@ that entered the chain before it was wrapped is queued when the chain's frame is
 
 import contextlib
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from batchproc._native import Front
+from batchproc._native import Front, Passage, find_passage, run_passage
 
 MAX_FRAMES = 40
 _SDK = "opentelemetry.sdk."
 _EXECUTOR = "concurrent.futures.thread"
 FREE_THREADED = "free-threading" in sys.version
-
-Queue = Callable[[Any], object]
 
 
 class Call(NamedTuple):
@@ -92,8 +89,10 @@ class Chains(NamedTuple):
                         return frame
         return None
 
-    def running(self) -> "tuple[Passage | None, bool]":
+    def running(self) -> tuple[Passage | None, bool]:
         """The passage that this thread is in, and whether the processor that has the record is the last."""
+        if not _by_record:
+            return None, False
         passage, last = None, True
         for frame in _callers(sys._getframe(1)):
             if frame.f_code is self._code(self.serial):
@@ -138,59 +137,12 @@ def _record_in(frame: FrameType) -> object:
     return frame.f_locals.get(frame.f_code.co_varnames[1])
 
 
-class Passage:
-    """One record's trip down a chain."""
-
-    __slots__ = ("chain", "over", "record", "waiting")
-
-    def __init__(self, chain: object, record: object) -> None:
-        self.chain = chain
-        self.record = record
-        self.waiting: deque[tuple[Queue, object]] = deque()
-        self.over = False
-
-    def then(self, queue: Queue, record: object) -> None:
-        self.waiting.append((queue, record))
-        if self.over:  # the chain returned just now, on another thread
-            self.end()
-
-    def awaits(self, queue: Queue) -> bool:
-        return any(waiting == queue for waiting, _ in self.waiting.copy())
-
-    def release(self, queue: Queue) -> None:
-        """Let one processor have its records early."""
-        for _ in range(len(self.waiting)):
-            waiting, record = self.waiting.popleft()
-            if waiting == queue:
-                queue(record)
-            else:
-                self.waiting.append((waiting, record))
-
-    def end(self, outer: "Passage | None" = None) -> None:
-        """A chain that runs inside another leaves its records to the *outer* one."""
-        self.over = True
-        if _by_record.get(id(self.record)) is self:
-            _by_record.pop(id(self.record), None)
-        while self.waiting:
-            try:
-                queue, record = self.waiting.popleft()
-            except IndexError:
-                return
-            if outer:
-                outer.then(queue, record)
-            else:
-                queue(record)
-
-
 # A concurrent chain calls us on another thread, and a wrapping processor may pass us a copy.
 _by_record: dict[int, Passage] = {}
 _current: ContextVar[Passage | None] = ContextVar("batchproc_passage", default=None)
 _followed: dict[Passage, FrameType] = {}
 
-
-def passage_of(record: object) -> Passage | None:
-    passage = _by_record.get(id(record)) or _current.get()
-    return None if passage is None or passage.over else passage
+passage_of = partial(find_passage, _by_record, _current)
 
 
 class _Wrapper:
@@ -201,15 +153,7 @@ class _Wrapper:
     def run(self, *args: object, **kwargs: object) -> object:
         if _followed:
             end_returned()
-        record = args[0] if args else next(iter(kwargs.values()), None)
-        outer, passage = passage_of(record), Passage(self._chain, record)
-        _by_record.setdefault(id(record), passage)
-        token = _current.set(passage)
-        try:
-            return self._method(*args, **kwargs)
-        finally:
-            _current.reset(token)
-            passage.end(outer)
+        return run_passage(_by_record, _current, self._chain, self._method, args, kwargs)
 
 
 class _Tripwire:
@@ -228,7 +172,7 @@ def follow(call: Call, record: object) -> None:
     frame = call.frame
     if frame is None or (frame.f_back and frame.f_back.f_code is _Wrapper.run.__code__):
         return
-    passage = Passage(call.chain, record)
+    passage = Passage(_by_record, call.chain, record)
     known = _by_record.setdefault(id(record), passage)
     if known is passage or known.chain is not call.chain:  # an inner chain may have been wrapped already
         _by_record[id(record)] = passage

@@ -22,7 +22,7 @@ class Route(IntEnum):
     UNKNOWN = 0
     NOW = 1
     HOLD = 2
-    GUIDE = 3
+    LATER = 3
     IGNORE = 4
 
 
@@ -39,7 +39,9 @@ class Guide:
         self._resource: tuple[object, bytes] | None = None
         self.path = "native"
         self.wait_for_room = pipeline.wait_for_room
-        self.intake = Intake(pipeline.ring, self._codec, self, priority and self._lane, processor._snapshot)
+        self.intake = Intake(
+            pipeline.ring, self._codec, self, passage_of, priority and self._lane, processor._snapshot
+        )
 
     def attach(self) -> None:
         if self._pipeline.limits.encodes:
@@ -69,7 +71,7 @@ class Guide:
 
     def _choose_route(self, caller: FrameType | None, record: object) -> tuple[Route, object]:
         if self._pipeline.pool.closing:
-            return Route.GUIDE, None
+            return Route.LATER, None
         call = self._chains.calling(caller, record)
         if call.straight and self._chains.ends_with_us(call.chain, self._processor):
             self.path = "native"
@@ -80,24 +82,22 @@ class Guide:
         elif passage_of(record) is None:
             self.path = "native-deferred"
             return Route.HOLD, None
-        return Route.GUIDE, call.chain
+        self.path = "native-after-chain"
+        return Route.LATER, call.chain
 
     def route(self, record: object) -> None:
         if self._pipeline.pool.closing:
-            self.queue(record)
+            self.intake.commit(record)
             return
-        if (passage := passage_of(record)) is None:
-            follow(self._chains.calling(sys._getframe().f_back, record), record)
-            passage = passage_of(record)
-        if passage:
+        follow(self._chains.calling(sys._getframe().f_back, record), record)
+        if passage := passage_of(record):
             self.path = "native-after-chain"
-            passage.then(self.queue, record)
+            passage.then(self.intake.commit, record)
         else:
             self.path = "native-deferred"
             self.intake.hold(record)
 
-    def queue(self, record: object) -> None:
-        self.intake.commit(record)
+    def note_late(self) -> None:
         if self._pipeline.stopped.is_set:  # no thread of ours is left to report it
             self._pipeline.ledger.report()
 

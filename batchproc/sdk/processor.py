@@ -111,19 +111,24 @@ class Processor(_native.Front):
             guide.forget()
         finish()
 
-    def _take_current(self) -> chain.Passage | None:
+    def _take_current(self) -> _native.Passage | None:
         """A later processor that flushes means to include the record that it was called for.
 
         If yet another is still to see that record, it stays in its passage, which is returned.
         """
         guide = self._guides.get(_native.fork_generation())
         passage, last = self._chains.running()
-        if not (guide and passage and passage.awaits(guide.queue)):
+        if not (guide and passage):
             return None
-        if not last:
-            return passage
-        passage.release(guide.queue)
-        return None
+        stays = None
+        for queue, record in passage.take():
+            ours = queue == guide.intake.commit
+            if ours and last:
+                queue(record)
+            else:
+                passage.then(queue, record)
+                stays = passage if ours else stays
+        return stays
 
     def stats(self) -> Stats:
         """Where this process's records have gone. It takes no lock and never waits."""
