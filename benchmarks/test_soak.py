@@ -57,15 +57,23 @@ class Subject(contextlib.ExitStack):
         self.spool = self.folder / "spool"
         self.spool.mkdir(0o700, parents=True)
         self.backend = self.enter_context(FaultyBackend(protocol))
-        self.series = collections.defaultdict(list)
+        self.peaks = {name: [] for name in MOST_GROWTH}
+        """One for each cycle of faults."""
         self.fullest = 0
 
-    def measure(self):
-        self.series["resident MiB"].append(relays.resident_mib(self.pid))
-        self.series["descriptors"].append(len(os.listdir(f"/proc/{self.pid}/fd")))
-        self.series["threads"].append(len(os.listdir(f"/proc/{self.pid}/task")))
+    def begin_cycle(self):
+        for series in self.peaks.values():
+            series.append(0)
 
-    def measure_spool(self):
+    def measure(self):
+        """Peaks, since descriptors and threads come and go with each connection."""
+        now = {
+            "resident MiB": relays.resident_mib(self.pid),
+            "descriptors": len(os.listdir(f"/proc/{self.pid}/fd")),
+            "threads": len(os.listdir(f"/proc/{self.pid}/task")),
+        }
+        for name, series in self.peaks.items():
+            series[-1] = max(series[-1], now[name])
         # Listing first and weighing afterwards counts only files that existed together. Adoption moves some.
         sizes = {}
         for path in [Path(folder, name) for folder, _, names in os.walk(self.spool) for name in names]:
@@ -142,6 +150,8 @@ class Faults(contextlib.nullcontext):
 
     def round(self):
         cpu, records = self._used()
+        for subject in self._subjects:
+            subject.begin_cycle()
         end = time.monotonic()
         for fault, seconds in CYCLE:
             for subject in self._subjects:
@@ -149,10 +159,8 @@ class Faults(contextlib.nullcontext):
             end = max(end + seconds, time.monotonic() + seconds / 2)
             while time.monotonic() < end:
                 for subject in self._subjects:
-                    subject.measure_spool()
+                    subject.measure()
                 time.sleep(0.5)
-        for subject in self._subjects:
-            subject.measure()
         cpu_after, records_after = self._used()
         return Sample(records_after - records, cpu_after - cpu, {}, records_after - records)
 
@@ -194,8 +202,8 @@ def test_faults(bench, tmp_path):
 
 def review(bench, subject):
     """Stop the subject and report its figures. Yields what is wrong with them."""
-    for name, series in subject.series.items():
-        bench.report(f"{subject.label}, at the end", name, series[-1])
+    for name, series in subject.peaks.items():
+        bench.report(f"{subject.label}, last cycle's peak", name, series[-1])
         bench.report(f"{subject.label}, growth in {name}", name, growth(series), limit=MOST_GROWTH[name])
         if growth(series) > MOST_GROWTH[name]:
             yield f"{name} grew: {series}"

@@ -146,9 +146,8 @@ class Builder:
         """Workers split what is too large, so there is no need to follow them down to tiny batches."""
         most = self._settler.size.bytes
         if self._settler.health.paused and not self._store.location:
-            most = min(
-                most, self._limits.memory_bytes // 64
-            )  # it may be shed, and copying it takes memory too
+            # It may be shed, and copying it takes memory too.
+            most = min(most, self._limits.memory_bytes // 64)
         return min(max(most, SMALLEST_LIMIT), self._limits.batch_bytes)
 
     def _seal(self, state: State, *, behind: bool) -> None:

@@ -48,13 +48,8 @@ class Keeper:
         idle = now >= sealed_at + IDLE_SECONDS
         if now >= self._tidied + TIDY_SECONDS or (idle and self._has_spares):
             self._tidied, self._has_spares = now, not idle
-            self.trim(
-                0
-                if idle
-                else self._limits.memory_bytes // 4
-                if not usage.batches
-                else self._limits.batch_bytes
-            )
+            spare_bytes = self._limits.batch_bytes if usage.batches else self._limits.spare_bytes
+            self.trim(0 if idle else spare_bytes)
             for tidy in self.on_tidy:
                 tidy()
         self._has_spares |= not idle

@@ -17,6 +17,8 @@ class Limits(NamedTuple):
     blocks: bool
     workers: int
     memory_bytes: int
+    spare_bytes: int
+    """Empty segments that the ring keeps for the next burst."""
     queue_items: int
     batch_bytes: int
     batch_items: int
@@ -31,19 +33,21 @@ class Limits(NamedTuple):
         queue_items = options.max_queue_size or (UNLIMITED if encodes else 16384)
         # Left to itself a batch is at most half the queue, so that one can fill while another leaves.
         seal_items = min(options.max_export_batch_size or min(512, queue_items // 2 or 1), queue_items)
+        spool_bytes = UNLIMITED if options.spool == "off" else options.max_spool_bytes
         return cls(
             encodes=encodes,
             ordered=metrics or not encodes,
             blocks=options.overflow == "block",
             workers=1 if metrics else options.workers or (4 if encodes else 1),
             memory_bytes=options.max_memory_bytes,
+            spare_bytes=min(options.max_memory_bytes // 4, spool_bytes // 8),
             queue_items=queue_items,
             # What is in flight cannot be shed, so batches are small beside the budgets.
             batch_bytes=min(
                 options.max_batch_bytes,
                 target.max_request_bytes or UNLIMITED,
                 options.max_memory_bytes // 8 or 1,
-                UNLIMITED if options.spool == "off" else options.max_spool_bytes // 16 or 1,
+                spool_bytes // 16 or 1,
             ),
             batch_items=seal_items if options.max_export_batch_size or not encodes else UNLIMITED,
             seal_items=seal_items,

@@ -56,6 +56,7 @@ class DiskStore(MemoryStore):
     def open(self, observer: Observer, ready: Callable[[], None]) -> None:
         super().open(observer, ready)
         self._ready = ready
+        self._spool.claims.append(lambda: self._memory_size)
         self._move_in()
 
     @property
@@ -225,22 +226,27 @@ class DiskStore(MemoryStore):
         if entry:
             self._remove(entry.path, entry.name)
 
-    def _write(self, batch: Batch, payload: bytes, reason: str | None = None) -> Entry | None:
+    def _write(
+        self, batch: Batch, payload: bytes, reason: str | None = None, *, promised: bool = False
+    ) -> Entry | None:
         """Write a batch's file, or with a *reason* a dead letter's. None if there is no room or it fails."""
         home = self._home
         if home is None or time.monotonic() < self._write_after:
             return None
-        folder = home.path if reason is None else os.path.join(home.shelf, DEAD)
+        dead = reason is not None
+        folder = os.path.join(home.shelf, DEAD) if dead else home.path
         about = self._about if reason is None else {**self._about, "reason": reason}
         data = files.encode(self._signal, batch, payload, about)
         name = Name.new("batch", len(data), batch.created, batch.offset, batch.lane, batch.count)
         entry = Entry(name, folder, self._signal)
         try:
-            if not self._spool.make_room(name.room, home.shelf, self.observer, for_waste=reason is not None):
-                self._at_limit |= reason is None
+            if not self._spool.make_room(
+                name.room, home.shelf, self.observer, for_waste=dead, promised=promised
+            ):
+                self._at_limit |= not dead
                 return None
             try:
-                if reason is not None:
+                if dead:
                     os.makedirs(folder, 0o700, exist_ok=True)
                 self._sync_path(home)
                 host.write_durably(entry.path, data)
@@ -277,8 +283,8 @@ class DiskStore(MemoryStore):
             helps = in_memory or any(batch.receipt for lane in self._lanes for batch in lane)
         return super().shed(in_memory=in_memory) if helps else None
 
-    def _give_file(self, batch: Batch) -> bool:
-        entry = self._write(batch, batch.payload) if batch in self._unwritten else None
+    def _give_file(self, batch: Batch, *, promised: bool = False) -> bool:
+        entry = self._write(batch, batch.payload, promised=promised) if batch in self._unwritten else None
         with self._mutex:
             wanted = batch in self._unwritten  # a worker may have settled it meanwhile
             if entry and wanted:
@@ -305,13 +311,12 @@ class DiskStore(MemoryStore):
         except OSError as error:
             self._fail(error)
             return False
-        return all(map(self._give_file, unheld))
+        # They are queued and will be sent, so a client that was refused now would send them twice.
+        return all(self._give_file(batch, promised=True) for batch in unheld)
 
     def has_room(self, size: int) -> bool:
-        spool = self._spool
-        fits = spool.used - spool.waste - spool.rings + self._memory_size + size <= spool.max_batch_bytes
-        if not fits:  # someone else may have made room
-            self._sweep_after = min(self._sweep_after, spool.surveyed_until)
+        if not (fits := self._spool.has_room(size)):  # someone else may have made room
+            self._sweep_after = min(self._sweep_after, self._spool.surveyed_until)
         return fits and self._home is not None and time.monotonic() >= self._write_after
 
     # Other processes' files

@@ -12,7 +12,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import platformdirs
@@ -124,6 +124,8 @@ class Spool:
         """The part of `used` that is this process's rings."""
         self.waste = 0
         """The part of `used` that is dead letters and damaged files."""
+        self.claims: list[Callable[[], int]] = []
+        """Each tells how many bytes one of this process's stores may yet have to write."""
         self._max_age = max_age
         self._keeps_abandoned = keeps_abandoned
         self._growth = 0
@@ -174,6 +176,11 @@ class Spool:
         """Whether there is no room for a batch's file of this size."""
         return self.used + size > min(self.max_batch_bytes + self.rings, self.max_bytes)
 
+    def has_room(self, size: int) -> bool:
+        """Whether that many more bytes, and all that our stores hold in memory, could be given files."""
+        claimed = sum([claim() for claim in self.claims])
+        return self.used - self.waste - self.rings + claimed + size <= self.max_batch_bytes
+
     def take_for_ring(self, size: int) -> bool:
         """Rings leave room for a batch's file, or they could never be emptied."""
         if self.used + size > self.max_bytes - min(self.max_bytes // 8, 4 << 20):
@@ -194,8 +201,13 @@ class Spool:
         self.used -= name.room
         self.rings -= name.room if name.kind == "ring" else 0
 
-    def make_room(self, size: int, shelf: str, observer: Observer, *, for_waste: bool = False) -> bool:
-        """Take room for a batch's file, clearing away what matters less if need be."""
+    def make_room(
+        self, size: int, shelf: str, observer: Observer, *, for_waste: bool = False, promised: bool = False
+    ) -> bool:
+        """Take room for a batch's file, clearing away what matters less if need be.
+
+        Room that `has_room` has *promised* is given in any case, from the rings' share.
+        """
         stale = time.monotonic() >= self.surveyed_until or self._growth + size > self.max_bytes // 32
 
         def is_full() -> bool:
@@ -203,7 +215,7 @@ class Spool:
 
         if stale or (is_full() and (self.waste or self._has_abandoned)):
             self.sweep(shelf, observer, size, for_waste=for_waste)
-        if is_full():
+        if is_full() and not promised:
             return False
         self._take(size)
         self.waste += size if for_waste else 0

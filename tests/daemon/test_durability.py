@@ -23,13 +23,14 @@ from tests.support.daemon import COMMAND, request_of
 QUICK = ("--schedule-delay-millis", 0, "--drain-millis", 300)
 
 
-def fill(daemon, padding=100_000):
+def fill(daemon, padding=100_000, kind=Signal.TRACES):
     """Send until refused. Returns the names that were acknowledged, and the refusal."""
     names = []
-    while (response := daemon.post(request_of([name := f"old {len(names)}"], padding=padding))).status == 200:
+    for name in (f"old {number}" for number in range(1000)):
+        if (response := daemon.post(request_of([name], kind, padding=padding), kind)).status != 200:
+            return names, response
         names.append(name)
-        assert len(names) < 1000
-    return names, response
+    pytest.fail("the store never filled")
 
 
 def post_until_taken(daemon, body):
@@ -61,6 +62,17 @@ def test_a_full_store_refuses_with_a_delay_and_drops_nothing_it_accepted(serve, 
     backend.wait_for(len(names) + 1)
     assert sorted(backend.names) == sorted([*names, "new"])
     assert daemon.stats()["dropped"] == {}
+
+
+@pytest.mark.parametrize("padding", [100_000, 900_000])
+def test_a_request_that_a_full_store_refuses_is_not_queued(serve, backend, padding):
+    backend.stop()
+    daemon = serve("--to", backend.url, "--max-spool-bytes", "8MiB", *QUICK)
+    acknowledged = dict.fromkeys(Signal, 0)
+    for kind in [*Signal] * 3:
+        acknowledged[kind] += len(fill(daemon, padding, kind)[0])
+    assert {kind: daemon.stats(kind)["received"] for kind in Signal} == acknowledged
+    assert 3 << 20 < sum(acknowledged.values()) * padding < 8 << 20
 
 
 GATED_SYNC = """
