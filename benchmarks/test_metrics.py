@@ -50,11 +50,12 @@ def collections(sink, contender, shape):
     yield from bursts(exporter.export, [data], exporter.force_flush, weight=len(series))
 
 
-@pytest.mark.vary(Case(), shape=WITHOUT_EVENTS, threads=())
+@pytest.mark.vary(Case(), shape=WITHOUT_EVENTS, threads=(), short=[Case()])
 def test_metrics(bench, case, ours, stock):
     with serve(case.protocol, tls=case.tls) as sink:
         trials = [
             Trial(collections, sink, replace(each, gzip=case.gzip), case.shape) for each in (ours, stock)
         ]
         results = bench.interleave(trials, 5)
-    bench.report(f"Metrics, {case}", "µs/point", *(samples.median("cost") for samples in results), times=1)
+    target = {"times": 15, "floor": 5} if case == Case() else {"times": case.replay_target}
+    bench.report(f"Metrics, {case}", "µs/point", *(samples.median("cost") for samples in results), **target)

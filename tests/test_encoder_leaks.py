@@ -10,10 +10,13 @@ import tracemalloc
 import weakref
 from collections import OrderedDict, UserList
 from contextlib import suppress
+from dataclasses import is_dataclass, replace
 from types import SimpleNamespace
 
 import pytest
 from opentelemetry.attributes import BoundedAttributes
+from opentelemetry.sdk.metrics import Exemplar
+from opentelemetry.sdk.metrics._internal import point
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util import BoundedList
@@ -82,7 +85,37 @@ def log_records():
     return [SimpleNamespace(log_record=SimpleNamespace(**good | c), dropped_attributes=1000) for c in changes]
 
 
-def exercise(work):
+def damaged(node):
+    """Copies of a tree of data classes, each with one fault."""
+    yield from (Raising(SystemExit), 2**70, Broken([1]))
+    if isinstance(node, list):
+        yield from ([copy] for item in node for copy in damaged(item))
+    elif is_dataclass(node):
+        for name, value in vars(node).items():
+            yield from (replace(node, **{name: copy}) for copy in damaged(value))
+
+
+def collections():
+    attributes, buckets = {"key": "é" * 3000}, point.Buckets(-300, [1000])
+    times, totals, extremes = (attributes, 2**62, 1.5e18), (1000, 1.5), (-1000, 2.5)
+    number = point.NumberDataPoint(*times, 1000, [Exemplar({"a": "b"}, 1.5, 2**62, 2**60, 2**100)])
+    histogram = point.HistogramDataPoint(*times, *totals, [1000], [1.5], *extremes)
+    exponential = point.ExponentialHistogramDataPoint(
+        *times, *totals, -9, 1000, buckets, buckets, 999, *extremes
+    )
+    kinds = [point.Gauge([]), point.Sum([number], 1000, True), point.Histogram([histogram], 1)]
+    kinds.append(point.ExponentialHistogram([exponential], 2))
+    metrics = [point.Metric("name", "description", "unit", data) for data in kinds]
+    scope = point.ScopeMetrics(InstrumentationScope("scope", "1", "url", {"a": "b"}), metrics, "")
+    good = point.MetricsData([point.ResourceMetrics(Resource({"a": "b"}, "url"), [scope], "")])
+    return [good, *damaged(good)]
+
+
+def exercise(work, collected):
+    for data in collected:
+        for limit in (5000, 100_000):
+            with suppress(BaseException):
+                layout.codec(Signal.METRICS).collection(data, limit)
     for codec, records in work:
         for record in records:
             for call in (
@@ -113,16 +146,17 @@ def measure():
     work = [(layout.codec(Signal.TRACES), spans())]
     if layout.SDK >= (1, 39):
         work.append((layout.codec(Signal.LOGS), log_records()))
-    objects = [*reachable(work), 0]
+    collected = collections()
+    objects = [*reachable([work, collected, layout.codec(Signal.METRICS)]), 0]
     gc.freeze()
     tracemalloc.start()
     for _ in range(ROUNDS):  # fills the interpreter's own caches
-        exercise(work)
+        exercise(work, collected)
     # As text, the counts add no references to small integers.
     before = tuple(str(sys.getrefcount(item)) for item in objects)
     heap = tracemalloc.get_traced_memory()[0]
     for _ in range(ROUNDS):
-        exercise(work)
+        exercise(work, collected)
     growth = tracemalloc.get_traced_memory()[0] - heap
     after = tuple(str(sys.getrefcount(item)) for item in objects)
     print(max(abs(int(a) - int(b)) for a, b in zip(before, after, strict=True)), growth)

@@ -45,6 +45,13 @@ class Codec:
     def encode(self, record: object, limit: int = ..., /) -> bytes:
         """The fields of the Span or LogRecord. OverflowError past `limit` bytes, by default 64 MiB."""
 
+    def collection(self, data: object, limit: int, /) -> tuple[bytes, int, int, int, str | None]:
+        """The request for a `MetricsData`, and how many data points are in it.
+
+        Then come the counts of those left out as unencodable, and as growing past `limit` bytes, and the
+        name of a metric that lost one.
+        """
+
     def lane(self, record: object, /) -> int: ...
     def wanted(self, record: object, /) -> bool:
         """False for a span that is not sampled."""
@@ -249,7 +256,7 @@ class Front:
 def queue_object(ring: Ring, item: object, wait: bool, /) -> bool:
     """Queue an object, or count it as dropped. False if the ring blocks, is full, and you would *wait*."""
 
-def count_unencodable(ring: Ring, count: int, /) -> None: ...
+def count_lost(ring: Ring, unencodable: int, too_large: int, /) -> None: ...
 def note_collection(phase: str, info: object, /) -> None:
     """For `gc.callbacks`."""
 

@@ -1,4 +1,4 @@
-/* The Codec type, and the resource and scope, which are laid out alike for both signals. */
+/* The Codec type, and the resource and scope, which are laid out alike for every signal. */
 #include "values.h"
 
 #define DEFAULT_LIMIT (64 << 20)
@@ -41,39 +41,40 @@ int codec_source(Codec *codec, PyObject *record, PyObject **resource, PyObject *
 }
 
 /* Holds the output to its exact limit, and keeps OverflowError for that alone. */
-static int finish(Buffer *out, int result)
+static int encode(Codec *codec, WritePart write, PyObject *object, Buffer *out)
 {
-    if (result == 0)
+    out->full = false;
+    if (write(codec, out, object) == 0)
         return out->size > out->limit ? buffer_overflow(out) : 0;
     if (!out->full && PyErr_ExceptionMatches(PyExc_OverflowError))
         PyErr_SetString(PyExc_ValueError, "reading the record raised OverflowError");
     return -1;
 }
 
+static WritePart record_writer(Codec *codec)
+{
+    return codec->signal == SIGNAL_TRACES ? write_span : write_log_record;
+}
+
 int codec_encode(Codec *codec, PyObject *record, Buffer *out)
 {
-    out->full = false;
-    return finish(out, (codec->signal == SIGNAL_TRACES ? span_encode : log_encode)(codec, record, out));
+    return encode(codec, record_writer(codec), record, out);
 }
 
-static int write_attributes_of(Reader owner, Buffer *out, uint8_t tag)
+int write_resource(Codec *codec, Buffer *out, PyObject *given)
 {
-    PyObject *attributes = read_field(owner, NAME_attributes);
-    int result = attributes ? write_attributes(owner.codec, out, tag, attributes) : -1;
-    Py_XDECREF(attributes);
-    return result;
-}
-
-static int encode_resource(Codec *codec, PyObject *object, Buffer *out)
-{
+    PyObject *object = given == Py_None ? PyObject_CallNoArgs(codec->default_resource) : Py_NewRef(given);
     Reader resource = public_reader(codec, object);
-    Py_ssize_t start = open_field(out, DELIMITED(1));
-    if (start < 0 || write_attributes_of(resource, out, DELIMITED(1)) < 0 || close_field(out, start) < 0)
-        return -1;
-    return finish(out, take_text(out, DELIMITED(3), read_field(resource, NAME_schema_url)));
+    Py_ssize_t start = object ? open_field(out, DELIMITED(1)) : -1;
+    bool failed = start < 0
+                  || take_attributes(codec, out, DELIMITED(1), read_field(resource, NAME_attributes)) < 0
+                  || close_field(out, start) < 0
+                  || take_text(out, DELIMITED(3), read_field(resource, NAME_schema_url)) < 0;
+    Py_XDECREF(object);
+    return failed ? -1 : 0;
 }
 
-static int encode_scope(Codec *codec, PyObject *object, Buffer *out)
+int write_scope(Codec *codec, Buffer *out, PyObject *object)
 {
     Reader scope = public_reader(codec, object);
     Py_ssize_t start = open_field(out, DELIMITED(1));
@@ -81,33 +82,31 @@ static int encode_scope(Codec *codec, PyObject *object, Buffer *out)
         return start < 0 ? -1 : 0;
     if (take_text(out, DELIMITED(1), read_field(scope, NAME_name)) < 0
         || take_text(out, DELIMITED(2), read_field(scope, NAME_version)) < 0
-        || write_attributes_of(scope, out, DELIMITED(3)) < 0 || close_field(out, start) < 0)
+        || take_attributes(codec, out, DELIMITED(3), read_field(scope, NAME_attributes)) < 0
+        || close_field(out, start) < 0)
         return -1;
-    return finish(out, take_text(out, DELIMITED(3), read_field(scope, NAME_schema_url)));
+    return take_text(out, DELIMITED(3), read_field(scope, NAME_schema_url));
 }
 
-static PyObject *to_bytes(Codec *codec, int (*encode)(Codec *, PyObject *, Buffer *), PyObject *object, size_t limit)
+static PyObject *to_bytes(Codec *codec, WritePart write, PyObject *object, size_t limit)
 {
     Buffer out;
     buffer_init(&out, limit);
     PyObject *bytes = NULL;
-    if (encode(codec, object, &out) == 0)
+    if (encode(codec, write, object, &out) == 0)
         bytes = PyBytes_FromStringAndSize((const char *)out.data, (Py_ssize_t)out.size);
     buffer_free(&out);
     return bytes;
 }
 
-static PyObject *Codec_resource(Codec *codec, PyObject *given)
+static PyObject *Codec_resource(Codec *codec, PyObject *resource)
 {
-    PyObject *resource = given == Py_None ? PyObject_CallNoArgs(codec->default_resource) : Py_NewRef(given);
-    PyObject *bytes = resource ? to_bytes(codec, encode_resource, resource, DEFAULT_LIMIT) : NULL;
-    Py_XDECREF(resource);
-    return bytes;
+    return to_bytes(codec, write_resource, resource, DEFAULT_LIMIT);
 }
 
 static PyObject *Codec_scope(Codec *codec, PyObject *scope)
 {
-    return to_bytes(codec, encode_scope, scope, DEFAULT_LIMIT);
+    return to_bytes(codec, write_scope, scope, DEFAULT_LIMIT);
 }
 
 static PyObject *Codec_encode(Codec *codec, PyObject *const *args, Py_ssize_t count)
@@ -115,7 +114,7 @@ static PyObject *Codec_encode(Codec *codec, PyObject *const *args, Py_ssize_t co
     if (count < 1 || count > 2)
         return PyErr_Format(PyExc_TypeError, "encode takes a record and, optionally, a limit");
     size_t limit = count == 2 ? PyLong_AsSize_t(args[1]) : DEFAULT_LIMIT;
-    return limit == (size_t)-1 && PyErr_Occurred() ? NULL : to_bytes(codec, codec_encode, args[0], limit);
+    return limit == (size_t)-1 && PyErr_Occurred() ? NULL : to_bytes(codec, record_writer(codec), args[0], limit);
 }
 
 static PyObject *Codec_lane(Codec *codec, PyObject *record)
@@ -186,8 +185,6 @@ static PyObject *Codec_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iO!O!O!O", keywords, &signal, &PyDict_Type, &shapes,
                                      &PyTuple_Type, &kinds, &PyTuple_Type, &levels, &default_resource))
         return NULL;
-    if (signal != SIGNAL_TRACES && signal != SIGNAL_LOGS)
-        return PyErr_Format(PyExc_ValueError, "only spans and log records have a native encoder");
     Codec *codec = (Codec *)type->tp_alloc(type, 0);
     if (!codec)
         return NULL;
@@ -248,6 +245,7 @@ PyTypeObject CodecType = {
         {"resource", METHOD(Codec_resource), METH_O, NULL},
         {"scope", METHOD(Codec_scope), METH_O, NULL},
         {"encode", METHOD(Codec_encode), METH_FASTCALL, NULL},
+        {"collection", METHOD(Codec_collection), METH_VARARGS, NULL},
         {"lane", METHOD(Codec_lane), METH_O, NULL},
         {"wanted", METHOD(Codec_wanted), METH_O, NULL},
         {"source", METHOD(Codec_source), METH_O, NULL},

@@ -20,7 +20,11 @@
     X(instrumentation_scope) X(is_remote) X(items) X(kind) X(links) X(log_record) X(name) \
     X(observed_timestamp) X(parent) X(resource) X(sampled) X(schema_url) X(severity_number) \
     X(severity_text) X(span_id) X(start_time) X(status) X(status_code) X(timestamp) X(trace_flags) \
-    X(trace_id) X(trace_state) X(value) X(version)
+    X(trace_id) X(trace_state) X(value) X(version) \
+    X(aggregation_temporality) X(bucket_counts) X(count) X(data) X(data_points) X(exemplars) \
+    X(explicit_bounds) X(filtered_attributes) X(flags) X(is_monotonic) X(max) X(metrics) X(min) X(negative) \
+    X(offset) X(positive) X(resource_metrics) X(scale) X(scope) X(scope_metrics) X(start_time_unix_nano) \
+    X(sum) X(time_unix_nano) X(unit) X(zero_count)
 
 #define X(shape) SHAPE_##shape,
 typedef enum { EACH_SHAPE(X) SHAPES } ShapeId;
@@ -45,7 +49,8 @@ struct Codec {
     int signal;
     Shape shapes[SHAPES];
     PyObject *names[2][NAMES]; /* public, then private */
-    PyObject *kinds, *levels;  /* members of SpanKind, and of StatusCode or SeverityNumber, in order of value */
+    PyObject *kinds;           /* the members of SpanKind, or the classes of a metric's data */
+    PyObject *levels;          /* the members of StatusCode, SeverityNumber or AggregationTemporality */
     PyObject *default_resource;
     PyObject *sequence_type, *mapping_type, *user_string_type;
 };
@@ -121,8 +126,15 @@ static inline PyObject *read_dropped(Reader owner, Name property, PyObject *cont
 /* spans.c and logs.c: each signal's half of codec.h. */
 int span_wanted(Codec *codec, PyObject *span);
 int span_lane(Codec *codec, PyObject *span);
-int span_encode(Codec *codec, PyObject *span, Buffer *out);
+int write_span(Codec *codec, Buffer *out, PyObject *span);
 int log_lane(Codec *codec, PyObject *record);
-int log_encode(Codec *codec, PyObject *record, Buffer *out);
+int write_log_record(Codec *codec, Buffer *out, PyObject *record);
+
+/* metrics.c: the method Codec.collection. */
+PyObject *Codec_collection(Codec *codec, PyObject *args);
+
+/* codec.c: fields 1 and 3 of a message such as ResourceSpans, and of one such as ScopeSpans. */
+int write_resource(Codec *codec, Buffer *out, PyObject *resource);
+int write_scope(Codec *codec, Buffer *out, PyObject *scope);
 
 #endif

@@ -11,14 +11,16 @@ static PyObject *queue_object(PyObject *Py_UNUSED(module), PyObject *args)
     return PyBool_FromLong(ring_push_object(ring, object, LANE_NORMAL, wait ? 0 : NO_WAIT) != PUSH_WAIT);
 }
 
-static PyObject *count_unencodable(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *count_lost(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Ring *ring;
-    Py_ssize_t count;
-    if (!PyArg_ParseTuple(args, "O!n", &RingType, &ring, &count))
+    Py_ssize_t unencodable, too_large;
+    if (!PyArg_ParseTuple(args, "O!nn", &RingType, &ring, &unencodable, &too_large))
         return NULL;
-    while (count-- > 0)
+    while (unencodable-- > 0)
         ring_drop(ring, DROP_UNENCODABLE, 0);
+    while (too_large-- > 0)
+        ring_drop(ring, DROP_TOO_LARGE, 0);
     Py_RETURN_NONE;
 }
 
@@ -40,7 +42,7 @@ int fronts_init(PyObject *module)
 {
     static PyMethodDef functions[] = {
         {"queue_object", queue_object, METH_VARARGS, NULL},
-        {"count_unencodable", count_unencodable, METH_VARARGS, NULL},
+        {"count_lost", count_lost, METH_VARARGS, NULL},
         {"note_collection", METHOD(note_collection), METH_FASTCALL, NULL},
         {"collecting", collecting, METH_NOARGS, NULL},
         {0},

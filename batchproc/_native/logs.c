@@ -24,10 +24,9 @@ int log_lane(Codec *codec, PyObject *record)
 
 static int write_log(Reader record, Reader log, Buffer *out)
 {
-    int severity, flags;
+    int flags;
     if (take_time(out, FIXED64(1), read_field(log, NAME_timestamp)) < 0
-        || (severity = severity_of(log)) < 0
-        || (severity && write_varint(out, VARINT(2), (uint64_t)severity) < 0)
+        || write_enum(out, VARINT(2), severity_of(log)) < 0
         || take_text(out, DELIMITED(3), read_field(log, NAME_severity_text)) < 0
         || take_value(log.codec, out, DELIMITED(5), read_field(log, NAME_body)) < 0
         || write_counted_attributes(record, log, out, 6) < 0
@@ -41,7 +40,7 @@ static int write_log(Reader record, Reader log, Buffer *out)
 }
 
 /* A log record's fields are all public. Knowing its shape only saves calling `dropped_attributes`. */
-int log_encode(Codec *codec, PyObject *record, Buffer *out)
+int write_log_record(Codec *codec, Buffer *out, PyObject *record)
 {
     PyObject *log = read_field(public_reader(codec, record), NAME_log_record);
     if (!log)

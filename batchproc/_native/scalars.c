@@ -132,10 +132,35 @@ static inline int take_unsigned(PyObject *number, const char *what, uint64_t *va
     return *value == UINT64_MAX && PyErr_Occurred() ? out_of_range(what) : 0;
 }
 
-int take_time(Buffer *out, uint8_t tag, PyObject *nanoseconds)
+static inline int take_signed(PyObject *number, const char *what, int64_t *value)
+{
+    if (number && !PyLong_Check(number))
+        Py_SETREF(number, as_integer(number, what));
+    if (!number)
+        return -1;
+    int overflow;
+    *value = PyLong_AsLongLongAndOverflow(number, &overflow);
+    Py_DECREF(number);
+    return overflow ? out_of_range(what) : 0;
+}
+
+static inline int take_double_bits(PyObject *number, uint64_t *bits)
+{
+    if (!number)
+        return -1;
+    /* The last would serve for all, but makes a float object of an int. */
+    double value = PyFloat_CheckExact(number)  ? PyFloat_AS_DOUBLE(number)
+                   : PyLong_CheckExact(number) ? PyLong_AsDouble(number)
+                                               : PyFloat_AsDouble(number);
+    Py_DECREF(number);
+    *bits = double_bits(value);
+    return value == -1 && PyErr_Occurred() ? -1 : 0;
+}
+
+int take_fixed64(Buffer *out, uint8_t tag, PyObject *number, const char *what)
 {
     uint64_t value;
-    if (take_unsigned(nanoseconds, "a timestamp", &value) < 0)
+    if (take_unsigned(number, what, &value) < 0)
         return -1;
     return value ? write_fixed(out, tag, value, 8) : 0;
 }
@@ -143,9 +168,65 @@ int take_time(Buffer *out, uint8_t tag, PyObject *nanoseconds)
 int take_count(Buffer *out, uint8_t tag, PyObject *count)
 {
     uint64_t value;
-    if (take_unsigned(count, "a dropped count", &value) < 0)
+    if (take_unsigned(count, "a count", &value) < 0)
         return -1;
     return value ? write_varint(out, tag, Py_MIN(value, UINT32_MAX)) : 0;
+}
+
+int take_sint32(Buffer *out, uint8_t tag, PyObject *number)
+{
+    int64_t value;
+    if (take_signed(number, "a scale or offset", &value) < 0)
+        return -1;
+    if (value < INT32_MIN || value > INT32_MAX)
+        return out_of_range("a scale or offset");
+    return value ? write_varint(out, tag, (uint64_t)(value < 0 ? -2 * value - 1 : 2 * value)) : 0;
+}
+
+int take_double(Buffer *out, uint8_t tag, PyObject *number)
+{
+    uint64_t bits;
+    if (number == Py_None) {
+        Py_DECREF(number);
+        return 0;
+    }
+    return take_double_bits(number, &bits) < 0 ? -1 : write_fixed(out, tag, bits, 8);
+}
+
+int take_number(Buffer *out, uint8_t int_tag, uint8_t double_tag, PyObject *number)
+{
+    int64_t value;
+    uint64_t bits;
+    if (number && PyLong_Check(number))
+        return take_signed(number, "a value", &value) < 0 ? -1 : write_fixed(out, int_tag, (uint64_t)value, 8);
+    return take_double_bits(number, &bits) < 0 ? -1 : write_fixed(out, double_tag, bits, 8);
+}
+
+static int write_packed(Buffer *out, uint8_t tag, PyObject *tuple, Packing packing)
+{
+    Py_ssize_t count = PyTuple_GET_SIZE(tuple), start = open_field(out, tag);
+    uint8_t *at = start < 0 ? NULL : buffer_reserve(out, 10 * (size_t)count);
+    if (!at)
+        return -1;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *number = Py_NewRef(PyTuple_GET_ITEM(tuple, i));
+        uint64_t value;
+        int result = packing == PACKED_DOUBLE ? take_double_bits(number, &value)
+                                              : take_unsigned(number, "a count", &value);
+        if (result < 0)
+            return -1;
+        at = packing == PACKED_UINT64 ? put_varint(at, value) : put_little_endian(at, value, 8);
+    }
+    buffer_commit(out, at);
+    return close_field(out, start);
+}
+
+int take_packed(Buffer *out, uint8_t tag, PyObject *numbers, Packing packing)
+{
+    PyObject *tuple = take_tuple(numbers);
+    int result = !tuple ? -1 : PyTuple_GET_SIZE(tuple) ? write_packed(out, tag, tuple, packing) : 0;
+    Py_XDECREF(tuple);
+    return result;
 }
 
 static int take_trace_id(PyObject *id, uint8_t bytes[16])
@@ -202,6 +283,13 @@ int take_trace_flags(PyObject *flags)
     int bits = PyLong_Check(flags) ? (int)(PyLong_AsUnsignedLongMask(flags) & 0xFF) : 0;
     Py_DECREF(flags);
     return bits;
+}
+
+PyObject *take_tuple(PyObject *iterable)
+{
+    if (iterable)
+        Py_SETREF(iterable, iterable == Py_None ? PyTuple_New(0) : PySequence_Tuple(iterable));
+    return iterable;
 }
 
 int take_enum(Codec *codec, PyObject *members, PyObject *member)

@@ -138,20 +138,6 @@ static int write_link(Codec *codec, Buffer *out, PyObject *object)
     return write_fixed(out, FIXED32(6), (uint64_t)(flags | remote), 4);
 }
 
-typedef int (*WritePart)(Codec *codec, Buffer *out, PyObject *part);
-
-static int write_parts(Codec *codec, Buffer *out, uint8_t tag, PyObject *parts, WritePart write)
-{
-    PyObject *copy = PySequence_Tuple(parts);
-    int result = copy ? 0 : -1;
-    for (Py_ssize_t i = 0; result == 0 && i < PyTuple_GET_SIZE(copy); i++) {
-        Py_ssize_t start = open_field(out, tag);
-        result = start < 0 || write(codec, out, PyTuple_GET_ITEM(copy, i)) < 0 ? -1 : close_field(out, start);
-    }
-    Py_XDECREF(copy);
-    return result;
-}
-
 /* Writes the events or links as field `number`, and the count of dropped ones as the next. */
 static inline int write_counted_parts(Reader span, Name name, Name dropped, Buffer *out, int number, WritePart write)
 {
@@ -159,12 +145,9 @@ static inline int write_counted_parts(Reader span, Name name, Name dropped, Buff
     if (!container)
         return -1;
     PyObject *parts = read_contents(span.codec, container, SHAPE_BoundedList);
-    int result = parts ? PyObject_IsTrue(parts) : -1;
-    if (result > 0)
-        result = write_parts(span.codec, out, DELIMITED(number), parts, write);
+    int result = take_parts(span.codec, out, DELIMITED(number), parts, write);
     if (result == 0)
         result = take_count(out, VARINT(number + 1), read_dropped(span, dropped, container, SHAPE_BoundedList));
-    Py_XDECREF(parts);
     Py_DECREF(container);
     return result;
 }
@@ -175,10 +158,8 @@ static int write_status(Codec *codec, Buffer *out, PyObject *object)
     Py_ssize_t start = open_field(out, DELIMITED(15));
     if (start < 0 || is_blank(codec, object, SHAPE_Status))
         return start < 0 ? -1 : 0;
-    if (take_text(out, DELIMITED(2), read_field(status, NAME_description)) < 0)
-        return -1;
-    int code = status_code(status);
-    if (code < 0 || (code && write_varint(out, VARINT(3), (uint64_t)code) < 0))
+    if (take_text(out, DELIMITED(2), read_field(status, NAME_description)) < 0
+        || write_enum(out, VARINT(3), status_code(status)) < 0)
         return -1;
     return close_field(out, start);
 }
@@ -210,10 +191,10 @@ static int take_kind(Codec *codec, Buffer *out, PyObject *kind)
         return -1;
     int value = index_of(codec->kinds, kind) + 1;
     Py_DECREF(kind);
-    return value ? write_varint(out, VARINT(6), (uint64_t)value) : 0;
+    return write_enum(out, VARINT(6), value);
 }
 
-int span_encode(Codec *codec, PyObject *object, Buffer *out)
+int write_span(Codec *codec, Buffer *out, PyObject *object)
 {
     Reader span = reader_of(codec, object, SHAPE_ReadableSpan);
     int flags = write_identity(span, out);

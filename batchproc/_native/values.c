@@ -32,12 +32,6 @@ static int write_text_of(Buffer *out, uint8_t tag, PyObject *object)
     return result;
 }
 
-static inline uint8_t *put_header(uint8_t *at, uint8_t tag, size_t size)
-{
-    *at++ = tag;
-    return put_varint(at, size);
-}
-
 static inline size_t field_size(size_t size)
 {
     return 1 + varint_size(size) + size;
@@ -227,13 +221,6 @@ static int classify(Codec *codec, PyObject *value)
     return STRING;
 }
 
-static inline int write_double(Buffer *out, double value)
-{
-    uint64_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return write_fixed(out, FIXED64(DOUBLE), bits, 8);
-}
-
 /* Writes the one field that an AnyValue holds. */
 static inline int write_choice(const Nest *nest, PyObject *value)
 {
@@ -257,7 +244,7 @@ static inline int write_choice(const Nest *nest, PyObject *value)
     if (value == Py_None)
         return 0;
     if (PyFloat_Check(value))
-        return write_double(out, PyFloat_AS_DOUBLE(value));
+        return write_fixed(out, FIXED64(DOUBLE), double_bits(PyFloat_AS_DOUBLE(value)), 8);
     int field = classify(nest->codec, value);
     if (field < 0)
         return -1;
@@ -279,7 +266,7 @@ int take_value(Codec *codec, Buffer *out, uint8_t tag, PyObject *value)
     return result;
 }
 
-int write_attributes(Codec *codec, Buffer *out, uint8_t tag, PyObject *attributes)
+static int write_attributes(Codec *codec, Buffer *out, uint8_t tag, PyObject *attributes)
 {
     PyObject *mapping = read_contents(codec, attributes, SHAPE_BoundedAttributes);
     if (!mapping)
@@ -295,6 +282,13 @@ int write_attributes(Codec *codec, Buffer *out, uint8_t tag, PyObject *attribute
     return result;
 }
 
+int take_attributes(Codec *codec, Buffer *out, uint8_t tag, PyObject *attributes)
+{
+    int result = attributes ? write_attributes(codec, out, tag, attributes) : -1;
+    Py_XDECREF(attributes);
+    return result;
+}
+
 int write_counted_attributes(Reader owner, Reader holder, Buffer *out, int number)
 {
     PyObject *attributes = read_field(holder, NAME_attributes);
@@ -305,5 +299,20 @@ int write_counted_attributes(Reader owner, Reader holder, Buffer *out, int numbe
         result = take_count(out, VARINT(number + 1),
                             read_dropped(owner, NAME_dropped_attributes, attributes, SHAPE_BoundedAttributes));
     Py_DECREF(attributes);
+    return result;
+}
+
+int take_parts(Codec *codec, Buffer *out, uint8_t tag, PyObject *parts, WritePart write)
+{
+    /* Most are empty, and copying a deque is slow even then. */
+    int result = parts ? PyObject_IsTrue(parts) : -1;
+    if (result > 0) {
+        result = (parts = take_tuple(parts)) ? 0 : -1;
+        for (Py_ssize_t i = 0; result == 0 && i < PyTuple_GET_SIZE(parts); i++) {
+            Py_ssize_t start = open_field(out, tag);
+            result = start < 0 || write(codec, out, PyTuple_GET_ITEM(parts, i)) < 0 ? -1 : close_field(out, start);
+        }
+    }
+    Py_XDECREF(parts);
     return result;
 }

@@ -151,8 +151,5 @@ int write_text(Buffer *out, uint8_t tag, PyObject *text)
         return -1;
     size_t size = text_size(text);
     uint8_t *at = buffer_reserve(out, 11 + size);
-    if (!at)
-        return -1;
-    *at++ = tag;
-    return buffer_commit(out, put_text(put_varint(at, size), text, size));
+    return at ? buffer_commit(out, put_text(put_header(at, tag, size), text, size)) : -1;
 }

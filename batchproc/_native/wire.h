@@ -45,6 +45,20 @@ static inline uint8_t *put_varint(uint8_t *at, uint64_t value)
     return at;
 }
 
+/* The tag, and then a varint or a length. */
+static inline uint8_t *put_header(uint8_t *at, uint8_t tag, uint64_t value)
+{
+    *at++ = tag;
+    return put_varint(at, value);
+}
+
+static inline uint64_t double_bits(double value)
+{
+    uint64_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
 static inline uint8_t *put_little_endian(uint8_t *at, uint64_t value, size_t size)
 {
 #if PY_LITTLE_ENDIAN
@@ -87,10 +101,7 @@ static inline int buffer_commit(Buffer *buffer, const uint8_t *end)
 static inline int write_varint(Buffer *out, uint8_t tag, uint64_t value)
 {
     uint8_t *at = buffer_reserve(out, 11);
-    if (!at)
-        return -1;
-    *at++ = tag;
-    return buffer_commit(out, put_varint(at, value));
+    return at ? buffer_commit(out, put_header(at, tag, value)) : -1;
 }
 
 static inline int write_fixed(Buffer *out, uint8_t tag, uint64_t value, size_t size)
@@ -107,8 +118,7 @@ static inline int write_bytes(Buffer *out, uint8_t tag, const void *bytes, size_
     uint8_t *at = buffer_reserve(out, 11 + size);
     if (!at)
         return -1;
-    *at++ = tag;
-    at = put_varint(at, size);
+    at = put_header(at, tag, size);
     memcpy(at, bytes, size);
     return buffer_commit(out, at + size);
 }

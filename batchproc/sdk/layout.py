@@ -4,13 +4,14 @@ The native encoder reads an object's private fields only if this module vouches 
 It reads any other object through public properties, as the stock encoder does.
 """
 
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from functools import cache
 from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from opentelemetry import trace
+from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.version import __version__
 
@@ -18,7 +19,7 @@ from batchproc._native import Codec
 from batchproc.otlp.signals import Signal
 
 SDK = tuple(int(part) for part in __version__.split(".")[:2])
-_OLDEST = {Signal.TRACES: (1, 30), Signal.LOGS: (1, 39)}
+_OLDEST = {Signal.TRACES: (1, 30), Signal.LOGS: (1, 39), Signal.METRICS: (1, 30)}
 _NEWEST = (1, 46)
 
 # What the SDK's records may hold. A field beyond these is data that we would not send.
@@ -26,6 +27,23 @@ _SPAN_FIELDS = """_name _context _parent _kind _start_time _end_time _status _at
     _resource _instrumentation_scope _instrumentation_info _type_value"""
 _LOG_FIELDS = """log_record resource instrumentation_scope limits timestamp observed_timestamp context
     trace_id span_id trace_flags severity_text severity_number body attributes event_name exception"""
+_POINT_FIELDS = "attributes start_time_unix_nano time_unix_nano exemplars"
+_METRIC_FIELDS = {
+    "MetricsData": "resource_metrics",
+    "ResourceMetrics": "resource scope_metrics schema_url",
+    "ScopeMetrics": "scope metrics schema_url",
+    "Metric": "name description unit data",
+    "Gauge": "data_points",
+    "Sum": "data_points aggregation_temporality is_monotonic",
+    "Histogram": "data_points aggregation_temporality",
+    "ExponentialHistogram": "data_points aggregation_temporality",
+    "NumberDataPoint": f"{_POINT_FIELDS} value",
+    "HistogramDataPoint": f"{_POINT_FIELDS} count sum min max bucket_counts explicit_bounds",
+    "ExponentialHistogramDataPoint": f"{_POINT_FIELDS} count sum min max scale zero_count positive negative "
+    "flags",
+    "Buckets": "offset bucket_counts",
+    "Exemplar": "filtered_attributes value time_unix_nano span_id trace_id",
+}
 
 _SPAN_ACCESSORS = """name context get_span_context parent kind start_time end_time status attributes events
     links resource instrumentation_scope dropped_attributes dropped_events dropped_links"""
@@ -49,8 +67,10 @@ class _Shape(NamedTuple):
     """An empty, immutable instance that most records share, and that the encoder need not read."""
 
 
+_ATTRIBUTES = _Shape(BoundedAttributes, _MAPPING_ACCESSORS)
+
+
 def _span_shapes() -> dict[str, _Shape]:
-    from opentelemetry.attributes import BoundedAttributes
     from opentelemetry.sdk.trace import Event, ReadableSpan
     from opentelemetry.sdk.util import BoundedList
 
@@ -65,14 +85,12 @@ def _span_shapes() -> dict[str, _Shape]:
         "SpanContext": _Shape(trace.SpanContext, "trace_id span_id is_remote trace_flags trace_state"),
         "TraceFlags": _Shape(trace.TraceFlags, "sampled"),
         "TraceState": _Shape(trace.TraceState, _MAPPING_ACCESSORS, trace.DEFAULT_TRACE_STATE),
-        "BoundedAttributes": _Shape(BoundedAttributes, _MAPPING_ACCESSORS),
+        "BoundedAttributes": _ATTRIBUTES,
         "BoundedList": _Shape(BoundedList, "__iter__ __len__"),
     }
 
 
 def _log_shapes() -> dict[str, _Shape]:
-    from opentelemetry.attributes import BoundedAttributes
-
     sdk = logs_package("opentelemetry.sdk")
     names = _fields_of(logs_package("opentelemetry").LogRecord())
     names.update(field.name for field in (*fields(sdk.ReadWriteLogRecord), *fields(sdk.ReadableLogRecord)))
@@ -81,8 +99,19 @@ def _log_shapes() -> dict[str, _Shape]:
     return {
         "ReadWriteLogRecord": _Shape(sdk.ReadWriteLogRecord, "dropped_attributes"),
         "ReadableLogRecord": _Shape(sdk.ReadableLogRecord, "dropped_attributes"),
-        "BoundedAttributes": _Shape(BoundedAttributes, _MAPPING_ACCESSORS),
+        "BoundedAttributes": _ATTRIBUTES,
     }
+
+
+def _metric_shapes() -> dict[str, _Shape]:
+    """Their fields are all public, so only a resource's or scope's attributes have a shape."""
+    from opentelemetry.sdk.metrics._internal import point
+
+    classes = {name: cls for name, cls in vars(point).items() if is_dataclass(cls)}
+    found = {name: {field.name for field in fields(cls)} for name, cls in classes.items()}
+    if found != {name: set(names.split()) for name, names in _METRIC_FIELDS.items()}:
+        return {}
+    return {"BoundedAttributes": _ATTRIBUTES}
 
 
 def logs_package(parent: str) -> ModuleType:
@@ -98,9 +127,9 @@ def _fields_of(sample: object) -> set[str]:
 
 def _shapes(signal: Signal) -> dict[str, _Shape]:
     """By the names that the C code has for them. Empty if we do not know this SDK."""
-    if signal not in _OLDEST or not _OLDEST[signal] <= SDK <= _NEWEST:
+    if not _OLDEST[signal] <= SDK <= _NEWEST:
         return {}
-    return _span_shapes() if signal is Signal.TRACES else _log_shapes()
+    return (_span_shapes, _log_shapes, _metric_shapes)[signal]()
 
 
 def _original_accessors(shape: _Shape) -> dict[str, object]:
@@ -137,13 +166,24 @@ def recognised(signal: Signal) -> bool:
     return bool(shapes) and all(map(_original_accessors, shapes))
 
 
+def _kinds_and_levels(signal: Signal) -> tuple[tuple[object, ...], tuple[object, ...]]:
+    """As `struct Codec` describes them."""
+    if signal is Signal.TRACES:
+        return _members(trace.SpanKind), _members(trace.StatusCode)
+    if signal is Signal.LOGS:
+        return (), _members(logs_package("opentelemetry").SeverityNumber)
+    from opentelemetry.sdk.metrics import export
+
+    kinds = export.Gauge, export.Sum, export.Histogram, export.ExponentialHistogram
+    return kinds, _members(export.AggregationTemporality)
+
+
 @cache
 def codec(signal: Signal) -> Codec:
-    """The encoder for spans or for log records."""
+    """The signal's encoder."""
     shapes = {
         name: (shape.cls, accessors, shape.blank)
         for name, shape in _shapes(signal).items()
         if (accessors := _original_accessors(shape))
     }
-    levels = logs_package("opentelemetry").SeverityNumber if signal is Signal.LOGS else trace.StatusCode
-    return Codec(signal, shapes, _members(trace.SpanKind), _members(levels), _default_resource)
+    return Codec(signal, shapes, *_kinds_and_levels(signal), _default_resource)

@@ -1,10 +1,10 @@
 """A metric exporter that hands each collection to the pipeline."""
 
-from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry.exporter.otlp.proto.common._internal.metrics_encoder import (
     OTLPMetricExporterMixin,
@@ -21,6 +21,7 @@ from batchproc.otlp.signals import Signal
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.options import read_options
 from batchproc.pipeline.pipeline import Pipeline
+from batchproc.sdk import layout
 from batchproc.sdk.delivery import Delivery, deadline_after
 from batchproc.sdk.exporters import ExporterTarget
 from batchproc.sdk.processor import open_pipeline, watch
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
 
 MAX_COLLECTIONS = 64
 """The default queue for an exporter that takes objects, whose size in bytes we cannot tell."""
-
-_Part = TypeVar("_Part")
 
 
 class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
@@ -66,6 +65,7 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
             delivery.target = _taking_collections(exporter, delivery.target)
             most = settings.max_queue_size or MAX_COLLECTIONS
             delivery.options = replace(settings, max_export_batch_size=1, max_queue_size=most)
+        self._codec, self._recognised = layout.codec(Signal.METRICS), layout.recognised(Signal.METRICS)
         self._watch = watch(delivery, meter_provider)
 
     def export(
@@ -74,7 +74,7 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
         """Queue a collection and return, without waiting for the network. It fails only after shutdown."""
         if metrics_data.resource_metrics:
             pipeline = open_pipeline(self._delivery, self._watch, metrics_data.resource_metrics[0].resource)
-            (_submit if self._delivery.encodes else _hold)(pipeline, metrics_data)
+            (self._submit if self._delivery.encodes else _hold)(pipeline, metrics_data)
             if pipeline.stopped.is_set:  # no thread of ours is left to report it
                 pipeline.ledger.report()
         return MetricExportResult.FAILURE if self._delivery.closed else MetricExportResult.SUCCESS
@@ -91,6 +91,22 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
     def stats(self) -> Stats:
         """Where this process's data points have gone. On the "exporter" path it counts whole collections."""
         return self._delivery.stats("native" if self._delivery.encodes else "exporter")
+
+    def _submit(self, pipeline: Pipeline, data: MetricsData) -> None:
+        request = None
+        if not self._recognised:  # only its own encoder knows all that such an SDK collects
+            with suppress(Exception):
+                request = encode_metrics(data).SerializeToString()
+        if request is None:
+            limit = self._delivery.options.max_memory_bytes
+            request, points, unencodable, too_large, metric = self._codec.collection(data, limit)
+            if unencodable:
+                where = f"in the metric {metric}" if metric else "in a metric without a name"
+                pipeline.ledger.explain("unencodable", diagnostics.printable(where))
+            _native.count_lost(pipeline.ring, unencodable, too_large)
+        else:
+            points = sum(_native.survey(Signal.METRICS, request))
+        pipeline.submit(request, (0, points, 0), reserved=False)
 
 
 def _export_collection(exporter: Any, timeout: float, batch: list[MetricsData]) -> object:
@@ -112,48 +128,3 @@ def _hold(pipeline: Pipeline, data: MetricsData) -> None:
     waiting, patient = None, True
     while not _native.queue_object(pipeline.ring, data, patient):
         patient = (waiting := pipeline.wait_for_room(waiting)) is not None
-
-
-def _submit(pipeline: Pipeline, data: MetricsData) -> None:
-    try:
-        request = _encode(data)
-    except Exception:
-        request = b"".join(_encode_what_can_be(pipeline, data))
-    pipeline.submit(request, _native.survey(Signal.METRICS, request), reserved=False)
-
-
-def _encode(data: MetricsData) -> bytes:
-    return bytes(encode_metrics(data).SerializeToString())
-
-
-def _encode_what_can_be(pipeline: Pipeline, data: MetricsData) -> list[bytes]:
-    """Requests, which merge by concatenation, for every data point but those that fail alone."""
-
-    def metrics_of(resource: Any, scope: Any, metrics: Sequence[Any]) -> bytes:
-        return _encode(MetricsData([replace(resource, scope_metrics=[replace(scope, metrics=metrics)])]))
-
-    def points_of(resource: Any, scope: Any, metric: Any, points: Sequence[Any]) -> bytes:
-        return metrics_of(resource, scope, [replace(metric, data=replace(metric.data, data_points=points))])
-
-    requests: list[bytes] = []
-    for resource in data.resource_metrics:
-        for scope in resource.scope_metrics:
-            for metric in _sift(scope.metrics, partial(metrics_of, resource, scope), requests):
-                lost = _sift(metric.data.data_points, partial(points_of, resource, scope, metric), requests)
-                pipeline.ledger.explain("unencodable", diagnostics.printable(f"in the metric {metric.name}"))
-                _native.count_unencodable(pipeline.ring, len(lost))
-    return requests
-
-
-def _sift(
-    parts: Sequence[_Part], encode: Callable[[Sequence[_Part]], bytes], out: list[bytes]
-) -> list[_Part]:
-    """Encode *parts* into *out* in runs as long as halving finds. Returns those that fail alone."""
-    try:
-        out.append(encode(parts))
-    except Exception:
-        if len(parts) < 2:
-            return list(parts)
-        half = len(parts) // 2
-        return _sift(parts[:half], encode, out) + _sift(parts[half:], encode, out)
-    return []

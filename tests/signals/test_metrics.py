@@ -1,11 +1,14 @@
 import math
+from dataclasses import make_dataclass
 
 import pytest
+from opentelemetry.exporter.otlp.proto.common._internal import metrics_encoder
 from opentelemetry.sdk.metrics import Counter, Histogram, MeterProvider
 from opentelemetry.sdk.metrics.export import (
     AggregationTemporality,
     ConsoleMetricExporter,
     MetricExportResult,
+    NumberDataPoint,
     PeriodicExportingMetricReader,
 )
 from opentelemetry.sdk.metrics.view import ExponentialBucketHistogramAggregation
@@ -118,17 +121,44 @@ def test_the_given_exporters_preferences_hold_beneath_the_arguments(backend, mak
     assert {m.WhichOneof("data") for m in backend.metrics if m.name == "latency"} == {"exponential_histogram"}
 
 
-def test_a_bad_point_or_metric_costs_only_itself(backend, make, caplog):
+def test_a_bad_point_costs_only_itself(backend, make, caplog):
     app = make(backend.destination())
     app.counter.add(2**70, {"stream": 99})
-    app.meter.create_counter("garbled", description="\ud83e").add(1)
+    app.meter.create_counter("garbled", description="\ud83e").add(1, {"stream": 5})
     app.meter.create_gauge("level").set(math.pi)
     app.collect(streams=5)
     assert not app.exporter.force_flush()
-    assert sorted(point.attributes[0].value.int_value for point in points(backend)) == [0, 1, 2, 3, 4]
-    assert set(backend.names) == {"orders", "level"}
-    assert (app.stats().exported, app.stats().dropped) == (6, {"unencodable": 2})
-    eventually(lambda: "in the metric" in caplog.text)
+    assert sorted(point.attributes[0].value.int_value for point in points(backend)) == [0, 1, 2, 3, 4, 5]
+    assert set(backend.names) == {"orders", "garbled", "level"}
+    assert (app.stats().exported, app.stats().dropped) == (7, {"unencodable": 1})
+    eventually(lambda: "in the metric orders" in caplog.text)
+
+
+def test_a_point_larger_than_the_memory_budget_costs_only_itself(backend, make):
+    app = make(backend.destination(), max_memory_bytes=100_000)
+    app.counter.add(1, {"stream": "x" * 200_000})
+    app.collect(streams=2)
+    assert not app.exporter.force_flush()
+    assert (app.stats().exported, app.stats().dropped) == (2, {"too_large": 1})
+
+
+def test_an_sdk_whose_points_have_a_new_field_keeps_its_own_encoder(backend, make, monkeypatch):
+    def encode_with_flags(metric, message, original=metrics_encoder._encode_metric):
+        original(metric, message)
+        for point in message.sum.data_points:
+            point.flags = 1
+
+    flagged = make_dataclass("Flagged", [("flags", int, 1)], bases=(NumberDataPoint,), frozen=True)
+    monkeypatch.setattr("opentelemetry.sdk.metrics._internal.point.NumberDataPoint", flagged)
+    monkeypatch.setattr(metrics_encoder, "_encode_metric", encode_with_flags)
+    app = make(backend.destination())
+    app.collect()
+    assert app.exporter.force_flush()
+    assert [point.flags for point in points(backend)] == [1]
+    app.counter.add(2**70, {"stream": 99})
+    app.collect()
+    assert not app.exporter.force_flush()
+    assert (values(backend), app.stats().dropped) == ([1, 2], {"unencodable": 1})
 
 
 def test_each_stream_stays_in_order_across_retries_and_splits(each_backend, make):

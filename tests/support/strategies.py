@@ -9,6 +9,9 @@ from types import MappingProxyType, SimpleNamespace
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from opentelemetry.attributes import BoundedAttributes
+from opentelemetry.sdk.metrics import Exemplar
+from opentelemetry.sdk.metrics._internal import point
+from opentelemetry.sdk.metrics.export import AggregationTemporality
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan, SpanLimits, TracerProvider, sampling
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -214,3 +217,72 @@ def log_records(draw):
     record = draw(st.sampled_from([cls, subclass(cls)]))(log, Resource.get_empty())
     log.attributes = draw(attribute_containers)
     return _duck(record) if draw(st.booleans()) else record
+
+
+def _data_class(cls, *fields):
+    return st.builds(cls, *fields) | st.builds(subclass(cls), *fields)
+
+
+def _record(cls, *fields):
+    """The encoders ask for the class of a metric's data alone, so look-alikes serve for the rest."""
+    return _data_class(cls, *fields) | st.builds(cls, *fields).map(_duck)
+
+
+def _sequences(items, min_size=0, max_size=3, **options):
+    return _converted(st.lists(items, min_size=min_size, max_size=max_size, **options), list, tuple, deque)
+
+
+_numbers = _integers | _floats | _integers.map(_Int) | _floats.map(_Float)
+_counts = st.integers(0, 2**64 - 1) | st.integers(0, 200)
+_int32s = st.integers(-(2**31), 2**31 - 1)
+_point_attributes = optional(st.dictionaries(keys, scalars, max_size=2) | attribute_containers)
+_measured = (_point_attributes, _numbers, timestamps)
+_exemplars = _sequences(
+    _record(Exemplar, *_measured)
+    | _record(Exemplar, *_measured, _span_ids.filter(bool), _trace_ids.filter(bool)),
+    max_size=2,
+)
+_bucket_counts = _sequences(_counts, max_size=40)
+_buckets = _record(point.Buckets, _int32s, _bucket_counts)
+_temporalities = st.sampled_from([*AggregationTemporality, 1, 2])
+
+
+def _points(cls, *fields):
+    return _sequences(
+        _record(cls, _point_attributes, optional(timestamps), timestamps, *fields, _exemplars), 1
+    )
+
+
+_totals, _extremes = (_counts, optional(_numbers)), (optional(_numbers),) * 2
+_number_points = _points(point.NumberDataPoint, _numbers)
+_histogram_points = _points(
+    point.HistogramDataPoint, *_totals, _bucket_counts, _sequences(_numbers, max_size=20), *_extremes
+)
+_exponential_fields = (_int32s, _counts, _buckets, _buckets, st.integers(0, 2**32 - 1))
+_exponential_points = _points(point.ExponentialHistogramDataPoint, *_totals, *_exponential_fields, *_extremes)
+metric_data = {
+    "gauge": _data_class(point.Gauge, _number_points),
+    "sum": _data_class(point.Sum, _number_points, _temporalities, st.booleans()),
+    "histogram": _data_class(point.Histogram, _histogram_points, _temporalities),
+    "exponential": _data_class(point.ExponentialHistogram, _exponential_points, _temporalities),
+}
+
+
+def metrics(data):
+    return _record(point.Metric, names, optional(names), optional(names), data)
+
+
+def _groups(cls, sources, children):
+    """The stock encoder keeps only the last of those with equal sources."""
+    groups = st.lists(st.tuples(sources, children), min_size=1, max_size=2, unique_by=lambda pair: pair[0])
+    return groups.map(lambda pairs: [cls(source, below, source.schema_url) for source, below in pairs])
+
+
+_flat = st.dictionaries(keys, texts | _integers, max_size=2)
+_meters = st.builds(
+    InstrumentationScope, names, optional(names), *(_scope_extras and (optional(texts), _flat))
+)
+_scope_metrics = _groups(point.ScopeMetrics, _meters, _sequences(metrics(metric_data["sum"]), 1, 2))
+collections = _groups(point.ResourceMetrics, st.builds(Resource, _flat, optional(texts)), _scope_metrics).map(
+    point.MetricsData
+)
