@@ -47,16 +47,17 @@ def another_exporter(sink, contender, shape, threads):
     yield from bursts(app.processor.on_end, app.ready_made(), app.flush, threads)
 
 
-def flush_one(sink, contender):
-    """The time from ending one span to the return of `force_flush`."""
+def flush(sink, contender, count):
+    """The time from ending *count* spans to the return of `force_flush`."""
     app = App.connect(sink, contender)
-    spans = app.ready_made()[:50]
+    spans = app.ready_made()[: 50 * count]
     yield
     while True:
         waits, cpu = [], process_time()
-        for span in spans:
+        for first in range(0, len(spans), count):
             start = perf_counter()
-            app.on_end(span)
+            for span in spans[first : first + count]:
+                app.on_end(span)
             app.flush()
             waits.append(perf_counter() - start)
         yield Sample(len(spans), process_time() - cpu, {"wait": statistics.median(waits) * 1e6})

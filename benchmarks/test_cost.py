@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -56,38 +57,47 @@ def test_in_app(bench, protocol, ours, stock):
     bench.report(f"In-app p99.9 iteration, {protocol}", "µs", *tails, times=10)
 
 
-def test_flush_of_one_span(bench, protocol, ours, stock):
+@pytest.mark.parametrize(("count", "label"), [(1, "one span"), (4, "four spans")], ids=["1", "4"])
+def test_flush(bench, protocol, ours, stock, count, label):
     with serve(protocol) as sink:
-        results = bench.interleave([Trial(scenarios.flush_one, sink, each) for each in (ours, stock)], 9)
-    bench.report(f"Flush of one span, {protocol}", "µs", *(each.median("wait") for each in results), times=1)
+        results = bench.interleave([Trial(scenarios.flush, sink, each, count) for each in (ours, stock)], 9)
+    bench.report(f"Flush of {label}, {protocol}", "µs", *(each.median("wait") for each in results), times=1)
 
 
 SCRIPT = """
-from opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import TracerProvider
 from {package} import BatchSpanProcessor
 
 provider = TracerProvider()
-provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+provider.add_span_processor(BatchSpanProcessor({exporter}))
 provider.get_tracer("script").start_span("work").end()
 """
 
 
-def script(sink, package, spool):
+def script(sink, spool, package, exporter):
     """Each round is a new interpreter, which ends one span and exits."""
-    command = [sys.executable, "-c", SCRIPT.format(protocol=sink.protocol, package=package)]
-    environment = {"OTEL_EXPORTER_OTLP_ENDPOINT": sink.url, "BATCHPROC_SPOOL": spool}
-    subprocess.run(command, env=environment, check=True)
+    source = SCRIPT.format(package=package, exporter="OTLPSpanExporter()" * exporter)
+    if exporter:
+        module = f"opentelemetry.exporter.otlp.proto.{sink.protocol}.trace_exporter"
+        source = f"from {module} import OTLPSpanExporter{source}"
+    environment = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": sink.url,
+        "OTEL_EXPORTER_OTLP_PROTOCOL": {"grpc": "grpc", "http": "http/protobuf"}[sink.protocol],
+        "BATCHPROC_SPOOL": spool,
+    }
+    run = partial(subprocess.run, [sys.executable, "-c", source], env=environment, check=True)
+    run()
     yield
     while True:
         start = time.perf_counter()
-        subprocess.run(command, env=environment, check=True)
+        run()
         yield Sample(1, time.perf_counter() - start)
 
 
 def test_short_script(bench, protocol, ours):
+    forms = [("batchproc", True), ("batchproc", False), ("opentelemetry.sdk.trace.export", True)]
     with serve(protocol) as sink:
-        packages = ("batchproc", "opentelemetry.sdk.trace.export")
-        results = bench.interleave([Trial(script, sink, package, ours.spool) for package in packages], 11)
-    millis = (samples.median("cpu") * 1e3 for samples in results)
-    bench.report(f"A short script's start to exit, {protocol}", "ms", *millis, times=1)
+        results = bench.interleave([Trial(script, sink, ours.spool, *form) for form in forms], 21)
+    swapped, alone, theirs = (samples.median("cpu") * 1e3 for samples in results)
+    bench.report(f"A short script, {protocol}, given the stock exporter", "ms", swapped, theirs, times=1)
+    bench.report(f"A short script, {protocol}, given no exporter", "ms", alone, theirs, times=1)

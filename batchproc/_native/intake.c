@@ -125,6 +125,14 @@ static int lane_of(Intake *intake, PyObject *record)
     return PyErr_Occurred() ? -1 : (int)Py_MAX(LANE_HIGH, Py_MIN(lane, LANE_LOW));
 }
 
+int report_fault(PyObject *source)
+{
+    if (!PyErr_ExceptionMatches(PyExc_Exception))
+        return -1;
+    PyErr_WriteUnraisable(source);
+    return 0;
+}
+
 /* Counts a record that the current exception has cost, and clears the exception. One that is not an
  * Exception, such as KeyboardInterrupt, is the application's: it stays set, and the result is -1. */
 static int lose(Intake *intake, Drop reason, int flags)
@@ -137,7 +145,7 @@ static int lose(Intake *intake, Drop reason, int flags)
     PyObject *result = PyObject_CallMethod(intake->guide, "note_loss", "O", type);
     Py_DECREF(type);
     Py_XDECREF(result);
-    return result ? 0 : -1;
+    return result ? 0 : report_fault(intake->guide);
 }
 
 /* Pushes the object itself if `origin` is NULL, else its encoding. Returns as `lose` does. */
@@ -161,6 +169,10 @@ static int push(Intake *intake, PyObject *record, Origin *origin, int lane, int 
     }
     Py_XDECREF(waiting);
     buffer_free(&buffer);
+    if (result == PUSH_WAIT) { /* only a signal handler ends a wait this way, and the application must hear of it */
+        ring_drop(intake->ring, DROP_QUEUE_FULL, flags);
+        return -1;
+    }
     return result == PUSH_DONE ? 0 : lose(intake, DROP_QUEUE_FULL, flags);
 }
 

@@ -37,12 +37,8 @@ static PyObject *Front_accept(Front *front, PyObject *const *args, Py_ssize_t co
     if (count + (names ? PyTuple_GET_SIZE(names) : 0) != 1)
         return PyErr_Format(PyExc_TypeError, "a processor takes exactly one record");
     Intake *intake = intake_of(front, args[0]);
-    int status = intake ? intake_accept(intake, args[0]) : PyErr_Occurred() ? -1 : 0;
+    int status = intake ? intake_accept(intake, args[0]) : PyErr_Occurred() ? report_fault((PyObject *)front) : 0;
     Py_XDECREF(intake);
-    if (status < 0 && PyErr_ExceptionMatches(PyExc_Exception)) {
-        PyErr_WriteUnraisable((PyObject *)front);
-        status = 0;
-    }
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 

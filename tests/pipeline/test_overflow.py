@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
 
 from tests.support.app import Recorder, assert_balanced, eventually
 from tests.support.backend import Reply
@@ -207,6 +208,34 @@ def test_shutdown_frees_a_blocked_producer(app):
     producer.join(30)
     exporter.gate.set()
     assert one.stats().dropped["already_shutdown"] == 2
+
+
+def test_what_a_signal_handler_raises_reaches_a_blocked_producer(app):
+    one, exporter = gated(app, overflow="block", max_queue_size=1)
+    one.end("fills the queue")
+    span = TracerProvider().get_tracer("tests").start_span("blocked")
+    raised = threading.Event()
+
+    def time_limit(_, frame):
+        if frame.f_globals["__name__"] == "batchproc.host.threads" and not raised.is_set():
+            raised.set()
+            raise TimeoutError("the task's time is up")
+
+    def keep_signalling():
+        while not raised.wait(0.01):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    previous = signal.signal(signal.SIGUSR1, time_limit)
+    (signaller := threading.Thread(target=keep_signalling)).start()
+    try:
+        with pytest.raises(TimeoutError, match="the task's time is up"):
+            one.processor.on_end(span)
+    finally:
+        raised.set()
+        signaller.join()
+        signal.signal(signal.SIGUSR1, previous)
+        exporter.gate.set()
+    assert one.stats().dropped == {"queue_full": 1}
 
 
 @pytest.mark.parametrize("spool", ["on", "off"])
