@@ -59,7 +59,7 @@ test-collector: build collector web build/node/.installed build/go-client
 	$(PYTEST) -m collector
 
 test-fleet: build kafka
-	$(PYTEST) --dist loadgroup tests/fleet
+	$(PYTEST) --dist loadgroup -m fleet tests/fleet tests/test_manual_commands.py
 
 test-crashes: export CRASHES ?= 1000
 test-crashes: build
@@ -103,7 +103,7 @@ test-mutants: build build/matrix/3.14t-newest
 
 # A pair is PYTHON-SDK, and `make matrix-3.12-1.39` tests one. Each SDK here changed something that we read.
 PAIRS := 3.10-1.30 3.11-1.35 3.12-1.39 3.13-1.41 3.14-1.43 3.10-1.44 3.12-1.45 3.14-newest 3.14t-newest
-MATRIX_TESTS ?= tests --ignore=tests/fleet --ignore=tests/applications --ignore=tests/test_manual.py
+MATRIX_TESTS ?= tests --ignore=tests/fleet --ignore=tests/applications --ignore-glob='tests/test_manual*'
 pair_python = $(firstword $(subst -, ,$*))
 pair_sdk = $(patsubst %,==%.*,$(filter-out newest,$(lastword $(subst -, ,$*))))
 free_threaded = $(filter %t,$(pair_python))

@@ -1,8 +1,7 @@
-"""The manual's examples run, its links lead somewhere, and its tables match the code."""
+"""The manual's Python examples run, its links lead somewhere, and its tables match the code."""
 
 import re
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
 
@@ -10,21 +9,18 @@ from batchproc import Stats
 from batchproc.pipeline.ledger import REASONS
 from batchproc.pipeline.options import Options
 from tests.support.backend import Backend
+from tests.support.manual import PAGES, blocks
 from tests.support.processes import Children
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN_BY_OTHER_TESTS = {"recipes.md"}
+EXAMPLES = [
+    pytest.param(code, id=f"{page}-{number}")
+    for page in PAGES
+    for number, code in enumerate(blocks(page, "python"))
+    if page != "recipes.md"  # applications/ runs those
+]
 
 
-def examples():
-    for page in PAGES:
-        for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)):
-            if page.name not in RUN_BY_OTHER_TESTS:
-                yield pytest.param(code, id=f"{page.stem}-{number}")
-
-
-@pytest.mark.parametrize("code", list(examples()))
+@pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_runs_cleanly_and_what_it_records_arrives(code, tmp_path):
     protocol = "http/protobuf" if "proto.http" in code else "grpc"
     with (
@@ -36,7 +32,7 @@ def test_an_example_runs_cleanly_and_what_it_records_arrives(code, tmp_path):
         assert len(backend.names) == len(re.findall(r"_span\(|\.emit\(|\.add\(", code))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_links_lead_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -49,11 +45,11 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    assert [page for page in PAGES if f"(docs/{page})" not in PAGES["README.md"].read_text()] == ["README.md"]
 
 
 def test_the_settings_page_has_every_option_statistic_and_reason():
-    text = (ROOT / "docs" / "settings.md").read_text()
+    text = PAGES["settings.md"].read_text()
     names = [*(field.name for field in (*fields(Options), *fields(Stats))), *REASONS]
     assert [name for name in names if f"`{name}`" not in text] == []
 
@@ -69,14 +65,5 @@ def test_every_flag_in_the_manual_exists(name):
     pytest.importorskip("grpc")
     from batchproc.cli.main import app
 
-    mentioned = set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", (ROOT / "docs" / name).read_text()))
+    mentioned = set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", PAGES[name].read_text()))
     assert mentioned - {"--help"} <= flags_of(typer.get_command(app))
-
-
-def test_the_daemon_accepts_the_manual_s_settings_file(tmp_path, monkeypatch):
-    from batchproc.daemon.settings import load
-
-    monkeypatch.setenv("API_KEY", "key")
-    (text,) = re.findall(r"^```toml\n(.*?)^```", (ROOT / "docs" / "daemon.md").read_text(), re.S | re.M)
-    (tmp_path / "settings.toml").write_text(text)
-    assert len(load({"config": str(tmp_path / "settings.toml")}).to) == 2

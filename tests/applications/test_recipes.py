@@ -2,33 +2,24 @@
 
 import contextlib
 import http.client
-import os
-import re
-import shlex
 import socket
 import threading
 from itertools import count
-from pathlib import Path
 
 import pytest
 
 from batchproc.otlp.signals import Signal
 from tests.support.app import eventually
 from tests.support.collector import Collector
-from tests.support.processes import TIMEOUT, Child
+from tests.support.manual import ROOT, Shell, runs, script, untested
+from tests.support.processes import TIMEOUT
 
 pytestmark = pytest.mark.collector
 
-ROOT = Path(__file__).parents[2]
+PAGE = "recipes.md"
 PROGRAMS = ROOT / "build" / "web" / "bin"
-RECIPES = (ROOT / "docs" / "recipes.md").read_text()
+EXPORTS = script(PAGE, "SERVICE_NAME=", "ENDPOINT=", "PROTOCOL=")
 MOST_REQUESTS = 20_000
-
-
-def command(word):
-    """The page's one command that has this word."""
-    (line,) = [line for line in re.findall(r"```sh\n(.*)\n```", RECIPES) if word in line.split()]
-    return shlex.split(line)
 
 
 @pytest.fixture
@@ -44,29 +35,12 @@ def collector(tmp_path, backend):
 
 @pytest.fixture
 def start(tmp_path, collector, protocol):
-    """Runs a command among the page's files."""
+    """Runs a command among the page's files, with its variables."""
     assert PROGRAMS.exists(), "run `make web` first"
-    for text, name in re.findall(r"```\w+\n(# (\S+)\n.*?)```", RECIPES, re.DOTALL):
-        (tmp_path / name).write_text(text)
-    environment = os.environ | {
-        "PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}",
-        "HOME": str(tmp_path),
-        "XDG_RUNTIME_DIR": str(tmp_path),
-        "OTEL_SERVICE_NAME": "shop",
-        "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url(protocol),
-        "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
-    }
-    numbers = count()
-    with contextlib.ExitStack() as stack:
-
-        def run(arguments, pass_fds=(), **variables):
-            errors = tmp_path / f"stderr-{next(numbers)}"
-            child = Child(arguments, errors, cwd=tmp_path, env=environment | variables, pass_fds=pass_fds)
-            stack.enter_context(child)
-            stack.callback(lambda: child.returncode is None and child.kill_group())
-            return child
-
-        yield run
+    places = {"http://localhost:4318": collector.url(protocol), "http/protobuf": protocol}
+    with Shell(tmp_path, places, PROGRAMS) as shell:
+        shell.save(PAGE)
+        yield lambda command, *fds, **variables: shell.begin(f"{EXPORTS}\n{command}", *fds, **variables)
 
 
 class Load(contextlib.AbstractContextManager):
@@ -109,23 +83,26 @@ def traced_orders(backend):
     return {int(line.split()[1]) for line in lines if line.startswith("order ")}
 
 
+def test_every_command_has_a_test():
+    assert untested(PAGE) == []
+
+
 @pytest.mark.parametrize(
-    ("word", "listen", "protocol"),
+    ("example", "protocol"),
     [
-        ("flask_shop:app", "--bind=fd://{}", "http/protobuf"),
-        ("django_shop:app", "--bind=fd://{}", "grpc"),
-        ("fastapi_shop:app", "--fd={}", "grpc"),
-        ("uwsgi", "--http-socket=fd://{}", "http/protobuf"),
+        (script(PAGE, "flask_shop:app") + " --bind=fd://{}", "http/protobuf"),
+        (script(PAGE, "django_shop:app") + " --bind=fd://{}", "grpc"),
+        (script(PAGE, "fastapi_shop:app") + " --fd={}", "grpc"),
+        (script(PAGE, "uwsgi").replace("127.0.0.1:8000", "fd://{}"), "http/protobuf"),
     ],
     ids=["flask-gunicorn", "django-gunicorn", "fastapi-uvicorn", "flask-uwsgi"],
 )
 def test_every_span_and_log_arrives_though_the_server_restarts_while_the_collector_does(
-    start, collector, backend, word, listen
+    start, collector, backend, example
 ):
     def serve():
-        arguments = command(word)[: -2 if word == "uwsgi" else None]
         # A named spool spares the test a stopping server's patience with the Collector.
-        return start([*arguments, listen.format(fd)], [fd], BATCHPROC_SPOOL="spool")
+        return start(example.format(fd), [fd], BATCHPROC_SPOOL="spool")
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         fd = listener.fileno()
@@ -149,17 +126,18 @@ def test_every_span_and_log_arrives_though_the_server_restarts_while_the_collect
 
 
 def test_a_short_script_delivers_as_it_exits(start, backend):
-    assert start(["python", "job.py"]).finish() == (0, "", "")
+    assert start("python job.py").finish() == (0, "", "")
     assert backend.names == ["import row"] * 1000
 
 
 def test_a_serverless_handler_has_delivered_when_it_returns(start, backend):
     invoke = "import function, os; function.handler({}, None); os.kill(os.getpid(), 9)"
-    assert start(["python", "-c", invoke]).finish() == (-9, "", "")
+    assert start(f"python -c '{invoke}'").finish() == (-9, "", "")
     assert backend.names == ["handle"]
 
 
-def test_celery_delivers_from_recycled_workers(start, backend, tmp_path):
+@runs(PAGE, "^celery")
+def test_celery_delivers_from_recycled_workers(start, backend, tmp_path, example):
     (tmp_path / "queue").mkdir()
     folders = dict.fromkeys(["data_folder_in", "data_folder_out", "control_folder"], "queue")
     (tmp_path / "celeryconfig.py").write_text(
@@ -168,8 +146,8 @@ def test_celery_delivers_from_recycled_workers(start, backend, tmp_path):
     )
     broker = {"CELERY_BROKER_URL": "filesystem://", "CELERY_CONFIG_MODULE": "celeryconfig"}
     send = "import tasks; [tasks.ship.delay(number) for number in range(6)]"
-    assert start(["python", "-c", send], **broker).finish()[0] == 0
-    worker = start(command("celery"), C_FORCE_ROOT="1", **broker)
+    assert start(f"python -c '{send}'", **broker).finish()[0] == 0
+    worker = start(example, C_FORCE_ROOT="1", **broker)
     eventually(lambda: len(backend.names) == 6, TIMEOUT)
     worker.terminate()
     assert worker.finish()[0] == 0
