@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
-from grpc._channel import Channel
+from grpc._channel import Channel, _UnaryUnaryMultiCallable
+from grpc._cython.cygrpc import SendMessageOperation  # type: ignore[import-not-found]
 
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp import answers
@@ -29,6 +30,8 @@ _DEFAULTS = {
 _DIRECT = {"grpc.enable_http_proxy": 0}
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"  # how any HTTP/2 client begins
 _FRESH_SECONDS = 1.0
+_NEWEST = (1, 86)  # the last grpcio that `_Precompressed` is known to fit
+_ALREADY_COMPRESSED = -(1 << 31)  # the core's GRPC_WRITE_INTERNAL_COMPRESS, as a C int
 _BROKEN = re.compile("Socket closed|Connection reset|Broken pipe|Stream removed|GOAWAY|failed to connect")
 
 
@@ -71,10 +74,22 @@ def open_channel(address: str, credentials: Any, options: Mapping[str, Any], com
     return Channel(address, list(options.items()), credentials and credentials._credentials, algorithm)
 
 
-class _ChannelTransport:
-    compresses = True
+class _Precompressed(_UnaryUnaryMultiCallable):
+    """A method whose requests we have compressed. grpcio's own zlib costs more than all our other work."""
 
+    __slots__ = ()
+
+    def _prepare(self, request: bytes, *args: Any) -> Any:
+        state, operations, *rest = super()._prepare(request, *args)
+        ours = SendMessageOperation(request, _ALREADY_COMPRESSED)
+        return state, tuple(ours if type(one) is type(ours) else one for one in operations or ()), *rest
+
+
+class _ChannelTransport:
     def __init__(self, target: OtlpTarget, channels: Channels) -> None:
+        # An unfamiliar channel option may change the algorithm that the core announces.
+        version = tuple(map(int, grpc.__version__.split(".")[:2]))
+        self.compresses = version > _NEWEST or bool(target.routing or channels.borrowed)
         self._target, self._channels = target, channels
         self._upkeep = Upkeep(target)
         self._wire = Wire()
@@ -188,6 +203,8 @@ class _ChannelTransport:
             pems = certificates.pems if certificates else ()
             channel = self._channels.borrowed or self._channels.open(self._target, pems)
             self._export = channel.unary_unary(self._target.grpc_method)
+            if self._target.compress and not self.compresses:
+                self._export.__class__ = _Precompressed
             self._channel = channel
         if self._cancelled.is_set or not self._released.is_set:
             return None

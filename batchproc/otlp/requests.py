@@ -32,7 +32,7 @@ _Rule = IntEnum(
 @cache
 def request_type(signal: Signal) -> type[Message]:
     """The protobuf class of the signal's export request."""
-    name = ("trace", "logs", "metrics")[signal]
+    name = signal.package
     module = import_module(f"opentelemetry.proto.collector.{name}.v1.{name}_service_pb2")
     found: type[Message] = getattr(module, f"Export{name.title()}ServiceRequest")
     return found

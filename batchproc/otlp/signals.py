@@ -16,6 +16,11 @@ class Signal(IntEnum):
         return self.name.lower()
 
     @property
+    def package(self) -> str:
+        """The name in OTLP's protobuf packages and services."""
+        return ("trace", "logs", "metrics")[self]
+
+    @property
     def noun(self) -> str:
         """What the signal's records are called in messages."""
         return ("spans", "log records", "data points")[self]

@@ -74,7 +74,7 @@ class OtlpTarget:
 
     @property
     def grpc_method(self) -> str:
-        package = ("trace", "logs", "metrics")[self.signal]
+        package = self.signal.package
         return f"/opentelemetry.proto.collector.{package}.v1.{package.title()}Service/Export"
 
     def identity(self) -> bytes | None:

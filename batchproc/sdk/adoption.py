@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 _PACKAGE = "opentelemetry.exporter."
 _MODULE = re.compile(r"opentelemetry\.exporter\.otlp\.proto\.(grpc|http)\._?(trace|log|metric)_exporter")
-_KINDS = ("trace", "log", "metric")
 
 # An attribute that is not listed may be a setting that we would fail to honour.
 _KNOWN_ATTRIBUTES = frozenset(
@@ -88,7 +87,7 @@ class _Unfamiliar(Exception):
 def adopt(exporter: object, signal: Signal, *, timeout: float | None = None) -> Target | None:
     """A target that sends what *exporter* would, where and how it would. *timeout* caps an attempt."""
     match = _MODULE.fullmatch(type(exporter).__module__)
-    if not match or match[2] != _KINDS[signal]:
+    if not match or not signal.label.startswith(match[2]):
         return None
     from batchproc.otlp.target import attempt_timeout
 

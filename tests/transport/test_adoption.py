@@ -107,12 +107,22 @@ def test_we_send_the_headers_that_the_exporter_sends(backend, env, tmp_path, log
     assert "OTel-OTLP-Exporter-Python" in backend.requests[1].headers["user-agent"] or SDK < 35
 
 
-def test_grpc_compression_holds(rpc, env):
+@pytest.mark.parametrize("version", [grpc.__version__, "1.999.0"])
+@pytest.mark.parametrize("algorithm", [grpc.Compression.Gzip, grpc.Compression.Deflate])
+def test_grpc_compression_holds(rpc, env, monkeypatch, algorithm, version):
     with Proxy() as proxy:
         env("", grpc_proxy=proxy.url)
-        send_once(adopted(rpc, compression=grpc.Compression.Gzip), "x" * 100_000)
+        target = adopted(rpc, compression=algorithm)
+        monkeypatch.setattr(grpc, "__version__", version)
+        send_once(target, "x" * 100_000)
     assert rpc.names == ["x" * 100_000]
     assert 0 < proxy.relayed < 10_000
+
+
+@pytest.mark.parametrize("option", [("grpc.default_compression_algorithm", 1), ("grpc.minimal_stack", 1)])
+def test_a_channel_option_may_overrule_the_compression(rpc, option):
+    send_once(adopted(rpc, compression=grpc.Compression.Gzip, channel_options=(option,)), "x" * 1000)
+    assert rpc.names == ["x" * 1000]
 
 
 def test_proxy_variables_hold(backend, env):
