@@ -10,10 +10,10 @@ import typer
 from batchproc.cli import output
 from batchproc.cli.courier import pipeline_notes
 from batchproc.cli.destinations import application_route, signals_with_endpoints
-from batchproc.cli.flags import fail, with_settings
-from batchproc.cli.output import AsJson, Exit
+from batchproc.cli.flags import with_settings
+from batchproc.cli.output import AsJson, Exit, fail
 from batchproc.daemon.routes import routes
-from batchproc.daemon.settings import DECLARED, Settings
+from batchproc.daemon.settings import DECLARED, OPTIONS, Settings
 from batchproc.daemon.values import without_secrets
 from batchproc.otlp import environment
 from batchproc.otlp.route import first_set
@@ -21,6 +21,8 @@ from batchproc.otlp.sender import Target
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.options import read_options, variable
 from batchproc.stores.contract import StoreError
+from batchproc.stores.location import is_url
+from batchproc.stores.shared_server import connect
 
 if TYPE_CHECKING:
     from batchproc.otlp.target import OtlpTarget
@@ -57,8 +59,8 @@ def check(
 ) -> None:
     """Show the effective settings, try each destination with an empty request, and explain any failure."""
     from batchproc.cli import diagnosis
+    from batchproc.daemon.door import Door
     from batchproc.daemon.listening import Certificates
-    from batchproc.daemon.reception import Door
     from batchproc.otlp.target import OtlpTarget
 
     if application and settings.sources.get("to") == "--to":
@@ -102,9 +104,7 @@ def check(
 
 def _try_store(settings: Settings) -> dict[str, Any] | None:
     """None unless the store is shared."""
-    from batchproc.stores.shared import connect
-
-    if not settings.store or "://" not in settings.store:
+    if not settings.store or not is_url(settings.store):
         return None
     try:
         server = connect(settings.store, "check")
@@ -138,8 +138,7 @@ def _application_settings(signals: list[Signal]) -> Shown:
         value, stock = getattr(options, option.name), option.metadata["stock"]
         source = first_set(variable(option.name), *([f"OTEL_BSP_{stock}"] if stock else []))[0]
         if value is not None:
-            about = DECLARED.get(option.name, DECLARED["protocol"])
-            shown[option.name] = {"value": about.shown(value), "source": source}
+            shown[option.name] = {"value": OPTIONS[option.name].shown(value), "source": source}
     return shown
 
 

@@ -3,48 +3,46 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
+from batchproc.cli.output import Exit, fail
 from batchproc.daemon.settings import DECLARED, SettingsError, flag, load
-from batchproc.host.diagnostics import printable
-
-BAD_SETTINGS = 2
-"""The exit code, as for any other mistake on the command line."""
 
 Command = Callable[..., None]
 
 
-def fail(message: object, code: int = 1) -> NoReturn:
-    typer.echo(f"batchproc: {printable(str(message), 1000)}", err=True)
-    raise typer.Exit(code)
+def gathering(
+    name: str, parts: list[inspect.Parameter], make: Callable[[dict[str, Any]], object]
+) -> Callable[[Command], Command]:
+    """Show typer the *parts* in place of a command's parameter *name*, which gets what is made of them.
 
-
-def with_settings(*names: str) -> Callable[[Command], Command]:
-    """Give a command --config and a flag for each named setting, or for all if none is named.
-
-    They take the place of its `settings` parameter, which gets the loaded `Settings`.
-    A `SettingsError`, from loading or from the command, ends it with a message.
+    A `SettingsError`, from that or from the command, ends it with a message.
     """
-    flags = ["config", *(name for name in names or DECLARED if name != "config")]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def call(**arguments: Any) -> None:
-            given = {name: arguments.pop(name) for name in flags}
+            given = {part.name: arguments.pop(part.name) for part in parts}
             try:
-                command(settings=load(given), **arguments)
+                command(**{name: make(given)}, **arguments)
             except SettingsError as error:
-                fail(error, BAD_SETTINGS)
+                fail(error, Exit.USAGE)
 
-        own = inspect.signature(command, eval_str=True).parameters.values()
-        parameters = [*(one for one in own if one.name != "settings"), *map(_parameter, flags)]
+        own = inspect.signature(command).parameters.values()
+        parameters = [*(one for one in own if one.name != name), *parts]
         call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         call.__annotations__ = {one.name: one.annotation for one in parameters}
         return call
 
     return decorate
+
+
+def with_settings(*names: str) -> Callable[[Command], Command]:
+    """In place of its `settings`, give a command --config and a flag for each named setting, or for all."""
+    flags = ["config", *(name for name in names or DECLARED if name != "config")]
+    return gathering("settings", list(map(_parameter, flags)), load)
 
 
 def _parameter(name: str) -> inspect.Parameter:

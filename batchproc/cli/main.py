@@ -5,8 +5,10 @@ from typing import Annotated
 
 import typer
 
-from batchproc.cli import spool
 from batchproc.cli.check import check
+from batchproc.cli.listing import list_queues, show
+from batchproc.cli.purge import purge
+from batchproc.cli.replay import replay
 from batchproc.cli.send import send
 from batchproc.cli.serve import serve
 from batchproc.cli.status import status
@@ -34,7 +36,13 @@ app.command()(serve)
 app.command()(status)
 app.command()(check)
 app.command()(send)
-app.add_typer(spool.app, name="spool")
+
+spool = typer.Typer(no_args_is_help=True, help="Look at, send or delete stored data, dead letters included.")
+spool.command("list")(list_queues)
+spool.command()(show)
+spool.command()(replay)
+spool.command()(purge)
+app.add_typer(spool, name="spool")
 
 
 @app.command()

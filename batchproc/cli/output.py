@@ -5,11 +5,10 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from batchproc.cli.flags import BAD_SETTINGS
 from batchproc.daemon.values import one_of
 from batchproc.host.diagnostics import printable
 from batchproc.otlp.signals import Signal
@@ -29,7 +28,7 @@ Advance = Callable[[int], None]
 class Exit(IntEnum):
     OK = 0
     FAILED = 1
-    USAGE = BAD_SETTINGS
+    USAGE = 2
     UNREACHABLE = 3
     LEFT_ALONE = 4
     INTERRUPTED = 130
@@ -69,6 +68,11 @@ def say(line: str, *, aside: bool = False) -> None:
 
 def note(line: str) -> None:
     say(f"batchproc: {line}", aside=True)
+
+
+def fail(message: object, code: Exit = Exit.FAILED) -> NoReturn:
+    note(str(message))
+    raise typer.Exit(code)
 
 
 def text(value: object, style: str = "") -> "Text":

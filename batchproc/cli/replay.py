@@ -1,21 +1,108 @@
-"""Sending a stored queue through the pipeline, and deleting what is delivered."""
+"""`batchproc spool replay`"""
 
 from dataclasses import dataclass, field
+from typing import Annotated
+
+import typer
 
 from batchproc.cli import output
-from batchproc.cli.courier import Courier, Tally
-from batchproc.cli.selection import Group, records, short
+from batchproc.cli.courier import Courier, Unreachable, pipeline_notes
+from batchproc.cli.destinations import (
+    PATIENCE_MILLIS,
+    SENDING_FLAGS,
+    Patience,
+    destinations,
+    is_stdout,
+    one_destination,
+)
+from batchproc.cli.flags import with_settings
+from batchproc.cli.outcomes import IN_USE, Outcome, exit_code, free_items, left_lines
+from batchproc.cli.output import AsJson, Exit, fail
+from batchproc.cli.selection import Filter, Group, Selection, records, selected, short_id, with_filter
 from batchproc.daemon.routes import Route
+from batchproc.daemon.settings import Settings
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.options import Options
-from batchproc.stores.backlog import Busy, Item, State
-from batchproc.stores.contract import Batch
+from batchproc.stores.backlog import Busy, Item
+from batchproc.stores.contract import Batch, StoreError
 from batchproc.stores.spool import service_identity
 
-IN_USE = "in use by a running process"
+
+@with_settings("store", *SENDING_FLAGS, "backlog_name")
+@with_filter()
+def replay(
+    settings: Settings,
+    wanted: Filter,
+    redirect: Annotated[
+        bool,
+        typer.Option(
+            "--redirect", help="Send each --queue though it was stored for another destination or key."
+        ),
+    ] = False,
+    patience_millis: Patience = PATIENCE_MILLIS,
+    as_json: AsJson = False,
+) -> None:
+    """Send what was stored for the given destination, and delete what is delivered."""
+    if redirect and not wanted.queues:
+        fail("--redirect needs a --queue for each queue to send; `spool list` names them", Exit.USAGE)
+    routes = [one_destination(settings)] if redirect else destinations(settings)
+    code, error = Exit.OK, None
+    with selected(settings, wanted) as selection:
+        outcomes, work = [(group, Outcome()) for group in selection.groups], []
+        for group, outcome in outcomes:
+            items = free_items(group, outcome)
+            route = routes[0] if redirect else _route_for(group, routes)
+            if route and group.queue.signal in route.targets:
+                work += [(group, outcome, items, route)] if items else []
+            elif count := records(items):
+                outcome.leave("no endpoint is set for them" if route else _mismatch(group, routes), count)
+        total = sum(records(items) for _, _, items, _ in work)
+        with pipeline_notes(), output.progress("Replaying", total) as advance:
+            for group, outcome, items, route in work:
+                if error:
+                    outcome.tally.unsent += records(items)
+                    continue
+                try:
+                    _Replay(group, outcome, advance).run(
+                        items, route, settings.options, patience_millis / 1000
+                    )
+                except (Unreachable, StoreError) as cause:
+                    code, error = Exit.UNREACHABLE, str(cause)
+                except KeyboardInterrupt:
+                    code, error = Exit.INTERRUPTED, "interrupted"
+    _report(selection, outcomes, error, as_json=as_json, aside=any(map(is_stdout, routes)))
+    if any(outcome.tally.refused or outcome.tally.rejected for _, outcome in outcomes):
+        code = code or Exit.FAILED
+    raise typer.Exit(code or exit_code(selection, outcomes))
 
 
-def route_for(group: Group, routes: list[Route]) -> Route | None:
+def _report(
+    selection: Selection,
+    outcomes: list[tuple[Group, Outcome]],
+    error: str | None,
+    *,
+    as_json: bool,
+    aside: bool,
+) -> None:
+    outcomes = [(group, outcome) for group, outcome in outcomes if outcome != Outcome()]
+    if error:
+        output.note(error)
+    if as_json:
+        queues = [g.about() | vars(o.tally) | {"left_alone": o.left_alone} for g, o in outcomes]
+        output.print_json({"queues": queues, "notes": selection.notes, "error": error}, aside=aside)
+        return
+    for group, outcome in outcomes:
+        output.say(str(group), aside=aside)
+        sent = outcome.tally.lines(group.queue.signal) if outcome.tally != Outcome().tally else ()
+        for line in (*sent, *left_lines(group, outcome)):
+            output.say(f"  {line}", aside=aside)
+    if any(outcome.tally.refused or outcome.tally.unsent for _, outcome in outcomes):
+        output.say("What was refused or not sent is still stored", aside=aside)
+    elif not outcomes:
+        output.say(selection.nothing_found(), aside=aside)
+
+
+def _route_for(group: Group, routes: list[Route]) -> Route | None:
     """The one that the queue was filled for: the same endpoint and protocol, and the same credentials."""
     queue = group.queue
     for route in routes:
@@ -28,40 +115,14 @@ def route_for(group: Group, routes: list[Route]) -> Route | None:
     return None
 
 
-def mismatch(group: Group, routes: list[Route]) -> str:
+def _mismatch(group: Group, routes: list[Route]) -> str:
     queue = group.queue
     here = any(
         queue.signal in route.targets and route.targets[queue.signal].name == queue.endpoint
         for route in routes
     )
     how = "with other headers, certificates or protocol" if here else "for another destination"
-    return f"stored {how}; `--queue {short(queue)} --redirect` sends them all the same"
-
-
-@dataclass
-class Outcome:
-    """What became of one queue's records."""
-
-    tally: Tally = field(default_factory=Tally)
-    left_alone: dict[str, int] = field(default_factory=dict)
-    """By reason."""
-
-    def leave(self, reason: str, count: int) -> None:
-        self.left_alone[reason] = self.left_alone.get(reason, 0) + count
-
-
-def free_items(group: Group, outcome: Outcome, *, damaged: bool = False) -> list[Item]:
-    """Those that may be taken. The others are noted in *outcome*."""
-    free = []
-    for item in group.items:
-        if item.state is State.LIVE:
-            if item.records:
-                outcome.leave(IN_USE, item.records)
-        elif item.state is State.DAMAGED and not damaged:
-            outcome.leave(item.reason, item.records)
-        else:
-            free.append(item)
-    return free
+    return f"stored {how}; `--queue {short_id(queue)} --redirect` sends them all the same"
 
 
 @dataclass
@@ -72,7 +133,7 @@ class _Taken:
     some_delivered: bool = False
 
 
-class Replay:
+class _Replay:
     """An item stays stored and taken until all its parts are settled, so a kill loses nothing."""
 
     def __init__(self, group: Group, outcome: Outcome, advance: output.Advance) -> None:

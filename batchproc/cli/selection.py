@@ -1,70 +1,58 @@
 """Which stored data a `spool` command works on."""
 
 import contextlib
+import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from inspect import Parameter
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from batchproc.cli import output
-from batchproc.cli.flags import fail
-from batchproc.cli.output import Exit
+from batchproc.cli.flags import Command, gathering
+from batchproc.cli.output import Exit, fail
 from batchproc.daemon.settings import Settings
 from batchproc.pipeline.options import read_options
-from batchproc.stores.backlog import Backlog, Item, Queue, State, default_locations, open_backlog
+from batchproc.stores.backlog import Backlog, Item, Queue, State
 from batchproc.stores.contract import StoreError
+from batchproc.stores.folder_backlog import FolderBacklog
+from batchproc.stores.location import is_url
+from batchproc.stores.shared_backlog import SharedBacklog
 from batchproc.stores.spool import default_folder
 
 _PANEL = "Choosing data"
 _STATES = [state.value for state in State]
 
-Locations = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="LOCATION",
-        help="A spool folder or a daemon's store. By default, those that the settings name, "
-        "or else both default folders.",
-    ),
-]
-Queues = Annotated[
-    list[str] | None,
-    typer.Option("--queue", metavar="ID", help="A queue, as `list` names it.", rich_help_panel=_PANEL),
-]
-Services = Annotated[
-    list[str] | None, typer.Option("--service", metavar="NAME", help="A service.", rich_help_panel=_PANEL)
-]
-States = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--state",
-        parser=output.choice(*_STATES),
-        metavar="|".join(_STATES),
-        help="A state.",
-        rich_help_panel=_PANEL,
-    ),
-]
-Batches = Annotated[
-    list[str] | None,
-    typer.Option("--batch", metavar="ID", help="A batch, as `show` names it.", rich_help_panel=_PANEL),
-]
-OneSignal = Annotated[str | None, output.signal_option("A signal.", _PANEL)]
+
+def _option(flag: str, metavar: str, meaning: str, **more: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=meaning, rich_help_panel=_PANEL, **more)
 
 
 @dataclass(frozen=True)
 class Filter:
     """Each part that is given must match."""
 
-    queues: Sequence[str] | None
-    services: Sequence[str] | None
-    signal: str | None
-    states: Sequence[str] | None
-    batches: Sequence[str] | None = None
+    locations: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="LOCATION",
+            help="A spool folder or a daemon's store. By default, those that the settings name, "
+            "or else both default folders.",
+        ),
+    ] = None
+    queues: Annotated[list[str] | None, _option("--queue", "ID", "A queue, as `list` names it.")] = None
+    services: Annotated[list[str] | None, _option("--service", "NAME", "A service.")] = None
+    signal: Annotated[str | None, output.signal_option("A signal.", _PANEL)] = None
+    states: Annotated[
+        list[str] | None, _option("--state", "|".join(_STATES), "A state.", parser=output.choice(*_STATES))
+    ] = None
+    batches: Annotated[list[str] | None, _option("--batch", "ID", "A batch, as `show` names it.")] = None
 
     def admits(self, queue: Queue) -> bool:
         return (
-            (not self.queues or any(names(given, queue) for given in self.queues))
+            (not self.queues or any(_is_id_of(given, queue) for given in self.queues))
             and (not self.services or queue.service in self.services)
             and self.signal in (None, queue.signal.label)
         )
@@ -73,6 +61,16 @@ class Filter:
         return (not self.states or item.state in self.states) and (
             not self.batches or item.id in self.batches
         )
+
+
+def with_filter(*, without: str = "") -> Callable[[Command], Command]:
+    """Give a command the parts of `Filter` as arguments, in place of its `wanted` parameter."""
+    parts = [
+        Parameter(one.name, Parameter.KEYWORD_ONLY, default=None, annotation=one.type)
+        for one in fields(Filter)
+        if one.name != without
+    ]
+    return gathering("wanted", parts, lambda given: Filter(**given))
 
 
 class Group(NamedTuple):
@@ -84,7 +82,17 @@ class Group(NamedTuple):
 
     def __str__(self) -> str:
         queue = self.queue
-        return f"{short(queue)} ({queue.service or 'unknown service'} to {queue.endpoint or 'unknown'})"
+        return f"{short_id(queue)} ({queue.service or 'unknown service'} to {queue.endpoint or 'unknown'})"
+
+    def about(self) -> dict[str, Any]:
+        """What each JSON report says of a queue."""
+        return {
+            "location": self.backlog.location,
+            "queue": short_id(self.queue),
+            "signal": self.queue.signal.label,
+            "service": self.queue.service,
+            "endpoint": self.queue.endpoint,
+        }
 
 
 class Selection(NamedTuple):
@@ -93,15 +101,21 @@ class Selection(NamedTuple):
     notes: list[str]
     """What had to be passed over. It has been printed."""
 
+    def nothing_found(self) -> str:
+        places = " or ".join(self.locations)
+        return (
+            f"Nothing was found in {places}" if places else "Nothing is stored: there is no spool folder yet"
+        )
 
-def short(queue: Queue) -> str:
+
+def short_id(queue: Queue) -> str:
     return queue.id[: len(queue.signal.label) + 9]
 
 
-def names(given: str, queue: Queue) -> bool:
-    """An id is no shorter than `short`, so that it cannot stand for several queues by accident."""
+def _is_id_of(given: str, queue: Queue) -> bool:
+    """An id is no shorter than `short_id`, so that it cannot stand for several queues by accident."""
     given = given.strip().lower()
-    return queue.id.startswith(given) and given.startswith(short(queue))
+    return queue.id.startswith(given) and given.startswith(short_id(queue))
 
 
 def records(items: Sequence[Item]) -> int:
@@ -109,18 +123,18 @@ def records(items: Sequence[Item]) -> int:
 
 
 @contextlib.contextmanager
-def selected(locations: Sequence[str] | None, settings: Settings, wanted: Filter) -> Iterator[Selection]:
+def selected(settings: Settings, wanted: Filter) -> Iterator[Selection]:
     """What is stored now, and nothing that arrives later. A `StoreError` in the block ends the command."""
     try:
         with contextlib.ExitStack() as stack:
             backlogs: dict[str, Backlog] = {}
-            for location in locations or _configured(settings) or default_locations():
+            for location in wanted.locations or _usual_locations(settings):
                 backlog = stack.enter_context(contextlib.closing(open_backlog(location)))
                 backlogs.setdefault(backlog.location, backlog)
             with output.progress("Reading", None) as advance:
                 groups = [group for one in backlogs.values() for group in _groups(one, advance)]
             for given in wanted.queues or ():
-                if not any(names(given, group.queue) for group in groups):
+                if not any(_is_id_of(given, group.queue) for group in groups):
                     fail(f"there is no queue {given}; `batchproc spool list` names them", Exit.USAGE)
             groups = [
                 group._replace(items=items)
@@ -135,14 +149,22 @@ def selected(locations: Sequence[str] | None, settings: Settings, wanted: Filter
         fail(error, Exit.UNREACHABLE)
 
 
-def _configured(settings: Settings) -> list[str]:
+def open_backlog(location: str) -> Backlog:
+    """Raises `StoreError` if there is no store there."""
+    if is_url(location):
+        return SharedBacklog(location)
+    return FolderBacklog(os.path.abspath(os.path.expanduser(location)))
+
+
+def _usual_locations(settings: Settings) -> list[str]:
     """A daemon's settings leave the applications' spool out, so that a purge reaches no further."""
     if settings.store == "memory":
         fail(f"{settings.source('store')} is memory, which only the daemon can see", Exit.USAGE)
     if settings.store or settings.config:
-        return [settings.store] if settings.store else [default_folder("store")]
-    spool = read_options({}).spool
-    return [] if spool in ("on", "off") else [spool]
+        return [settings.store or default_folder("store")]
+    if (spool := read_options({}).spool) not in ("on", "off"):
+        return [spool]
+    return [folder for folder in map(default_folder, ("spool", "store")) if os.path.isdir(folder)]
 
 
 def _groups(backlog: Backlog, advance: output.Advance) -> Iterator[Group]:

@@ -13,8 +13,8 @@ import typer
 from batchproc.cli import output
 from batchproc.cli.courier import Courier, Tally, Unreachable, pipeline_notes
 from batchproc.cli.destinations import PATIENCE_MILLIS, SENDING_FLAGS, Patience, is_stdout, one_destination
-from batchproc.cli.flags import fail, with_settings
-from batchproc.cli.output import AsJson, Exit
+from batchproc.cli.flags import with_settings
+from batchproc.cli.output import AsJson, Exit, fail
 from batchproc.daemon.routes import Route
 from batchproc.daemon.settings import Settings
 from batchproc.otlp.lines import LinesTarget

@@ -3,7 +3,8 @@
 import logging
 import math
 
-from batchproc.cli.flags import fail, with_settings
+from batchproc.cli.flags import with_settings
+from batchproc.cli.output import fail
 from batchproc.daemon.settings import Settings
 from batchproc.host import diagnostics
 

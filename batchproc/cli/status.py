@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from batchproc.cli import output
-from batchproc.cli.flags import fail, with_settings
-from batchproc.cli.output import AsJson, Exit
+from batchproc.cli.flags import with_settings
+from batchproc.cli.output import AsJson, Exit, fail
 from batchproc.daemon.settings import Settings
 from batchproc.daemon.values import Address
 from batchproc.pipeline.ledger import REASONS, Stats

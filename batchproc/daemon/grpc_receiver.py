@@ -36,13 +36,14 @@ class _Turns:
         self._free = max(most_bytes // largest, 1)
         self._most_waiting = max(most_bytes // WINDOW_BYTES, MAX_STREAMS)
         self._timeout = timeout
+        self._loop = asyncio.get_running_loop()  # asking is a system call before Python 3.12
         self._reading: dict[asyncio.Task[Any], float] = {}
         self._waiting: dict[asyncio.Future[bool], float] = {}
         self._sweep: asyncio.TimerHandle | None = None
 
     async def read(self, context: Any) -> bytes:
         """A large message waits for the decoder, so its call keeps the turn until it ends."""
-        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        loop, task = self._loop, asyncio.current_task(self._loop)
         assert task is not None
         self._sweep = self._sweep or loop.call_later(SWEEP_SECONDS, self._expire)
         if self._free:
@@ -100,7 +101,7 @@ class _Turns:
             if now - since > min(2 * TURN_SECONDS, self._timeout) and not turn.done():
                 turn.set_result(False)
         active = self._reading or self._waiting
-        self._sweep = asyncio.get_running_loop().call_later(SWEEP_SECONDS, self._expire) if active else None
+        self._sweep = self._loop.call_later(SWEEP_SECONDS, self._expire) if active else None
 
 
 class GrpcReceiver:
@@ -110,7 +111,7 @@ class GrpcReceiver:
         self._settings = settings
         self._reception = reception
         self._certificates = certificates
-        self._reads_headers = bool(settings.token or settings.token_file or settings.forward_header)
+        self._loop = asyncio.get_running_loop()
         timeout = settings.read_timeout_millis / 1000
         self._turns = _Turns(settings.max_reading_bytes, reception.max_bytes, timeout)
         options = {
@@ -162,7 +163,7 @@ class GrpcReceiver:
 
     async def _export(self, signal: Signal, _: object, context: Any) -> bytes:
         reception = self._reception
-        answer: asyncio.Future[Refusal | None] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Refusal | None] = self._loop.create_future()
 
         def done(refusal: Refusal | None) -> None:
             reception.count(refusal)
@@ -170,7 +171,7 @@ class GrpcReceiver:
                 answer.set_result(refusal)
 
         try:
-            tenant = reception.admit(_headers(context)) if self._reads_headers else ()
+            tenant = reception.door.admit(_headers(context)) if reception.door.reads_headers else ()
             data = await self._turns.read(context)
             reception.receive(Body(signal, data, _MAGIC.get(data[:2], 0), False), tenant, done)
             del data

@@ -45,7 +45,7 @@ class HttpReceiver:
 
     def begin(self, request: http.Request) -> "_Upload":
         headers = request.headers
-        tenant = self.reception.admit(headers)
+        tenant = self.reception.door.admit(headers)
         form = _form(
             request.method, request.target, headers.get(b"content-type"), headers.get(b"content-encoding")
         )

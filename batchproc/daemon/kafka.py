@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from batchproc.daemon.decoding import Body, decode
-from batchproc.daemon.reception import Door
+from batchproc.daemon.door import Door
 from batchproc.daemon.refusals import Refusal
 from batchproc.daemon.relay import Relay
 from batchproc.daemon.routes import routes
@@ -24,7 +24,7 @@ from batchproc.otlp.sender import Tenant
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.ledger import DEAD_LETTERED
 from batchproc.stores.contract import Batch, Lane, StoreError
-from batchproc.stores.shared import queue_name
+from batchproc.stores.shared_server import queue_name
 
 TOPICS = {"traces": "otlp_spans", "logs": "otlp_logs", "metrics": "otlp_metrics"}
 POLL_SECONDS, STORE_SECONDS, FAULT_PAUSE = 0.1, 5.0, 1.0

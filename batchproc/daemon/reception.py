@@ -1,19 +1,17 @@
 """What becomes of a request, whichever protocol brought it. All but the decoder runs on the event loop."""
 
 import asyncio
-import hmac
-import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from threading import get_ident
 
 from batchproc.daemon.decoding import Body, decode, too_large
+from batchproc.daemon.door import Door
 from batchproc.daemon.refusals import Reason, Refusal
 from batchproc.daemon.relay import Relay
-from batchproc.daemon.settings import Settings, SettingsError
+from batchproc.daemon.settings import Settings
 from batchproc.daemon.stores import largest_request
 from batchproc.host import diagnostics
 from batchproc.otlp.sender import Tenant
@@ -26,62 +24,10 @@ QUICK_PROTOBUF, QUICK_JSON = 4 << 20, 32 << 10
 LEAST_JOB = 256 << 10
 """What waiting for the decoder is charged at least, so that its queue is short."""
 
-_TENANT_VALUE = re.compile(rb"[ -~]{0,1024}")
-_CREDENTIAL = re.compile(
-    r"auth|cookie|token|secret|passw|credential|session|signature|jwt|key|dsn|honeycomb-team"
-)
-
-
-class Door:
-    """Who may send, and as which tenant."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._token = _token(settings)
-        self._forwarded = [(name, name.encode()) for name in sorted(set(settings.forward_header))]
-        for name, _ in self._forwarded:
-            source = f"{settings.source('forward_header')} {name}"
-            if name == "host" or name.endswith("-bin"):
-                raise SettingsError(f"{source}: this header cannot be forwarded; remove it")
-            if _CREDENTIAL.search(name) and settings.store != "memory":
-                raise SettingsError(
-                    f"{source}: it looks like a credential, and forwarded values are stored with the data; "
-                    "use --store memory, or give the backend's credential with --header"
-                )
-
-    def admit(self, headers: Mapping[bytes, bytes]) -> Tenant:
-        if self._token:
-            scheme, _, token = headers.get(b"authorization", b"").strip().partition(b" ")
-            if not hmac.compare_digest(token.strip(), self._token) or scheme.lower() != b"bearer":
-                raise Refusal(Reason.UNAUTHENTICATED, "the bearer token is missing or wrong")
-        if not self._forwarded:
-            return ()
-        tenant = []
-        for name, key in self._forwarded:
-            if value := headers.get(key, b"").strip():
-                if not _TENANT_VALUE.fullmatch(value):
-                    raise Refusal(Reason.INVALID, f"the header {name} must be ASCII, of at most 1024 bytes")
-                tenant.append((name, value.decode()))
-        return tuple(tenant)
-
-
-def _token(settings: Settings) -> bytes:
-    if not settings.token_file:
-        return (settings.token or "").encode(errors="surrogateescape")
-    source = settings.source("token_file")
-    if settings.token:
-        raise SettingsError(f"{source} and {settings.source('token')} are both set; remove one")
-    try:
-        words = Path(settings.token_file).read_bytes().removeprefix(b"\xef\xbb\xbf").split()
-    except OSError as error:
-        raise SettingsError(f"{source}: cannot read {settings.token_file}: {error.strerror}") from None
-    if len(words) != 1:
-        raise SettingsError(f"{source}: {settings.token_file} must hold the token and nothing else")
-    return words[0]
-
 
 class Reception:
     def __init__(self, settings: Settings, relay: Relay, door: Door) -> None:
-        self.admit = door.admit
+        self.door = door
         self.max_bytes = largest_request(settings)
         self.accepted = 0
         self.refused: Counter[str] = Counter()

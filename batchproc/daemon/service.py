@@ -10,10 +10,11 @@ from importlib.util import find_spec
 
 from batchproc.daemon import folder
 from batchproc.daemon.admin import Admin
+from batchproc.daemon.door import Door
 from batchproc.daemon.http_receiver import HttpReceiver
 from batchproc.daemon.kafka import KafkaIntake
 from batchproc.daemon.listening import Certificates, refuse_loops
-from batchproc.daemon.reception import Door, Reception
+from batchproc.daemon.reception import Reception
 from batchproc.daemon.relay import Intake, Relay
 from batchproc.daemon.routes import routes
 from batchproc.daemon.settings import Settings, SettingsError

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -69,25 +69,6 @@ def _destination(value: object) -> dict[str, Any]:
     endpoint = values.text(table.pop("endpoint"))
     own = {name: _parse(name, given, f"{name} in a [[to]] table") for name, given in table.items()}
     return {"endpoint": endpoint, **own}
-
-
-def _brokers(value: object) -> str:
-    entries = value if isinstance(value, list) else values.text(value).split(",")
-    return ",".join(map(values.text, entries))
-
-
-def _pair(value: object) -> tuple[str, str]:
-    name, equals, text = values.text(value).partition("=")
-    if not equals:
-        raise ValueError("must be NAME=VALUE")
-    return name.strip().lower(), text.strip()
-
-
-def _topic(value: object) -> tuple[str, str]:
-    label, topic = _pair(value)
-    if label not in ("traces", "logs", "metrics") or not re.fullmatch(r"[\w.-]{1,249}", topic, re.ASCII):
-        raise ValueError("must be traces, logs or metrics, then = and a topic's name or off")
-    return label, "off" if topic.lower() == "off" else topic
 
 
 @dataclass(frozen=True, repr=False)
@@ -198,13 +179,15 @@ class Settings:
     lease_margin_millis: float = setting(
         10_000.0, positive_millis, "How long a lease outlasts the export timeout", "MILLIS", FLEET
     )
-    kafka: str | None = setting(None, _brokers, "Consume OTLP from these brokers", "HOST:PORT,...", FLEET)
+    kafka: str | None = setting(
+        None, values.brokers, "Consume OTLP from these brokers", "HOST:PORT,...", FLEET
+    )
     kafka_group: str | None = setting(
         None, values.text, "The consumer group. By default, one for each set of destinations", "NAME", FLEET
     )
     kafka_topic: tuple[tuple[str, str], ...] = setting(
         (),
-        _topic,
+        values.topic,
         "A topic, or off, in place of traces=otlp_spans, logs=otlp_logs or metrics=otlp_metrics",
         "SIGNAL=TOPIC",
         FLEET,
@@ -213,7 +196,7 @@ class Settings:
     )
     kafka_option: tuple[tuple[str, str], ...] = setting(
         (),
-        _pair,
+        values.pair,
         "A librdkafka property. Give a secret one in BATCHPROC_KAFKA_OPTION or the TOML file",
         "NAME=VALUE",
         FLEET,
@@ -263,18 +246,15 @@ PIPELINE: dict[str, dict[str, Any]] = {
 """The pipeline's options that the daemon takes, and how they differ here."""
 
 
-def _declared() -> dict[str, Setting]:
-    declared = {one.name: one.metadata["setting"] for one in fields(Settings) if one.metadata}
-    options = {one.name: one for one in fields(Options)}
-    for name, changes in PIPELINE.items():
-        about = options[name].metadata
-        form = {"bytes": "SIZE", "millis": "MILLIS"}.get(name.rpartition("_")[2], "COUNT")
-        usual = Setting(options[name].default, about["parse"], about["meaning"], form, KEEPING)
-        declared[name] = replace(usual, **changes)
-    return declared
+def _from_option(option: Field[Any]) -> Setting:
+    form = {"bytes": "SIZE", "millis": "MILLIS"}.get(option.name.rpartition("_")[2], "COUNT")
+    return Setting(option.default, option.metadata["parse"], option.metadata["meaning"], form, KEEPING)
 
 
-DECLARED = _declared()
+OPTIONS = {one.name: _from_option(one) for one in fields(Options)}
+"""Each of the pipeline's options, as the library has it."""
+DECLARED: dict[str, Setting] = {one.name: one.metadata["setting"] for one in fields(Settings) if one.metadata}
+DECLARED |= {name: replace(OPTIONS[name], **changes) for name, changes in PIPELINE.items()}
 
 
 def flag(name: str) -> str:
@@ -310,10 +290,9 @@ def load(flags: Mapping[str, Any]) -> Settings:
 
 def _warn_of_misspelt_variables() -> None:
     """Other variables share our prefix: the library's, and Kubernetes's for a service of our name."""
-    known = [*DECLARED, *(one.name for one in fields(Options))]
     for key in os.environ:
         name = key.removeprefix(variable("")).lower()
-        if key == variable(name) and name not in known:
+        if key == variable(name) and name not in DECLARED | OPTIONS:
             for close in difflib.get_close_matches(name, DECLARED, 1, 0.85):
                 diagnostics.warn(f"ignoring {diagnostics.printable(key)}; did you mean {variable(close)}?")
 

@@ -8,15 +8,17 @@ from batchproc.host import diagnostics
 from batchproc.otlp.signals import Signal
 from batchproc.stores.contract import Store, StoreError
 from batchproc.stores.disk import DiskStore
+from batchproc.stores.location import is_url
 from batchproc.stores.memory import MemoryStore
-from batchproc.stores.shared import SharedStore, connect
+from batchproc.stores.shared import SharedStore
+from batchproc.stores.shared_server import connect
 from batchproc.stores.spool import Spool, default_folder
 
 
 def spool_of(settings: Settings) -> Spool | None:
     """The disk store's folder, if that is the store. Nothing is created."""
     store, options = settings.store or default_folder("store"), settings.options
-    if store == "memory" or "://" in store:
+    if store == "memory" or is_url(store):
         return None
     return Spool(store, options.max_spool_bytes, options.max_age_millis / 1000, keeps_abandoned=True)
 

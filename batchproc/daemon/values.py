@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from batchproc.otlp.headers import checked
 from batchproc.otlp.route import Url
+from batchproc.stores.location import is_url
 
 
 class Address(NamedTuple):
@@ -53,9 +54,11 @@ def address(value: object) -> Address | None:
 def store(value: object) -> str:
     """The word "memory", a URL or an absolute path."""
     word = text(value)
-    if "://" not in word and re.search(r"(?i)(^|[\s;,])(host|password|dbname)\s*=", word):
+    if is_url(word):
+        return word
+    if re.search(r"(?i)(^|[\s;,])(host|password|dbname)\s*=", word):
         raise ValueError("looks like a connection string; give a redis:// or postgresql:// URL")
-    return "memory" if word.lower() == "memory" else word if "://" in word else path(word)
+    return "memory" if word.lower() == "memory" else path(word)
 
 
 def header(value: object) -> tuple[str, str]:
@@ -72,6 +75,25 @@ def header_name(value: object) -> str:
         raise ValueError("names a header that the sender writes itself") from None
     except ValueError:
         raise ValueError("needs a header name of letters, digits and dashes") from None
+
+
+def brokers(value: object) -> str:
+    entries = value if isinstance(value, list) else text(value).split(",")
+    return ",".join(map(text, entries))
+
+
+def pair(value: object) -> tuple[str, str]:
+    name, equals, rest = text(value).partition("=")
+    if not equals:
+        raise ValueError("must be NAME=VALUE")
+    return name.strip().lower(), rest.strip()
+
+
+def topic(value: object) -> tuple[str, str]:
+    label, name = pair(value)
+    if label not in ("traces", "logs", "metrics") or not re.fullmatch(r"[\w.-]{1,249}", name, re.ASCII):
+        raise ValueError("must be traces, logs or metrics, then = and a topic's name or off")
+    return label, "off" if name.lower() == "off" else name
 
 
 def without_secrets(url: str) -> str:

@@ -13,7 +13,7 @@ from psycopg.conninfo import conninfo_to_dict
 from batchproc.host.threads import Latch, spawn
 from batchproc.stores.contract import StoreError
 from batchproc.stores.location import Location
-from batchproc.stores.shared import CALL_SECONDS, VERSION, Purpose, Reply, Server
+from batchproc.stores.shared_server import CALL_SECONDS, VERSION, Purpose, Reply, Server
 
 CONNECTIONS = 6
 """And one more that listens, and at times one that vacuums."""

@@ -13,7 +13,7 @@ from redis.retry import Retry
 
 from batchproc.stores.contract import StoreError
 from batchproc.stores.location import Location
-from batchproc.stores.shared import CALL_SECONDS, VERSION, Purpose, Reply, Server
+from batchproc.stores.shared_server import CALL_SECONDS, VERSION, Purpose, Reply, Server
 
 _KEYS = ("state", "metas", "payloads", "delayed", "leased", "dead", "lane0", "lane1", "lane2")
 

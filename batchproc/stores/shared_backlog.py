@@ -9,7 +9,7 @@ from typing import Any
 from batchproc.otlp.signals import Signal
 from batchproc.stores.backlog import Busy, Item, Queue, State
 from batchproc.stores.contract import Batch, StoreError
-from batchproc.stores.shared import connect, meta_of, place_of, queue_name
+from batchproc.stores.shared_server import connect, meta_of, place_of, queue_name
 
 HOLD_MILLIS = 120_000
 """Taking is a lease, so a command that is killed keeps an item from the fleet for this long."""

@@ -5,7 +5,8 @@ import os
 import pytest
 
 from batchproc.otlp.signals import Signal
-from batchproc.stores.shared import SharedStore, connect
+from batchproc.stores.shared import SharedStore
+from batchproc.stores.shared_server import connect
 from tests.fleet.servers import Postgres, Redis
 from tests.support.daemon import Daemon
 from tests.support.store_contract import Witness

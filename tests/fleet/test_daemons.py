@@ -11,8 +11,9 @@ from functools import partial
 
 import pytest
 
+from batchproc.cli.selection import open_backlog
 from batchproc.otlp.signals import Signal
-from batchproc.stores.backlog import State, open_backlog
+from batchproc.stores.backlog import State
 from batchproc.stores.contract import Pick
 from tests.fleet.servers import PASSWORD, Redis
 from tests.support.app import eventually

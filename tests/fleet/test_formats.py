@@ -7,8 +7,8 @@ from importlib.resources import files
 import pytest
 
 from batchproc.stores.contract import Pick, StoreError
-from batchproc.stores.shared import connect
 from batchproc.stores.shared_backlog import SharedBacklog
+from batchproc.stores.shared_server import connect
 from tests.fleet.servers import Redis
 
 pytestmark = pytest.mark.fleet

@@ -4,9 +4,10 @@ import signal
 
 import pytest
 
+from batchproc.cli.selection import open_backlog
 from batchproc.otlp.requests import parse
 from batchproc.otlp.signals import Signal
-from batchproc.stores.backlog import State, open_backlog
+from batchproc.stores.backlog import State
 from tests.fleet.servers import Kafka, Redis
 from tests.support.app import eventually
 from tests.support.backend import Reply

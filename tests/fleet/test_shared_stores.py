@@ -7,11 +7,12 @@ import pytest
 import trustme
 
 from batchproc.otlp.signals import Signal
-from batchproc.stores import shared
+from batchproc.stores import shared, shared_server
 from batchproc.stores.backlog import Busy, State
 from batchproc.stores.contract import Lane, Pick, StoreError
-from batchproc.stores.shared import LeaseLost, connect
+from batchproc.stores.shared import LeaseLost
 from batchproc.stores.shared_backlog import SharedBacklog
+from batchproc.stores.shared_server import REACH, connect
 from tests.fleet.conftest import KINDS, new_store
 from tests.fleet.servers import PASSWORD, Postgres, Redis
 from tests.support.app import eventually
@@ -30,7 +31,8 @@ class TestContract(StoreContract):
 
 
 def test_one_daemon_is_notified_of_what_another_puts(url, join, monkeypatch):
-    monkeypatch.setattr(shared, "POLL_SECONDS", 600)
+    for module in (shared, shared_server):
+        monkeypatch.setattr(module, "POLL_SECONDS", 600)
     woken = threading.Event()
     polled = threading.Event()
     poll = shared.SharedStore.poll
@@ -135,12 +137,12 @@ def test_a_daemon_with_a_wrong_clock_neither_expires_nor_reorders_data(url, join
 
 def test_old_batches_are_expired_and_counted_once_across_the_fleet(url, join):
     stores = [join(url) for _ in range(3)]
-    for _ in range(shared.REACH + 10):
+    for _ in range(REACH + 10):
         stores[0].put(batch_of("old", created=time.time_ns() - DAY))
     stores[0].put(batch_of("new"))
-    eventually(lambda: sum(store.observer.counts["expired"] for store in stores) >= shared.REACH + 10)
+    eventually(lambda: sum(store.observer.counts["expired"] for store in stores) >= REACH + 10)
     assert drain(stores[1]) == ["new"]
-    assert sum(store.observer.counts["expired"] for store in stores) == shared.REACH + 10
+    assert sum(store.observer.counts["expired"] for store in stores) == REACH + 10
 
 
 def test_a_queue_that_no_daemon_serves_is_expired_by_its_own_limit(url, join, caplog):
@@ -329,14 +331,14 @@ def test_an_operator_is_told_when_there_is_no_store_and_a_check_creates_none(url
 
 def test_an_operator_sees_every_batch_and_takes_only_what_is_free(url, join):
     store = join(url)
-    for name in ("dead", "live", *["waiting"] * shared.REACH):
+    for name in ("dead", "live", *["waiting"] * REACH):
         store.put(batch_of(name))
     store.bury(store.lease(Pick()), "HTTP 400")
     store.lease(Pick())
     backlog = SharedBacklog(url)
     dead, live, *waiting = sorted(backlog.items(), key=lambda item: item.created)
     assert (dead.state, dead.reason, live.state) == (State.DEAD, "HTTP 400", State.LIVE)
-    assert [item.state for item in waiting] == [State.WAITING] * shared.REACH
+    assert [item.state for item in waiting] == [State.WAITING] * REACH
     assert backlog.meant_for(dead.queue, b"destination")
     assert not backlog.meant_for(dead.queue, b"other")
     assert names_in(backlog.read(dead)[0]) == ["dead"]
@@ -351,4 +353,4 @@ def test_an_operator_sees_every_batch_and_takes_only_what_is_free(url, join):
     backlog.put_back(dead, [replace(batch_of("rest"), offset=1)])
     backlog.close()
     assert [(names_in(batch), reason) for batch, reason in store.dead_letters()] == [(["rest"], "HTTP 400")]
-    assert len(drain(store, JOINING)) == shared.REACH - 1
+    assert len(drain(store, JOINING)) == REACH - 1

@@ -1,0 +1,262 @@
+"""Talking to the server of a shared store, whichever kind it is.
+
+Every transition is one request, which the server performs atomically and by its own clock. A request is a
+JSON object, with payloads beside it. Every reply carries the queue's totals, so a store need not ask.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Literal
+
+from batchproc.host import diagnostics
+from batchproc.host.threads import Latch, Mutex, spawn
+from batchproc.otlp.signals import Signal
+from batchproc.stores.contract import (
+    Batch,
+    Observer,
+    StoreError,
+    dead_letter_limit,
+)
+from batchproc.stores.location import Location, locate
+from batchproc.stores.sealing import decode_tenant, encode_tenant
+
+if TYPE_CHECKING:
+    from batchproc.stores.shared import SharedStore
+
+VERSION = 1
+CALL_SECONDS = 5
+"""The longest wait for any answer. After one such wait, calls fail at once until the server is back."""
+POLL_SECONDS = 1.0
+LISTEN_SECONDS = 0.25
+ABANDONED_SECONDS = 60
+REACH = 256
+"""The most batches that one request joins, lists or removes, since the server does nothing else meanwhile."""
+
+_KINDS = {"redis": "redis", "rediss": "redis", "postgresql": "postgres", "postgres": "postgres"}
+
+Reply = dict[str, Any]
+Purpose = Literal["serve", "check", "operate"]
+"""Only "serve" creates the store. An operator may drain a server that is unfit to take more."""
+
+
+def connect(url: str, purpose: Purpose = "serve") -> "Server":
+    """Raises `StoreError` unless the server answers, and is fit to hold a backlog."""
+    scheme, _, rest = url.strip().partition("://")
+    if (kind := _KINDS.get(scheme := scheme.lower())) is None:
+        known = ", ".join(f"{name}://" for name in _KINDS)
+        raise StoreError(f"there is no kind of store called {diagnostics.printable(scheme)}://; use {known}")
+    try:
+        module = import_module(f"batchproc.stores.{kind}")
+    except ImportError as error:
+        raise StoreError(f'a {scheme}:// store needs the "{kind}" extra of batchproc: {error}') from None
+    server: Server = module.SERVER(locate(scheme, rest))
+    server.reconnect(purpose)
+    return server
+
+
+class Server(ABC):
+    """One process's connections to a server, and the thread that watches it for all our open stores."""
+
+    errors: tuple[type[Exception], ...]
+    """What the client library raises."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.promise = ""
+        """What an acknowledgement is worth, given the server's settings."""
+        self.failure: str | None = None
+        self._sender = os.urandom(8).hex()
+        self._mutex = Mutex()
+        self._stores: tuple[SharedStore, ...] = ()
+        self._watcher: Latch | None = None
+        self._log = diagnostics.Throttle()
+
+    @abstractmethod
+    def _connect(self, purpose: Purpose) -> str:
+        """Check the server and its format, and listen for notifications. Returns the promise."""
+
+    @abstractmethod
+    def _exchange(self, queue: str, request: str, payloads: Sequence[bytes]) -> tuple[Reply, bytes]: ...
+
+    @abstractmethod
+    def _notifications(self, seconds: float) -> Iterable[str]:
+        """Wait that long at most, for one or more."""
+
+    @abstractmethod
+    def _is_full(self, error: Exception) -> bool: ...
+
+    @abstractmethod
+    def disconnect(self) -> None:
+        """Close every connection that is not in use."""
+
+    def _check_version(self, version: str | None, purpose: Purpose) -> None:
+        if version is None and purpose != "check":
+            raise StoreError("no daemon has stored anything there")
+        if version not in (None, str(VERSION)):
+            raise StoreError(
+                f"it holds format {version}, and this batchproc knows only {VERSION}; "
+                "use the fleet's version, or another ?prefix="
+            )
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except self.errors + (StoreError, OSError) as error:  # noqa: RUF005
+            cause = " ".join(str(error).split()) or type(error).__name__
+            for secret in self.location.secrets:
+                cause = cause.replace(secret, "***")
+            text = diagnostics.printable(f"cannot use {self.location.shown}: {cause}", 500)
+            if not self._is_full(error):  # a full server must still be drained
+                self.failure = text
+            raise StoreError(text) from None
+
+    def reconnect(self, purpose: Purpose = "serve") -> None:
+        self.disconnect()
+        try:
+            with self._guard():
+                self.promise = self._connect(purpose)
+        except StoreError:
+            self.disconnect()
+            raise
+        self.failure = None
+
+    def call(self, queue: str, operation: str, payloads: Sequence[bytes] = (), **request: Any) -> Reply:
+        """The reply's "payload" is that of all its "batches", joined."""
+        if failure := self.failure:
+            raise StoreError(failure)
+        ordered = queue.startswith(Signal.METRICS.label)
+        request.update(queue=queue, operation=operation, ordered=ordered, sender=self._sender, reach=REACH)
+        with self._guard():
+            reply, payload = self._exchange(queue, json.dumps(request, ensure_ascii=False), payloads)
+        reply["payload"] = payload
+        return reply
+
+    def queues(self) -> dict[str, dict[str, Any]]:
+        """What each queue's daemons last said about it."""
+        return {name: json.loads(about) for name, about in self.call("", "queues")["queues"].items()}
+
+    def metas(self, queue: str) -> Iterator[Reply]:
+        """Each of the queue's batches once, without its payload."""
+        seen: set[str] = set()
+        position: dict[str, Any] = {}
+        while True:
+            reply = self.call(queue, "list", **position)
+            yield from (meta for meta in reply["batches"] if meta["id"] not in seen)
+            seen.update(meta["id"] for meta in reply["batches"])
+            if not reply.get("cursor"):
+                return
+            position = {"cursor": reply["cursor"]}
+
+    def read(self, queue: str, batch_id: str) -> Batch | None:
+        return batch_in(self.call(queue, "read", id=batch_id))
+
+    def watch(self, store: "SharedStore") -> None:
+        with self._mutex:
+            self._stores += (store,)
+            self._watcher = self._watcher or spawn("batchproc-store", self._watch)
+
+    def forget(self, store: "SharedStore") -> None:
+        with self._mutex:
+            self._stores = tuple(other for other in self._stores if other is not store)
+
+    def _watch(self) -> None:
+        poll_at, sweep_at = 0.0, time.monotonic() + ABANDONED_SECONDS
+        while True:
+            with self._mutex:
+                if not (stores := self._stores):
+                    self._watcher = None
+                    self.disconnect()
+                    return
+            try:
+                if self.failure:
+                    self._log.warn("down", f"{self.failure}; clients are told to retry meanwhile")
+                    self.reconnect()
+                    self._log.warn("up", f"{self.location.shown} answers again")
+                    poll_at = 0.0
+                if time.monotonic() >= poll_at:
+                    has_more = [store.poll() for store in stores]
+                    poll_at = time.monotonic() + POLL_SECONDS * (not any(has_more))
+                if time.monotonic() >= sweep_at:
+                    sweep_at = time.monotonic() + ABANDONED_SECONDS
+                    self.sweep(stores[0].observer)
+                with self._guard():
+                    heard = set(self._notifications(min(max(poll_at - time.monotonic(), 0), LISTEN_SECONDS)))
+                queues = {line.partition(" ")[0] for line in heard if not line.endswith(self._sender)}
+                for store in stores:
+                    if store.queue in queues:
+                        store.ready()
+            except Exception as error:  # nothing else would reconnect
+                self.failure = self.failure or f"cannot use {self.location.shown}: {type(error).__name__}"
+                Latch().wait(time.monotonic() + LISTEN_SECONDS)
+
+    def sweep(self, observer: Observer, idle: float = ABANDONED_SECONDS) -> None:
+        """Apply their own limits to the queues that no daemon has tidied for *idle* seconds, and say so."""
+        for queue, about in self.queues().items():
+            reply: Reply = {"more": True}
+            while reply.get("more"):
+                reply = self.call(queue, "tidy", **tidying(about, idle))
+                if reply.get("expired"):
+                    observer.cleared(reply["expired"], "expired")
+            if "expired" in reply and reply["size"]:  # the turn was ours, so nobody else is taking it
+                line = (
+                    f"no daemon serves the queue {queue}, so its {reply['size']} bytes for "
+                    f"{about['endpoint']} will expire unless `batchproc spool replay` sends them"
+                )
+                self._log.warn(queue, diagnostics.printable(line, 1000))
+
+
+def tidying(about: dict[str, Any], idle: float = 0) -> dict[str, Any]:
+    return {
+        "about": json.dumps(about),
+        "max_age": about["max_age_millis"],
+        "max_dead_bytes": dead_letter_limit(about["max_bytes"]),
+        "millis": int(POLL_SECONDS * 900),
+        "overdue": int(idle * 1000),
+    }
+
+
+def queue_name(signal: Signal, identity: bytes, prefix: str) -> str:
+    """The identity holds credentials, and a server may forget a random salt, so the digest is slow."""
+    key = hashlib.pbkdf2_hmac("sha256", identity, f"batchproc {prefix} {signal.label}".encode(), 50_000, 16)
+    return f"{signal.label}-{key.hex()}"
+
+
+def place_of(batch_id: str) -> tuple[int, int]:
+    """When it was created, by the server's clock, and its offset."""
+    return int(batch_id[:20]), int(batch_id[21:31])
+
+
+def meta_of(batch: Batch, created: int) -> dict[str, Any]:
+    """What the server keeps beside a new batch's payload."""
+    return {
+        "id": f"{created:020d}-{batch.offset:010d}-{os.urandom(8).hex()}",
+        "lane": batch.lane,
+        "count": batch.count,
+        "size": len(batch.payload),
+        "attempts": batch.attempts,
+        "tenant": encode_tenant(batch.tenant).decode(),
+    }
+
+
+def batch_in(reply: Reply) -> Batch | None:
+    """The reply's batches as one."""
+    if not (metas := reply["batches"]):
+        return None
+    first, payload = metas[0], reply["payload"]
+    return Batch(
+        payload,
+        sum(meta["count"] for meta in metas),
+        len(payload),
+        first["lane"],
+        *place_of(first["id"]),
+        tenant=decode_tenant(first["tenant"].encode()),
+        attempts=first["attempts"],
+        expiries=first["expiries"],
+    )
