@@ -8,6 +8,7 @@ from batchproc.daemon.routes import Route, routes
 from batchproc.daemon.settings import PER_DESTINATION, Settings, SettingsError
 from batchproc.otlp import environment
 from batchproc.otlp.destination import resolve
+from batchproc.otlp.lines import STDOUT, LinesTarget
 from batchproc.otlp.signals import Signal
 
 SENDING_FLAGS = (
@@ -58,4 +59,4 @@ def one_destination(settings: Settings) -> Route:
 
 def is_stdout(route: Route) -> bool:
     """If so, a command's own report goes to standard error."""
-    return any(target.name == "stdout" for target in route.targets.values())
+    return any(isinstance(target, LinesTarget) and target.path == STDOUT for target in route.targets.values())

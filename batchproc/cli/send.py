@@ -1,7 +1,6 @@
 """`batchproc send`"""
 
 import contextlib
-import gc
 import os
 import stat
 import sys
@@ -80,7 +79,6 @@ def send(
     paths = files or [STDIN]
     sizes = [_size_of(path, route) for path in paths]
     sending, code, error = _Sending(route, settings, patience_millis / 1000), Exit.OK, None
-    gc.freeze()  # parsing JSON starts many collections, which need not visit all that was imported
     with pipeline_notes():
         try:
             with output.progress("Sending", sum(sizes) if all(sizes) else None) as advance:
@@ -118,7 +116,7 @@ def _size_of(path: str, route: Route) -> int:
     target = route.targets.get(Signal.TRACES)
     with contextlib.suppress(OSError):
         if isinstance(target, LinesTarget) and os.path.samestat(
-            status, os.fstat(1) if is_stdout(route) else os.stat(target.name)
+            status, os.fstat(1) if is_stdout(route) else os.stat(target.path)
         ):
             fail(f"{path} is also the destination", Exit.USAGE)
     return status.st_size

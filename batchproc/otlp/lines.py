@@ -70,10 +70,11 @@ class LinesTarget:
     def __init__(self, file: LineFile, signal: Signal) -> None:
         self._file = file
         self._signal = signal
+        self.path = file.path
         self.name = "stdout" if file.path == STDOUT else printable(file.path)
 
     def identity(self) -> bytes:
-        return b"lines:" + os.fsencode(self._file.path)
+        return b"lines:" + os.fsencode(self.path)
 
     def open(self) -> Sender:
         return self

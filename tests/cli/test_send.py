@@ -221,3 +221,11 @@ def test_the_progress_bar_is_on_the_terminal_and_never_in_the_output(backend, tm
     result = on_terminal("send", tmp_path / "a", *to(backend), "--json")
     assert "Sending" in result.err
     assert result.json["signals"]["traces"]["delivered"] == 1
+
+
+def test_a_file_is_not_appended_to_itself_whatever_its_name(tmp_path):
+    file = tmp_path / "spans 10.00\N{NARROW NO-BREAK SPACE}AM.jsonl"
+    file.write_bytes(line("a") + b"\n")
+    result = run("send", file, "--to", file)
+    assert (result.code, file.read_bytes()) == (2, line("a") + b"\n")
+    assert "is also the destination" in result.err
