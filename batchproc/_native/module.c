@@ -14,6 +14,7 @@ static int exec_module(PyObject *module)
         requests_init,
         ring_init,
         codec_init,
+        schema_init,
         sigterm_init,
         threads_init,
     };

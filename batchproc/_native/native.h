@@ -31,6 +31,7 @@ int passage_init(PyObject *module);
 int processor_init(PyObject *module);
 int requests_init(PyObject *module);
 int ring_init(PyObject *module);
+int schema_init(PyObject *module);
 int sigterm_init(PyObject *module);
 int threads_init(PyObject *module);
 

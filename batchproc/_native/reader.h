@@ -85,7 +85,4 @@ static inline void restore_gil(PyThreadState *state)
         PyEval_RestoreThread(state);
 }
 
-/* Adds the names in schema.c to the module. */
-int schema_init(PyObject *module);
-
 #endif

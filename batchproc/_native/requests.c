@@ -135,27 +135,10 @@ static PyObject *py_survey(PyObject *Py_UNUSED(module), PyObject *args)
 
 /* Splitting. From here on, a function that returns false has set an exception or a fault. */
 
-typedef struct {
-    uint8_t *data;
-    size_t size, capacity;
-} Bytes;
-
-static bool append(Bytes *bytes, const uint8_t *data, size_t size)
+static bool append(Buffer *out, const uint8_t *data, size_t size)
 {
-    if (!bytes->data || size > bytes->capacity - bytes->size) {
-        size_t capacity = Py_MAX(bytes->size + size, 2 * bytes->capacity + 256);
-        uint8_t *grown = PyMem_Realloc(bytes->data, capacity);
-        if (!grown) {
-            PyErr_NoMemory();
-            return false;
-        }
-        bytes->data = grown;
-        bytes->capacity = capacity;
-    }
-    if (size)
-        memcpy(bytes->data + bytes->size, data, size);
-    bytes->size += size;
-    return true;
+    uint8_t *at = buffer_reserve(out, size);
+    return at && buffer_commit(out, (uint8_t *)memcpy(at, data, size) + size) == 0;
 }
 
 /* One message on the path from the request to the current record. */
@@ -163,7 +146,7 @@ typedef struct {
     uint8_t tag;
     size_t original_size;
     Reader head; /* the envelope before its first child */
-    Bytes tail;  /* the rest of the envelope, gathered once however many pieces repeat it */
+    Buffer tail; /* the rest of the envelope, gathered once however many pieces repeat it */
     /* While it is open in the piece: */
     size_t start;    /* where its body begins */
     size_t children; /* bytes of its finished children */
@@ -175,7 +158,7 @@ typedef struct {
     int lanes;
     Level path[DEPTHS];
     int open; /* how many levels of the path the piece has begun */
-    Bytes piece;
+    Buffer piece;
     size_t items;
     PyObject *pieces;
 } Splitter;
@@ -215,7 +198,7 @@ static bool close_level(Splitter *splitter)
 {
     int depth = --splitter->open;
     Level *level = &splitter->path[depth];
-    Bytes *piece = &splitter->piece;
+    Buffer *piece = &splitter->piece;
     level->children = 0;
     if (!append(piece, level->tail.data, level->tail.size))
         return false;
@@ -326,30 +309,40 @@ static bool split_message(Splitter *splitter, Reader message, int depth)
     return !walk->fault;
 }
 
-static PyObject *split(Splitter *splitter, PyObject *object, const Py_buffer *payload)
+static PyObject *split(PyObject *object, const Py_buffer *payload, int signal, size_t max_bytes,
+                       size_t max_items, int lanes)
 {
     Py_ssize_t counts[LANES] = {0}, total = 0, kept = 0;
-    if (!survey(splitter->walk.signal, payload, counts))
+    if (!survey(signal, payload, counts))
         return NULL;
     for (int lane = 0; lane < LANES; lane++) {
         total += counts[lane];
-        kept += splitter->lanes >> lane & 1 ? counts[lane] : 0;
+        kept += lanes >> lane & 1 ? counts[lane] : 0;
     }
     if (!kept)
         return PyList_New(0);
-    if (kept == total && (size_t)total <= splitter->max_items && (size_t)payload->len <= splitter->max_bytes)
+    if (kept == total && (size_t)total <= max_items && (size_t)payload->len <= max_bytes)
         return Py_BuildValue("[(On)]", object, total);
 
-    splitter->pieces = PyList_New(0);
-    bool ok = splitter->pieces && gather_envelope(splitter, whole(payload), DEPTH_REQUEST) &&
-              split_message(splitter, whole(payload), DEPTH_REQUEST) && finish_piece(splitter);
-    PyMem_Free(splitter->piece.data);
+    Splitter splitter = {
+        .walk = {.signal = signal, .payload = payload->buf},
+        .max_bytes = max_bytes,
+        .max_items = max_items,
+        .lanes = lanes,
+        .pieces = PyList_New(0),
+    };
+    buffer_init(&splitter.piece, PY_SSIZE_T_MAX);
     for (int depth = 0; depth < DEPTHS; depth++)
-        PyMem_Free(splitter->path[depth].tail.data);
+        buffer_init(&splitter.path[depth].tail, PY_SSIZE_T_MAX);
+    bool ok = splitter.pieces && gather_envelope(&splitter, whole(payload), DEPTH_REQUEST) &&
+              split_message(&splitter, whole(payload), DEPTH_REQUEST) && finish_piece(&splitter);
+    buffer_free(&splitter.piece);
+    for (int depth = 0; depth < DEPTHS; depth++)
+        buffer_free(&splitter.path[depth].tail);
     if (ok)
-        return splitter->pieces;
-    Py_XDECREF(splitter->pieces);
-    return PyErr_Occurred() ? NULL : raise_fault(&splitter->walk);
+        return splitter.pieces;
+    Py_XDECREF(splitter.pieces);
+    return PyErr_Occurred() ? NULL : raise_fault(&splitter.walk);
 }
 
 static PyObject *py_split(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs)
@@ -366,13 +359,7 @@ static PyObject *py_split(PyObject *Py_UNUSED(module), PyObject *args, PyObject 
         return PyErr_Format(PyExc_ValueError, "max_bytes must be at least 0, and max_items at least 1");
     if (PyObject_GetBuffer(object, &payload, PyBUF_SIMPLE) < 0)
         return NULL;
-    Splitter splitter = {
-        .walk = {.signal = signal, .payload = payload.buf},
-        .max_bytes = (size_t)max_bytes,
-        .max_items = (size_t)max_items,
-        .lanes = lanes & ALL_LANES,
-    };
-    PyObject *pieces = split(&splitter, object, &payload);
+    PyObject *pieces = split(object, &payload, signal, (size_t)max_bytes, (size_t)max_items, lanes & ALL_LANES);
     PyBuffer_Release(&payload);
     return pieces;
 }
@@ -384,5 +371,5 @@ int requests_init(PyObject *module)
         {"survey", py_survey, METH_VARARGS, NULL},
         {0},
     };
-    return schema_init(module) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+    return PyModule_AddFunctions(module, functions);
 }

@@ -118,29 +118,21 @@ def describe(signal: Signal, payload: ReadableBuffer) -> str:
         request = parse(signal, payload)
     except ValueError:
         return "an unreadable record"
-    if signal == Signal.TRACES:
-        names = (
-            f'span "{printable(span.name, 100)}"{_ids(span)}'
-            for resource in request.resource_spans
-            for scope in resource.scope_spans
-            for span in scope.spans
-        )
-    elif signal == Signal.LOGS:
-        names = (
-            f"log record of severity {_severity(log)}{_ids(log)}"
-            for resource in request.resource_logs
-            for scope in resource.scope_logs
-            for log in scope.log_records
-        )
-    else:
-        names = (
-            f'metric "{printable(metric.name, 100)}"'
-            for resource in request.resource_metrics
-            for scope in resource.scope_metrics
-            for metric in scope.metrics
-            if (kind := metric.WhichOneof("data")) and getattr(metric, kind).data_points
-        )
-    return next(names, "an empty request")
+    resources = _values(request, 1)
+    records = (one for resource in resources for scope in _values(resource, 2) for one in _values(scope, 2))
+    for record in records:
+        if signal == Signal.TRACES:
+            return f'span "{printable(record.name, 100)}"{_ids(record)}'
+        if signal == Signal.LOGS:
+            return f"log record of severity {_severity(record)}{_ids(record)}"
+        if (kind := record.WhichOneof("data")) and getattr(record, kind).data_points:
+            return f'metric "{printable(record.name, 100)}"'
+    return "an empty request"
+
+
+def _values(message: Any, number: int) -> Any:
+    """The signals' requests differ in their fields' names, but not in their numbers."""
+    return getattr(message, message.DESCRIPTOR.fields_by_number[number].name)
 
 
 def _ids(record: Any) -> str:
