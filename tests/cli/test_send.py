@@ -116,8 +116,13 @@ def test_a_mistake_in_a_pretty_request_is_named_by_its_line_in_the_file(backend)
         (gzip.compress(line("a") + b"\n")[:-4], "cannot read all of it", ["a"]),
         (line("a").decode().encode("utf-16"), "UTF-16", []),
         (b"[" + line("a") + b"]", "JSON array", []),
+        (framed(request_of("a")) + b"\xff" * 8, "request 2: the request is larger than 64 MiB", ["a"]),
+        (framed(zstd.compress(line("a"))[:-3], line("b")), "request 1: cannot decompress it", ["b"]),
+        (framed(b"\xff\xff", request_of("b")), "not valid as traces, logs or metrics", ["b"]),
+        (request_of("a") + b"junk", "no resource starts here", ["a"]),
+        (b"PK\x03\x04", "neither OTLP JSON nor protobuf", []),
     ],
-    ids=["framed", "protobuf", "gzip", "UTF-16", "array"],
+    ids=["framed", "protobuf", "gzip", "UTF-16", "array", "length", "zstd", "invalid", "junk", "zip"],
 )
 def test_a_file_that_cannot_be_read_to_its_end_says_why(backend, data, cause, sent):
     result = run("send", *to(backend), stdin=data)
