@@ -172,6 +172,7 @@ def test_what_has_no_points_is_left_out():
         (NUMBER, {"time_unix_nano": -1}),
         (NUMBER, {"attributes": ["key"]}),
         (NUMBER, {"exemplars": [None]}),
+        (NUMBER, {"exemplars": [Unreadable(MemoryError)]}),
         (NUMBER, {"exemplars": [sdk.Exemplar({}, 1, 2, 2**64, 1)]}),
         (HISTOGRAM, {"count": -1}),
         (HISTOGRAM, {"sum": 10**400}),

@@ -92,9 +92,7 @@ static PyObject *to_bytes(Codec *codec, WritePart write, PyObject *object, size_
 {
     Buffer out;
     buffer_init(&out, limit);
-    PyObject *bytes = NULL;
-    if (encode(codec, write, object, &out) == 0)
-        bytes = PyBytes_FromStringAndSize((const char *)out.data, (Py_ssize_t)out.size);
+    PyObject *bytes = encode(codec, write, object, &out) < 0 ? NULL : buffer_finish(&out);
     buffer_free(&out);
     return bytes;
 }

@@ -108,7 +108,7 @@ static inline Outcome outcome_of(Walk *walk, bool failed)
         return WRITTEN;
     bool full = walk->out.full;
     walk->out.full = false;
-    return !forgive() ? FATAL : full ? TOO_LARGE : UNENCODABLE;
+    return !walk->out.data || !forgive() ? FATAL : full ? TOO_LARGE : UNENCODABLE;
 }
 
 static inline Outcome worse(Outcome one, Outcome other)
@@ -269,8 +269,8 @@ PyObject *Codec_collection(Codec *codec, PyObject *args)
     Outcome outcome = write_children(&walk, WRITTEN, public_reader(codec, data), NAME_resource_metrics, DELIMITED(1),
                                      write_resource_metrics);
     if (outcome == WRITTEN)
-        result = Py_BuildValue("y#nnnO", walk.out.data, (Py_ssize_t)walk.out.size, walk.points, walk.unencodable,
-                               walk.too_large, walk.blamed ? walk.blamed : Py_None);
+        result = Py_BuildValue("NnnnO", buffer_finish(&walk.out), walk.points, walk.unencodable, walk.too_large,
+                               walk.blamed ? walk.blamed : Py_None);
     else if (outcome != FATAL)
         PyErr_Format(PyExc_TypeError, "%s is not a collection of metrics", Py_TYPE(data)->tp_name);
     Py_XDECREF(walk.name);

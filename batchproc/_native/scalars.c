@@ -204,21 +204,18 @@ int take_number(Buffer *out, uint8_t int_tag, uint8_t double_tag, PyObject *numb
 
 static int write_packed(Buffer *out, uint8_t tag, PyObject *tuple, Packing packing)
 {
-    Py_ssize_t count = PyTuple_GET_SIZE(tuple), start = open_field(out, tag);
-    uint8_t *at = start < 0 ? NULL : buffer_reserve(out, 10 * (size_t)count);
-    if (!at)
-        return -1;
-    for (Py_ssize_t i = 0; i < count; i++) {
+    Py_ssize_t start = open_field(out, tag);
+    for (Py_ssize_t i = 0; start >= 0 && i < PyTuple_GET_SIZE(tuple); i++) {
         PyObject *number = Py_NewRef(PyTuple_GET_ITEM(tuple, i));
         uint64_t value;
         int result = packing == PACKED_DOUBLE ? take_double_bits(number, &value)
                                               : take_unsigned(number, "a count", &value);
-        if (result < 0)
+        uint8_t *at = result < 0 ? NULL : buffer_reserve(out, 10);
+        if (!at)
             return -1;
-        at = packing == PACKED_UINT64 ? put_varint(at, value) : put_little_endian(at, value, 8);
+        buffer_commit(out, packing == PACKED_UINT64 ? put_varint(at, value) : put_little_endian(at, value, 8));
     }
-    buffer_commit(out, at);
-    return close_field(out, start);
+    return start < 0 ? -1 : close_field(out, start);
 }
 
 int take_packed(Buffer *out, uint8_t tag, PyObject *numbers, Packing packing)

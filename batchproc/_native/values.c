@@ -42,7 +42,11 @@ static inline int write_text_item(Buffer *out, uint8_t tag, PyObject *key, PyObj
 {
     if (ready_text(key) < 0 || ready_text(value) < 0)
         return -1;
-    size_t key_size = text_size(key), size = text_size(value);
+    /* To size a brief text that is not ASCII takes nearly as long as to convert it. */
+    uint8_t brief[4 * 64];
+    bool is_brief = !PyUnicode_IS_ASCII(value) && PyUnicode_GET_LENGTH(value) <= 64;
+    size_t key_size = text_size(key);
+    size_t size = is_brief ? (size_t)(put_wide_text(brief, value) - brief) : text_size(value);
     bool is_short = key_size + size + 6 < 0x80; /* then every length takes one byte */
     size_t any_size = is_short ? size + 2 : field_size(size);
     size_t item_size = is_short ? key_size + size + 6 : field_size(key_size) + field_size(any_size);
@@ -52,7 +56,7 @@ static inline int write_text_item(Buffer *out, uint8_t tag, PyObject *key, PyObj
     at = put_header(put_header(at, tag, item_size), DELIMITED(KEY), key_size);
     at = put_text(at, key, key_size);
     at = put_header(put_header(at, DELIMITED(VALUE), any_size), DELIMITED(STRING), size);
-    return buffer_commit(out, put_text(at, value, size));
+    return buffer_commit(out, is_brief ? (uint8_t *)memcpy(at, brief, size) + size : put_text(at, value, size));
 }
 
 static inline int write_item(const Nest *nest, uint8_t tag, PyObject *key, PyObject *value)

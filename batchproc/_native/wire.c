@@ -17,17 +17,23 @@ uint8_t *buffer_grow(Buffer *buffer, size_t room)
     /* The spare room is for the small fields that follow a large value. */
     size_t wanted = Py_MAX(buffer->size + room + sizeof buffer->first, 2 * buffer->capacity);
     size_t capacity = Py_MIN(wanted, most);
-    bool on_stack = buffer->data == buffer->first;
-    uint8_t *data = PyMem_RawRealloc(on_stack ? NULL : buffer->data, capacity);
-    if (!data) {
-        PyErr_NoMemory();
+    buffer->data = NULL;
+    if (buffer->heap)
+        _PyBytes_Resize(&buffer->heap, (Py_ssize_t)capacity);
+    else if ((buffer->heap = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)capacity)))
+        memcpy(PyBytes_AS_STRING(buffer->heap), buffer->first, buffer->size);
+    if (!buffer->heap)
         return NULL;
-    }
-    if (on_stack)
-        memcpy(data, buffer->first, buffer->size);
-    buffer->data = data;
+    buffer->data = (uint8_t *)PyBytes_AS_STRING(buffer->heap);
     buffer->capacity = capacity;
-    return data + buffer->size;
+    return buffer->data + buffer->size;
+}
+
+PyObject *buffer_finish(Buffer *buffer)
+{
+    if (!buffer->heap)
+        return PyBytes_FromStringAndSize((const char *)buffer->data, (Py_ssize_t)buffer->size);
+    return _PyBytes_Resize(&buffer->heap, (Py_ssize_t)buffer->size) < 0 ? NULL : Py_NewRef(buffer->heap);
 }
 
 int close_long_field(Buffer *out, size_t start)

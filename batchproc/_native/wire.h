@@ -8,8 +8,9 @@
 typedef struct {
     uint8_t *data;
     size_t size, capacity;
-    size_t limit; /* growing past it fails with OverflowError */
-    bool full;    /* it has failed so */
+    size_t limit;   /* growing past it fails with OverflowError */
+    bool full;      /* it has failed so */
+    PyObject *heap; /* the bytes object that `data` is in, once `first` is outgrown */
     uint8_t first[4096];
 } Buffer;
 
@@ -20,12 +21,12 @@ static inline void buffer_init(Buffer *buffer, size_t limit)
     buffer->capacity = sizeof buffer->first;
     buffer->limit = limit;
     buffer->full = false;
+    buffer->heap = NULL;
 }
 
 static inline void buffer_free(Buffer *buffer)
 {
-    if (buffer->data != buffer->first)
-        PyMem_RawFree(buffer->data);
+    Py_XDECREF(buffer->heap);
 }
 
 static inline size_t varint_size(uint64_t value)
@@ -81,7 +82,11 @@ static inline uint8_t *put_little_endian(uint8_t *at, uint64_t value, size_t siz
 /* A writer may ask for this much more room than it uses. */
 #define BUFFER_SLACK 64
 
+/* If memory runs out, the contents are gone: `data` is NULL, and the buffer may only be freed. */
 uint8_t *buffer_grow(Buffer *buffer, size_t room);
+
+/* The contents as a bytes object, with no copy of large ones. The buffer may then only be freed. */
+PyObject *buffer_finish(Buffer *buffer);
 
 /* Raises the OverflowError of a buffer that is past its limit. */
 int buffer_overflow(Buffer *buffer);
