@@ -96,7 +96,7 @@ def damaged(node):
 
 
 def collections():
-    attributes, buckets = {"key": "é" * 3000}, point.Buckets(-300, [1000])
+    attributes, buckets = {"key": "é"}, point.Buckets(-300, [1000])
     times, totals, extremes = (attributes, 2**62, 1.5e18), (1000, 1.5), (-1000, 2.5)
     number = point.NumberDataPoint(*times, 1000, [Exemplar({"a": "b"}, 1.5, 2**62, 2**60, 2**100)])
     histogram = point.HistogramDataPoint(*times, *totals, [1000], [1.5], *extremes)
@@ -105,17 +105,18 @@ def collections():
     )
     kinds = [point.Gauge([]), point.Sum([number], 1000, True), point.Histogram([histogram], 1)]
     kinds.append(point.ExponentialHistogram([exponential], 2))
+    large = [replace(number, attributes={"key": "x" * size}) for size in (4500, 4500, 90_000)]
     metrics = [point.Metric("name", "description", "unit", data) for data in kinds]
     scope = point.ScopeMetrics(InstrumentationScope("scope", "1", "url", {"a": "b"}), metrics, "")
     good = point.MetricsData([point.ResourceMetrics(Resource({"a": "b"}, "url"), [scope], "")])
-    return [good, *damaged(good)]
+    grown = replace(scope, metrics=[replace(metrics[0], data=point.Gauge(large))])
+    return [good, *damaged(good), point.MetricsData([point.ResourceMetrics(Resource({}), [grown], "")])]
 
 
 def exercise(work, collected):
     for data in collected:
-        for limit in (5000, 100_000):
-            with suppress(BaseException):
-                layout.codec(Signal.METRICS).collection(data, limit)
+        with suppress(BaseException):
+            layout.codec(Signal.METRICS).collection(data, 5000)
     for codec, records in work:
         for record in records:
             for call in (

@@ -1,5 +1,6 @@
 """The native metric encoder: the stock one is its oracle, and a fault costs only the points beneath it."""
 
+import gc
 import math
 import subprocess
 import sys
@@ -263,6 +264,29 @@ def test_other_threads_may_change_a_collection_while_it_is_encoded():
     finally:
         done.set()
         thread.join()
+
+
+def test_a_finalizer_may_change_a_list_while_it_is_copied():
+    """Before Python 3.12, any allocation can start the collector."""
+    numbers, kept, thread = [], [], threading.get_ident()
+    data = collection_of(metric_of(replace(HISTOGRAM, attributes={"key": numbers}, bucket_counts=numbers)))
+
+    def replace_the_storage(*_):
+        if threading.get_ident() == thread:
+            numbers.clear()
+            kept.append([None] * 40)
+            numbers.extend(range(1000, 1040))
+
+    replace_the_storage()
+    expected, thresholds = codec.collection(data, 10_000), gc.get_threshold()
+    gc.callbacks.append(replace_the_storage)
+    gc.set_threshold(1)
+    try:
+        results = [(codec.collection(data, 10_000), *([] for _ in range(n % 3))) for n in range(30)]
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(replace_the_storage)
+    assert {result for result, *_ in results} == {expected}
 
 
 @pytest.mark.parametrize(

@@ -282,10 +282,26 @@ int take_trace_flags(PyObject *flags)
     return bits;
 }
 
+PyObject *copy_list(PyObject *list)
+{
+#if PY_VERSION_HEX < 0x030C0000
+    /* Allocating the tuple may run the collector, and so other threads, after the list's storage was found. */
+    int collecting = PyGC_Disable();
+    PyObject *tuple = PyList_AsTuple(list);
+    if (collecting)
+        PyGC_Enable();
+    return tuple;
+#else
+    return PyList_AsTuple(list);
+#endif
+}
+
 PyObject *take_tuple(PyObject *iterable)
 {
     if (iterable)
-        Py_SETREF(iterable, iterable == Py_None ? PyTuple_New(0) : PySequence_Tuple(iterable));
+        Py_SETREF(iterable, iterable == Py_None           ? PyTuple_New(0)
+                            : PyList_CheckExact(iterable) ? copy_list(iterable)
+                                                          : PySequence_Tuple(iterable));
     return iterable;
 }
 

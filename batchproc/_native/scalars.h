@@ -40,6 +40,7 @@ int take_trace_flags(PyObject *flags);
 
 /* The items of an iterable, or of None, in a tuple that other threads cannot change. */
 PyObject *take_tuple(PyObject *iterable);
+PyObject *copy_list(PyObject *list);
 
 /* The value of an enum's member, given all its members in order. Zero for what has no such value. */
 int take_enum(Codec *codec, PyObject *members, PyObject *member);

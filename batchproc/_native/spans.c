@@ -92,8 +92,7 @@ static int take_trace_state(Codec *codec, Buffer *out, uint8_t tag, PyObject *st
         Py_SETREF(state, read_contents(codec, state, SHAPE_TraceState));
     if (state)
         Py_SETREF(state, PyMapping_Items(state));
-    if (state)
-        Py_SETREF(state, PyList_AsTuple(state));
+    state = take_tuple(state);
     int result = !state ? -1 : PyTuple_GET_SIZE(state) ? write_entries(out, tag, state) : 0;
     Py_XDECREF(state);
     return result;

@@ -158,7 +158,7 @@ static int write_items(const Nest *nest, uint8_t tag, PyObject *mapping)
 static int write_elements(const Nest *nest, PyObject *sequence)
 {
     if (PyList_Check(sequence) && Py_TYPE(sequence)->tp_iter == PyList_Type.tp_iter)
-        return take_each(nest, DELIMITED(1), PyList_AsTuple(sequence), write_value);
+        return take_each(nest, DELIMITED(1), copy_list(sequence), write_value);
     if (!PyTuple_CheckExact(sequence))
         return take_each(nest, DELIMITED(1), Py_NewRef(sequence), write_value);
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(sequence); i++)
