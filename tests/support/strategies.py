@@ -272,10 +272,11 @@ def metrics(data):
     return _record(point.Metric, names, optional(names), optional(names), data)
 
 
-def _groups(cls, sources, children):
+@st.composite
+def _groups(draw, cls, sources, children):
     """The stock encoder keeps only the last of those with equal sources."""
-    groups = st.lists(st.tuples(sources, children), min_size=1, max_size=2, unique_by=lambda pair: pair[0])
-    return groups.map(lambda pairs: [cls(source, below, source.schema_url) for source, below in pairs])
+    unique = draw(st.lists(sources, min_size=1, max_size=2, unique=True))
+    return [cls(source, draw(children), source.schema_url) for source in unique]
 
 
 _flat = st.dictionaries(keys, texts | _integers, max_size=2)
