@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 
-_EXTRA = ("typer", "rich", "httptools", "prometheus_client")
+_EXTRA = ("typer", "rich", "httptools", "msgspec", "prometheus_client")
 
 
 def main() -> None:

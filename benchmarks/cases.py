@@ -7,10 +7,10 @@ from benchmarks.shapes import SHAPES
 
 _VALUES = {
     "protocol": ("http", "grpc"),
-    "shape": tuple(SHAPES),
-    "threads": (1, 8),
-    "gzip": (False, True),
     "tls": (False, True),
+    "gzip": (False, True),
+    "threads": (1, 8),
+    "shape": tuple(SHAPES),
 }
 
 
@@ -29,8 +29,13 @@ class Case:
 
     @property
     def replay_target(self) -> int:
-        """Times cheaper than stock. Copying large values, or compressing, is much the same work for both."""
-        return 2 if self.shape == "20 KB values" else 1 if self.gzip else 15
+        """Times cheaper than stock. Copying large values is much the same work for both."""
+        return 2 if self.shape == "20 KB values" else 15
+
+    @property
+    def setting(self) -> str:
+        """All but the shape."""
+        return str(replace(self, shape="")) or "1 thread"
 
     @property
     def id(self) -> str:
@@ -38,14 +43,7 @@ class Case:
         return str(self).replace(", ", "-").replace(" ", "_")
 
 
-def vary(*around: Case, product: bool, **values: tuple[object, ...]) -> list[Case]:
-    """Each case with one dimension changed at a time, or the whole *product*.
-
-    *values* narrows a dimension. With none, it does not apply.
-    """
-    axes = {name: options for name, options in (_VALUES | values).items() if options}
-    if product:
-        changes = [dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values())]
-    else:
-        changes = [{name: option} for name, options in axes.items() for option in options]
-    return list(dict.fromkeys(replace(case, **change) for case in around for change in [{}, *changes]))
+def every(**values: tuple[object, ...]) -> list[Case]:
+    """Every combination of the dimensions. *values* narrows one."""
+    axes = _VALUES | values
+    return [Case(**dict(zip(axes, each, strict=True))) for each in itertools.product(*axes.values())]

@@ -9,7 +9,7 @@ PANELS = {
     "Replay, grpc, typical": "A span, from on_end to the backend (gRPC)",
     "In-app, http": "Added to a loop that makes spans (HTTP)",
     "Log replay, http, typical": "A log record, from on_emit to the backend (HTTP)",
-    "Memory, http, typical, 4 threads, gzip": "A span relayed by the daemon (HTTP, gzip)",
+    "Memory, http, typical, 8 threads, gzip": "A span relayed by the daemon (HTTP, gzip)",
 }
 """By the label of a row."""
 INK, OURS, THEIRS = "#747c86", "#1f7fe0", "#8f98a3"
@@ -30,7 +30,7 @@ def draw(rows: list[Row], machine: str) -> str | None:
     for row in (by_label[label] for label in PANELS if label in by_label):
         y += LINE + 12
         parts.append(_text(8, y, PANELS[row.label], bold))
-        bars = {"batchproc": row.ours, row.peer: row.theirs} | row.others
+        bars = {"batchproc": row.ours} | row.peers
         for name, figure in sorted(bars.items(), key=lambda bar: bar[1]):
             y += LINE
             length, words = figure / max(bars.values()) * LONGEST, f"{number(figure)} µs"

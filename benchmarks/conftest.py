@@ -25,7 +25,6 @@ class _Clock:
 
 def pytest_addoption(parser):
     parser.addoption("--publish", action="store_true", help="write the table and the chart into docs/")
-    parser.addoption("--product", action="store_true", help="run every combination of the dimensions")
     parser.addoption(
         "--without-native", action="store_true", help="give our processors a subclassed exporter"
     )
@@ -33,14 +32,14 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "short: part of make bench-short")
-    config.addinivalue_line("markers", "vary(*around, short=(), **values): the values of the `case` argument")
+    config.addinivalue_line("markers", "vary(short=(), **values): the values of the `case` argument")
 
 
 def pytest_generate_tests(metafunc):
     if mark := metafunc.definition.get_closest_marker("vary"):
         values = dict(mark.kwargs)
         short = values.pop("short", ())
-        found = cases.vary(*mark.args, product=metafunc.config.option.product, **values)
+        found = cases.every(**values)
         marks = {case: [pytest.mark.short] for case in short}
         metafunc.parametrize("case", [pytest.param(c, id=c.id, marks=marks.get(c, ())) for c in found])
 
@@ -77,7 +76,8 @@ class Samples(list):
 
 
 class Bench:
-    def __init__(self, benchmark, rows):
+    def __init__(self, benchmark, rows, case):
+        self._case = case
         self._benchmark = benchmark
         self._rows = rows
 
@@ -103,7 +103,11 @@ class Bench:
 
     def report(self, *args, **kwargs):
         """Add a `Row` to the table and to pytest-benchmark's JSON."""
-        row = table.Row(*args, **kwargs)
+        row, case = table.Row(*args, **kwargs), self._case
+        if case:
+            row = dataclasses.replace(
+                row, place=(row.label.removesuffix(f", {case}"), case.setting, case.shape)
+            )
         self._rows.append(row)
         self._benchmark.extra_info[row.label] = dataclasses.asdict(row) | {"ratio": row.ratio, "met": row.met}
         if row.regressed:
@@ -128,8 +132,13 @@ class Bench:
 
 
 @pytest.fixture
-def bench(benchmark, request):
-    return Bench(benchmark, ROWS[request.node.nodeid])
+def case():
+    """The `vary` marker overrides it."""
+
+
+@pytest.fixture
+def bench(benchmark, request, case):
+    return Bench(benchmark, ROWS[request.node.nodeid], case)
 
 
 @pytest.fixture

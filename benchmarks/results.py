@@ -72,7 +72,6 @@ def publish(fresh: dict[str, list[Row]], setting: list[str]) -> str:
         *setting,
         "",
         summary,
-        "",
         *table.markdown(sections),
         "",
         END + rest.split(END)[1],

@@ -1,5 +1,6 @@
 """The table of results, for a terminal and as Markdown."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 _HEADING = ("Measure", "Unit", "batchproc", "Peer", "Better by", "Target", "Other peers")
@@ -25,6 +26,8 @@ class Row:
     """A ratio so far under the usual one that noise cannot explain it. Under it, the run fails."""
     others: dict[str, float] = field(default_factory=dict)
     """More peers' figures from the same run."""
+    place: Sequence[str] = ()
+    """Its grid's title, its line and its column, if it is one of many like it."""
 
     @property
     def ratio(self) -> float | None:
@@ -44,6 +47,15 @@ class Row:
     @property
     def regressed(self) -> bool:
         return self.floor is not None and self.ratio is not None and self.ratio < self.floor
+
+    @property
+    def peers(self) -> dict[str, float]:
+        return {} if self.theirs is None else {self.peer: self.theirs} | self.others
+
+    def cell(self, peer: str) -> str:
+        """For a grid: our figure, and how it compares with *peer*'s."""
+        shown = number(self.ours) + (f" ({_times(self._better_than(self.peers[peer]))})" if peer else "")
+        return f"**{shown} MISSED**" if self.met is False and peer in ("", self.peer) else shown
 
     def cells(self) -> tuple[str, ...]:
         target = f"{self.times:g}x" if self.times else "" if self.limit is None else f"at most {self.limit:g}"
@@ -85,8 +97,29 @@ def text(rows: list[Row]) -> list[str]:
 
 
 def markdown(sections: dict[str, list[Row]]) -> list[str]:
-    lines = [_HEADING, ("---", "---", "--:", "--:", "--:", "---", "---")]
+    lines = []
     for title, rows in sections.items():
-        lines.append((f"**{title}**", *[""] * (len(_HEADING) - 1)))
-        lines += (row.cells() for row in rows)
-    return [f"| {' | '.join(line)} |" for line in lines]
+        lines += ("", f"### {title}")
+        for grid in dict.fromkeys(row.place[0] for row in rows if row.place):
+            lines += _table(_grid(grid, [row for row in rows if row.place and row.place[0] == grid]))
+        if single := [row.cells() for row in rows if not row.place]:
+            lines += _table([_HEADING, *single])
+    return lines
+
+
+def _grid(title: str, rows: list[Row]) -> list[tuple[str, ...]]:
+    """A line for each setting and peer."""
+    columns = dict.fromkeys(row.place[2] for row in rows)
+    found: dict[tuple[str, str], dict[str, str]] = {}
+    for row in rows:
+        for peer in sorted(row.peers) or [""]:
+            found.setdefault((row.place[1], peer), {})[row.place[2]] = row.cell(peer)
+    units = {row.unit for row in rows}
+    heading = (f"{title}, {units.pop()}" if len(units) == 1 else title, "Beside", *columns)
+    return [heading, *((*line, *(cells.get(one, "") for one in columns)) for line, cells in found.items())]
+
+
+def _table(lines: list[tuple[str, ...]]) -> list[str]:
+    """The first line is the heading. A column with nothing under that is left out."""
+    heading, *body = zip(*(column for column in zip(*lines, strict=True) if any(column[1:])), strict=True)
+    return ["", *(f"| {' | '.join(line)} |" for line in (heading, ["---"] * len(heading), *body))]

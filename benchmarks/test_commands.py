@@ -14,7 +14,6 @@ from benchmarks.sink import serve
 from benchmarks.trial import Sample, Trial
 
 ROUNDS = 3
-USUAL = Case(gzip=True)
 
 
 def command(sink, arguments, spans, restore=None):
@@ -58,13 +57,13 @@ def compare_send(bench, folder, case, intake, size, count):
     bench.report_beside_best(label, "µs/span", costs.pop("ours"), costs, times=1)
 
 
-@pytest.mark.vary(USUAL, threads=())
+@pytest.mark.vary(threads=(1,))
 def test_send(bench, tmp_path, case):
     compare_send(bench, tmp_path, case, "http", *relays.volume(case.shape, 12))
 
 
 def test_send_json(bench, tmp_path):
-    compare_send(bench, tmp_path, USUAL, "json", 512, 12)
+    compare_send(bench, tmp_path, Case(gzip=True), "json", 512, 48)
 
 
 class Backlog(Load):
@@ -79,7 +78,7 @@ class Backlog(Load):
         return Sample(sent, cpu_seconds(self._relay.process.pid) - cpu, {}, self._sink.count - before)
 
 
-@pytest.mark.vary(USUAL, threads=())
+@pytest.mark.vary(threads=(1,))
 def test_spool_replay(bench, tmp_path, case):
     size, count = relays.volume(case.shape, 8)
     with serve(case.protocol, tls=case.tls) as sink:

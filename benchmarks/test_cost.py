@@ -16,7 +16,7 @@ from benchmarks.trial import Sample, Trial
 TYPICAL = (Case("http"), Case("grpc"))
 
 
-@pytest.mark.vary(*TYPICAL, protocol=("http", "grpc"), short=TYPICAL)
+@pytest.mark.vary(short=TYPICAL)
 def test_replay(bench, case, ours, stock, pytestconfig):
     with serve(case.protocol, tls=case.tls) as sink:
         trials = {
@@ -28,7 +28,7 @@ def test_replay(bench, case, ours, stock, pytestconfig):
         # Its own protocol has no gRPC or gzip, and TLS would need the system to trust our certificate.
         if case.protocol == "http" and not (case.gzip or case.tls or pytestconfig.option.markexpr == "short"):
             trials["ddtrace"] = Trial(peers.ddtrace_writer, sink, case.shape, case.threads)
-        costs = bench.medians(trials, 11 if case in TYPICAL else 3)
+        costs = bench.medians(trials, 21 if case in TYPICAL else 5)
     target = {"times": 30, "aim": 40, "floor": 6} if case in TYPICAL else {"times": case.replay_target}
     bench.report(f"Replay, {case}", "µs/span", costs.pop("ours"), costs.pop("stock"), others=costs, **target)
 

@@ -44,26 +44,22 @@ def costs_in(case, bench, sink, contenders, mib=16):
 
 
 def target_for(case):
-    """Twice as good for typical spans, unless grpcio does the compressing."""
-    return 2 if case.shape == "typical" and not (case.gzip and case.protocol == "grpc") else 1
+    return 2 if case.shape == "typical" else 1
 
 
-@pytest.mark.vary(USUAL)
+@pytest.mark.vary
 def test_daemon_in_memory(bench, tmp_path, case):
     with serve(case.protocol, tls=case.tls) as sink:
         costs = costs_in(case, bench, sink, in_memory(tmp_path, sink, case.gzip))
     bench.report_beside_best(f"Memory, {case}", "µs/span", costs.pop("ours"), costs, times=target_for(case))
 
 
-@pytest.mark.parametrize(
-    ("intake", "output", "gzip"), [("grpc", "grpc", False), ("http", "grpc", True), ("grpc", "http", True)]
-)
-def test_daemon_between_protocols(bench, tmp_path, intake, output, gzip):
+@pytest.mark.parametrize(("intake", "output"), [("http", "grpc"), ("grpc", "http")])
+def test_daemon_between_protocols(bench, tmp_path, intake, output):
     with serve(output) as sink:
-        costs = costs_of(bench, sink, in_memory(tmp_path, sink, gzip), intake, *relays.volume("typical", 16))
-    case = replace(USUAL, protocol=output, gzip=gzip)
-    label = f"Memory, {intake} to {case}"
-    bench.report_beside_best(label, "µs/span", costs.pop("ours"), costs, times=target_for(case))
+        costs = costs_of(bench, sink, in_memory(tmp_path, sink, True), intake, *relays.volume("typical", 16))
+    label = f"Memory, {intake} to {replace(USUAL, protocol=output)}"
+    bench.report_beside_best(label, "µs/span", costs.pop("ours"), costs, times=2)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +73,7 @@ def test_daemon_by_request(bench, tmp_path, intake, size, count):
     bench.report_beside_best(label, "µs/span", costs.pop("ours"), costs, times=1)
 
 
-@pytest.mark.vary(USUAL)
+@pytest.mark.vary
 def test_daemon_on_durable_stores(bench, tmp_path, case, shared_stores):
     with serve(case.protocol, tls=case.tls) as sink:
         flags, prefix = relays.flags_for(sink, case.gzip), f"?prefix=bench_{os.urandom(4).hex()}"

@@ -3,12 +3,11 @@
 import pytest
 
 from benchmarks import scenarios
-from benchmarks.cases import Case
 from benchmarks.sink import Sink
 from benchmarks.trial import Trial
 
 
-@pytest.mark.vary(Case(protocol=""), protocol=(), gzip=(), tls=())
+@pytest.mark.vary(protocol=("",), gzip=(False,), tls=(False,))
 def test_another_exporter(bench, case, ours, stock):
     sink = Sink()
     trials = [

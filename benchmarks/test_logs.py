@@ -93,7 +93,7 @@ def costs_of(bench, sink, contenders, case, *args):
     return [samples.median("cost") for samples in bench.interleave(trials, 5)]
 
 
-@pytest.mark.vary(Case(), shape=WITHOUT_EVENTS, short=[Case()])
+@pytest.mark.vary(shape=WITHOUT_EVENTS, short=[Case()])
 def test_log_replay(bench, case, ours, stock):
     with serve(case.protocol, tls=case.tls) as sink:
         costs = costs_of(bench, sink, (ours, stock), case)

@@ -50,7 +50,7 @@ def collections(sink, contender, shape):
     yield from bursts(exporter.export, [data], exporter.force_flush, weight=len(series))
 
 
-@pytest.mark.vary(Case(), shape=WITHOUT_EVENTS, threads=(), short=[Case()])
+@pytest.mark.vary(shape=WITHOUT_EVENTS, threads=(1,), short=[Case()])
 def test_metrics(bench, case, ours, stock):
     with serve(case.protocol, tls=case.tls) as sink:
         trials = [

@@ -202,23 +202,29 @@ def test_faults(bench, tmp_path):
 
 def review(bench, subject):
     """Stop the subject and report its figures. Yields what is wrong with them."""
+
+    def report(line, unit, figure, limit=None):
+        line += f", {unit} (at most {limit:g})" if limit else f", {unit}"
+        place = (f"{SECONDS // 60} minutes of faults", line, subject.label)
+        bench.report(f"{subject.label}: {line}", unit, figure, limit=limit, place=place)
+
     for name, series in subject.peaks.items():
-        bench.report(f"{subject.label}, last cycle's peak", name, series[-1])
-        bench.report(f"{subject.label}, growth in {name}", name, growth(series), limit=MOST_GROWTH[name])
+        report("Last cycle's peak", name, series[-1])
+        report("Growth", name, growth(series), MOST_GROWTH[name])
         if growth(series) > MOST_GROWTH[name]:
             yield f"{name} grew: {series}"
-    bench.report(f"{subject.label}, fullest spool", "MiB", subject.fullest, limit=MOST_SPOOL_MIB)
+    report("Fullest spool", "MiB", subject.fullest, MOST_SPOOL_MIB)
     if subject.fullest > MOST_SPOOL_MIB:
         yield f"the spool reached {subject.fullest} MiB"
-    report, figures = subject.finish(), collections.Counter()
+    made, figures = subject.finish(), collections.Counter()
     for signal in SIGNALS:
-        total, errors = audit(*report[signal.label], tally := subject.backend.tally(signal))
+        total, errors = audit(*made[signal.label], tally := subject.backend.tally(signal))
         yield from (f"{signal.noun}: {error}" for error in errors)
         figures += total + collections.Counter(repeated=tally["repeated"], unexplained=tally["unexplained"])
     for name in ("received", "recovered", "exported", "dead_lettered", "rejected", "shed", "repeated"):
-        bench.report(f"{subject.label}, {name}", "records", figures[name])
+        report(name.replace("_", "-").capitalize(), "records", figures[name])
     # Not a finding: a fork cancels slow gRPC calls, and a busy machine can make any answer too late.
-    bench.report(f"{subject.label}, repeated with no restart", "records", figures["unexplained"])
+    report("Repeated with no restart", "records", figures["unexplained"])
     if isinstance(subject, Sidecar) and figures["shed"]:
         yield "it dropped what it had acknowledged"
     if left := [path for path in data_files(subject.spool) if path.parent.name != "dead"]:
