@@ -36,15 +36,21 @@ def each_backend(request):
 
 
 @pytest.fixture
-def app():
-    """Makes applications. Each is shut down after the test, and its ledger must then be settled."""
-    apps = []
+def closing():
+    """Takes anything with `shutdown` and `stats`. Its ledger must balance after the test."""
+    fronts = []
 
-    def make(*args, **options):
-        apps.append(App(*args, **options))
-        return apps[-1]
+    def keep(front):
+        fronts.append(front)
+        return front
 
-    yield make
-    for one in apps:
-        one.processor.shutdown(0)
-        assert_balanced(one.processor.stats())
+    yield keep
+    for front in fronts:
+        front.shutdown(0)
+        assert_balanced(front.stats())
+
+
+@pytest.fixture
+def app(closing):
+    """Makes applications, which are closed after the test."""
+    return lambda *args, **options: closing(App(*args, **options))

@@ -13,6 +13,7 @@ from functools import partial
 from batchproc.cli import output
 from batchproc.daemon.routes import options_for
 from batchproc.host import diagnostics
+from batchproc.host.diagnostics import counted
 from batchproc.otlp.sender import Answer, Target, Verdict
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.options import Options
@@ -48,7 +49,7 @@ class Tally:
     def lines(self, signal: Signal) -> Iterator[str]:
         losses = {"rejected": self.rejected, "refused": self.refused, "not sent": self.unsent}
         rest = "".join(f", {count:,} {word}" for word, count in losses.items() if count)
-        yield f"{output.counted(self.delivered, signal.noun)} delivered{rest}"
+        yield f"{counted(self.delivered, signal.noun)} delivered{rest}"
         yield from (f"  {count:,}: {reason}" for reason, count in self.reasons.most_common())
 
 

@@ -11,9 +11,10 @@ import typer
 
 from batchproc.cli import output
 from batchproc.cli.flags import with_settings
-from batchproc.cli.output import AsJson, counted
+from batchproc.cli.output import AsJson
 from batchproc.cli.selection import Filter, Group, Selection, records, selected, with_filter
 from batchproc.daemon.settings import Settings
+from batchproc.host.diagnostics import counted
 from batchproc.otlp.requests import describe
 from batchproc.otlp.to_json import to_json
 from batchproc.stores.backlog import Item, State

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from batchproc.cli.courier import Tally
-from batchproc.cli.output import Exit, counted
+from batchproc.cli.output import Exit
 from batchproc.cli.selection import Group, Selection
+from batchproc.host.diagnostics import counted
 from batchproc.stores.backlog import Item, State
 
 IN_USE = "in use by a running process"

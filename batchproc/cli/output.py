@@ -126,11 +126,6 @@ def progress(doing: str, total: int | None) -> Iterator[Advance]:
         yield lambda more: bar.advance(task, more)
 
 
-def counted(count: int, noun: str) -> str:
-    """*noun* is a plural in -s."""
-    return f"{count:,} {noun[:-1] if count == 1 else noun}"
-
-
 def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:

@@ -8,9 +8,10 @@ import typer
 from batchproc.cli import output
 from batchproc.cli.flags import with_settings
 from batchproc.cli.outcomes import IN_USE, Outcome, exit_code, free_items, left_lines
-from batchproc.cli.output import AsJson, Exit, counted, fail
+from batchproc.cli.output import AsJson, Exit, fail
 from batchproc.cli.selection import Filter, Group, Selection, records, selected, with_filter
 from batchproc.daemon.settings import Settings
+from batchproc.host.diagnostics import counted
 from batchproc.stores.backlog import Busy, Item, State
 
 

@@ -16,6 +16,7 @@ from batchproc.cli.flags import with_settings
 from batchproc.cli.output import AsJson, Exit, fail
 from batchproc.daemon.routes import Route
 from batchproc.daemon.settings import Settings
+from batchproc.host.diagnostics import counted
 from batchproc.otlp.lines import LinesTarget
 from batchproc.otlp.signals import Signal
 
@@ -137,6 +138,6 @@ def _report(sending: _Sending, error: str | None, *, as_json: bool, aside: bool)
         return
     lines = [line for signal, tally in sorted(sending.tallies.items()) for line in tally.lines(signal)]
     if sending.fault_count:
-        lines.append(f"{output.counted(sending.fault_count, 'faults')} in the input")
+        lines.append(f"{counted(sending.fault_count, 'faults')} in the input")
     for line in lines or ["There were no records to send"]:
         output.say(line, aside=aside)

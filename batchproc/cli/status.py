@@ -15,6 +15,7 @@ from batchproc.cli.flags import with_settings
 from batchproc.cli.output import AsJson, Exit, fail
 from batchproc.daemon.settings import Settings
 from batchproc.daemon.values import Address
+from batchproc.host.diagnostics import counted
 from batchproc.pipeline.ledger import REASONS, Stats
 
 if TYPE_CHECKING:
@@ -122,11 +123,17 @@ def _report(before: Status, now: Status) -> Status:
             for name in ("received", "exported", "retried", "dead_lettered")
         }
         grown["dropped"] = sum(new.dropped.values()) - sum(old.dropped.values())
-        # Backing off can leave a whole interval without an attempt.
+        # A quiet daemon, or one that is backing off, can go a whole interval without an attempt.
         stuck = new.last_error and new.backlog_age_millis > seconds * 1000 and not grown["exported"]
-        failing = bool(stuck or grown["retried"] or grown["dead_lettered"] or grown["dropped"])
+        troubles = (
+            pipeline["last_attempt_failed"],
+            stuck,
+            grown["retried"],
+            grown["dead_lettered"],
+            grown["dropped"],
+        )
         rates = {name: round(count / seconds, 1) for name, count in grown.items()}
-        pipelines.append(pipeline | {"per_second": rates, "failing": failing})
+        pipelines.append(pipeline | {"per_second": rates, "failing": any(troubles)})
     rates = {
         name: round((now["requests"][name] - before["requests"][name]) / seconds, 1)
         for name in ("received", "refused")
@@ -147,13 +154,13 @@ def _view(report: Status) -> "Group":
     state = "healthy" if report["healthy"] else "failing" if report["ready"] else "not ready"
     summary = (
         f", process {report['pid']}, up {output.duration(report['uptime_seconds'])}, "
-        f"{output.counted(requests['received'], 'requests')} ({requests['per_second']['received']:,.0f}/s)"
+        f"{counted(requests['received'], 'requests')} ({requests['per_second']['received']:,.0f}/s)"
     )
     parts: list[Any] = [
         output.text(state, "bold green" if report["healthy"] else "bold red") + output.text(summary)
     ]
     parts += [
-        output.indented(f"refused {output.counted(count, 'requests')}: {reason}")
+        output.indented(f"refused {counted(count, 'requests')}: {reason}")
         for reason, count in requests["refused_by_reason"].items()
     ]
     destinations: dict[str, list[Status]] = {}

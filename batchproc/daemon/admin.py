@@ -68,7 +68,12 @@ class Admin:
                 "refused_by_reason": refused,
             },
             "pipelines": [
-                {"signal": one.signal.label, "destination": one.target.name, "stats": asdict(one.stats())}
+                {
+                    "signal": one.signal.label,
+                    "destination": one.target.name,
+                    "stats": asdict(one.stats()),
+                    "last_attempt_failed": one.pool.last_attempt_failed,
+                }
                 for one in self._relay.pipelines
             ],
         }

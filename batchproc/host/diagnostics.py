@@ -72,6 +72,11 @@ def printable(text: str, limit: int = 300) -> str:
     return shown + "..." if len(text) > limit else shown
 
 
+def counted(count: int, noun: str) -> str:
+    """*noun* is a plural in -s."""
+    return f"{count:,} {noun[:-1] if count == 1 else noun}"
+
+
 class Throttle:
     """Passes on a warning of each kind at most once in `REPEAT_SECONDS`."""
 

@@ -165,7 +165,7 @@ class Ledger:
             return min(self._quiet_until.values(), default=math.inf)
 
     def _describe(self, outcome: str, count: int) -> str:
-        records = f"{count} {self._noun if count > 1 else self._noun[:-1]} for {self._destination}"
+        records = f"{diagnostics.counted(count, self._noun)} for {self._destination}"
         detail = self._details.get(outcome)
         if outcome == DEAD_LETTERED:
             return f"dead-lettered {records}: {detail}"

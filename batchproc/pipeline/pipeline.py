@@ -320,9 +320,10 @@ class Pipeline:
         for step in (self._take_back, self.keeper.persist, self._close_store):
             self._guarded(step)
         if (kept := self.ledger.counts().get("handed_over")) and not self.store.shared:
+            records = diagnostics.counted(kept, f"undelivered {self.signal.noun}")
+            folder = diagnostics.printable(self.store.location or "")
             diagnostics.warn(
-                f"kept {kept} undelivered {self.signal.noun} for {self.target.name} in "
-                f"{diagnostics.printable(self.store.location or '')}; "
+                f"kept {records} for {self.target.name} in {folder}; "
                 "the next process with this destination sends them"
             )
         if self._health.failing_since is not None and self.ledger.last_error:

@@ -51,6 +51,7 @@ class Pool:
         self.hurried_since: float | None = None
         """When the latest waiting flush began."""
         self.closing = False
+        self.last_attempt_failed = False
         self.on_attempt: Callable[[float, Answer], None] | None = None
         """Told the seconds that each attempt took, and its answer."""
 
@@ -201,7 +202,7 @@ class Pool:
         with worker.mutex:
             if worker.batch is None:  # the hard stop has taken it back
                 return
-            worker.batch = None
+            worker.batch, self.last_attempt_failed = None, answer.verdict is not Verdict.DELIVERED
             self._settler.settle(batch, answer, started)
         if self.on_attempt:
             self.on_attempt(time.monotonic() - started, answer)

@@ -1,5 +1,5 @@
 -- One format of the schema, created in one transaction with the search path set to it.
--- docs/fleet.md specifies the tables; shared.py, the requests. Any change here is a new version.
+-- docs/stored-formats.md specifies the tables; shared.py, the requests. Any change here is a new version.
 --
 -- No deadlock can arise: a request waits only for its first lock and for a tally, and skips other locked rows.
 

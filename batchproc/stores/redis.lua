@@ -1,4 +1,4 @@
--- Every transition of one queue, each atomic. docs/fleet.md specifies the keys; shared.py, the requests.
+-- Every transition of one queue, each atomic. docs/stored-formats.md specifies the keys; shared.py, the requests.
 --
 -- A full Redis refuses a script whose first write could take memory. So only `put` begins with such a
 -- write, and a full store can still be drained.

@@ -1,4 +1,4 @@
-"""The store that many daemons share, on any `Server`. docs/fleet.md is the specification."""
+"""The store that many daemons share, on any `Server`. docs/stored-formats.md is the specification."""
 
 import contextlib
 import json

@@ -34,6 +34,18 @@ def test_a_backlog_that_is_not_moving_is_a_failure(backend, tmp_path):
     assert [one["signal"] for one in result.json["pipelines"] if one["failing"]] == ["traces"]
 
 
+def test_a_quiet_daemon_is_failing_from_a_refusal_until_the_next_delivery(backend, tmp_path):
+    backend.reply = lambda _: Reply.bad_request()
+    with Daemon(tmp_path, *to(backend)) as daemon:
+        daemon.post(request_of("a"))
+        daemon.wait_for_stats(lambda stats: stats["dead_lettered"])
+        assert run(*status(daemon)).code == 1
+        backend.reply = lambda _: None
+        daemon.post(request_of("b"))
+        daemon.wait_for_stats(lambda stats: stats["exported"])
+        assert run(*status(daemon)).code == 0
+
+
 def test_watching_gives_rates_and_carries_on_through_a_restart(backend, tmp_path):
     with Daemon(tmp_path, *to(backend)) as daemon:
         process = start(*status(daemon, "--watch", "--json"))

@@ -4,12 +4,12 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
 from tests.support.app import eventually
+from tests.support.service import reserve_port
 
 PASSWORD = "hunter2-s3cret"
 KAFKA_JARS = Path(__file__).parents[2] / "build" / "kafka"
@@ -31,11 +31,7 @@ class _Server:
         self.port = self._reserve_port()
 
     def _reserve_port(self):
-        """Bound but never listening: no other test gets the port, and on Linux the server can share it."""
-        reservation = self._cleanup.enter_context(socket.socket())
-        reservation.bind(("127.0.0.1", 0))
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        return reservation.getsockname()[1]
+        return self._cleanup.enter_context(reserve_port()).getsockname()[1]
 
     def __enter__(self):
         try:

@@ -1,4 +1,4 @@
-"""Version 1 of the stored formats, written as docs/fleet.md gives it. Never change it to suit the code."""
+"""Version 1, written as docs/stored-formats.md gives it. Never change it to suit the code."""
 
 import hashlib
 import json
