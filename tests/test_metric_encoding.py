@@ -26,6 +26,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from batchproc import _native
+from batchproc.otlp.requests import validate
 from batchproc.otlp.signals import Signal
 from batchproc.sdk import layout
 from tests.support import strategies
@@ -151,6 +152,16 @@ def test_text_and_attributes_are_repaired_as_a_spans_are():
         0,
         None,
     )
+
+
+def test_the_deepest_attributes_leave_a_request_that_any_parser_takes():
+    value = "leaf"
+    for _ in range(60):
+        value = {"key": value}
+    deep = replace(NUMBER, attributes=value, exemplars=[sdk.Exemplar(value, 1, 2)])
+    request = encoded(collection_of(metric_of(deep)))[0]
+    assert validate(Signal.METRICS, request.SerializeToString()) == (0, 1, 0)
+    assert str(request).count("<too deep>") == 2
 
 
 def test_equal_resources_and_scopes_are_all_sent():

@@ -1,8 +1,8 @@
 #include "values.h"
 
 /* Protobuf's parsers accept 100 levels of message. The deepest attribute, an event's, has its value at the
- * seventh. An array adds two levels and a map three. */
-enum { FREE_LEVELS = 100 - 7, ARRAY_LEVELS = 2, MAP_LEVELS = 3 };
+ * seventh, and an exemplar's lies deeper still. An array adds two levels and a map three. */
+enum { FREE_LEVELS = 100 - 7, EXEMPLAR_LEVELS = 2, ARRAY_LEVELS = 2, MAP_LEVELS = 3 };
 
 /* The fields of AnyValue, and of KeyValue. ArrayValue and KeyValueList each repeat field 1. */
 enum { STRING = 1, BOOL, INT, DOUBLE, ARRAY, MAP, BYTES };
@@ -275,7 +275,7 @@ static int write_attributes(Codec *codec, Buffer *out, uint8_t tag, PyObject *at
     PyObject *mapping = read_contents(codec, attributes, SHAPE_BoundedAttributes);
     if (!mapping)
         return -1;
-    Nest top = {.codec = codec, .out = out};
+    Nest top = {.codec = codec, .out = out, .levels = codec->signal == SIGNAL_METRICS ? EXEMPLAR_LEVELS : 0};
     PyObject *few[64];
     int result;
     if (PyDict_CheckExact(mapping))
