@@ -22,6 +22,7 @@ _FRAMING = frozenset(
         "expect",
         "grpc-accept-encoding",
         "grpc-encoding",
+        "grpc-internal-encoding-request",
         "grpc-timeout",
         "keep-alive",
         "proxy-connection",

@@ -125,6 +125,13 @@ def test_a_channel_option_may_overrule_the_compression(rpc, option):
     assert rpc.names == ["x" * 1000]
 
 
+@pytest.mark.parametrize("algorithm", ["identity", "deflate"])
+def test_no_header_changes_the_compression_that_is_announced(rpc, algorithm):
+    headers = {"grpc-internal-encoding-request": algorithm, "grpc-encoding": algorithm}
+    send_once(adopted(rpc, compression=grpc.Compression.Gzip, headers=headers), "x" * 1000)
+    assert rpc.names == ["x" * 1000]
+
+
 def test_proxy_variables_hold(backend, env):
     with Proxy() as proxy:
         env("", http_proxy=proxy.url)
