@@ -27,12 +27,6 @@ typedef struct {
     int most_depth;
 } Walk;
 
-static int append(Buffer *out, const void *bytes, size_t size)
-{
-    uint8_t *at = buffer_reserve(out, size);
-    return at ? buffer_commit(out, (uint8_t *)memcpy(at, bytes, size) + size) : -1;
-}
-
 static bool is_ascii_text(PyObject *value)
 {
     return PyUnicode_CheckExact(value) && PyUnicode_IS_COMPACT_ASCII(value);
@@ -79,11 +73,8 @@ static int write_scalar(Buffer *out, uint8_t tag, long quick, PyObject *encoder,
         if (read_id(value, id, size))
             return write_bytes(out, tag, id, size);
     }
-    if (quick == QUICK_DOUBLE && PyFloat_CheckExact(value)) {
-        uint64_t bits;
-        memcpy(&bits, &((PyFloatObject *)value)->ob_fval, sizeof bits);
-        return write_fixed(out, tag, bits, 8);
-    }
+    if (quick == QUICK_DOUBLE && PyFloat_CheckExact(value))
+        return write_fixed(out, tag, double_bits(PyFloat_AS_DOUBLE(value)), 8);
     int64_t number = quick >= QUICK_SMALL ? natural(value) : -1;
     if (number >= 0 && (number <= INT32_MAX || quick == QUICK_VARINT || quick == QUICK_FIXED64))
         return quick < QUICK_FIXED32 ? write_varint(out, tag, (uint64_t)number)
@@ -92,8 +83,8 @@ static int write_scalar(Buffer *out, uint8_t tag, long quick, PyObject *encoder,
     PyObject *encoded = PyObject_CallOneArg(encoder, value);
     char *bytes;
     Py_ssize_t size;
-    bool failed = !encoded || PyBytes_AsStringAndSize(encoded, &bytes, &size) < 0 || append(out, &tag, 1) < 0 ||
-                  append(out, bytes, (size_t)size) < 0;
+    bool failed = !encoded || PyBytes_AsStringAndSize(encoded, &bytes, &size) < 0 || !append(out, &tag, 1) ||
+                  !append(out, bytes, (size_t)size);
     Py_XDECREF(encoded);
     return failed ? -1 : 0;
 }
@@ -106,7 +97,7 @@ static int write_item(Walk *walk, PyObject *field, PyObject *item, int depth)
     PyObject *tag = PyTuple_GET_ITEM(field, PLAN_TAG), *how = PyTuple_GET_ITEM(field, PLAN_HOW);
     size_t lead = (size_t)PyBytes_GET_SIZE(tag) - 1;
     uint8_t last = (uint8_t)PyBytes_AS_STRING(tag)[lead];
-    if (lead && append(&walk->out, PyBytes_AS_STRING(tag), lead) < 0)
+    if (lead && !append(&walk->out, PyBytes_AS_STRING(tag), lead))
         return -1;
     if (!PyList_CheckExact(how))
         return write_scalar(&walk->out, last, PyLong_AsLong(PyTuple_GET_ITEM(field, PLAN_QUICK)), how, item);
@@ -178,7 +169,7 @@ static PyObject *encode_document(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     buffer_init(&walk.out, PY_SSIZE_T_MAX);
     if (write_members(&walk, plan, document, 1) == 0)
-        request = PyBytes_FromStringAndSize((const char *)walk.out.data, (Py_ssize_t)walk.out.size);
+        request = buffer_finish(&walk.out);
     buffer_free(&walk.out);
     return request;
 }

@@ -135,12 +135,6 @@ static PyObject *py_survey(PyObject *Py_UNUSED(module), PyObject *args)
 
 /* Splitting. From here on, a function that returns false has set an exception or a fault. */
 
-static bool append(Buffer *out, const uint8_t *data, size_t size)
-{
-    uint8_t *at = buffer_reserve(out, size);
-    return at && buffer_commit(out, (uint8_t *)memcpy(at, data, size) + size) == 0;
-}
-
 /* One message on the path from the request to the current record. */
 typedef struct {
     uint8_t tag;

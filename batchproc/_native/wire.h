@@ -103,6 +103,13 @@ static inline int buffer_commit(Buffer *buffer, const uint8_t *end)
     return 0;
 }
 
+/* False with an exception set. */
+static inline bool append(Buffer *out, const void *bytes, size_t size)
+{
+    uint8_t *at = buffer_reserve(out, size);
+    return at && buffer_commit(out, (uint8_t *)memcpy(at, bytes, size) + size) == 0;
+}
+
 static inline int write_varint(Buffer *out, uint8_t tag, uint64_t value)
 {
     uint8_t *at = buffer_reserve(out, 11);
