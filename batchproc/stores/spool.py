@@ -177,9 +177,12 @@ class Spool:
         return self.used + size > min(self.max_batch_bytes + self.rings, self.max_bytes)
 
     def has_room(self, size: int) -> bool:
-        """Whether that many more bytes, and all that our stores hold in memory, could be given files."""
-        claimed = sum([claim() for claim in self.claims])
-        return self.used - self.waste - self.rings + claimed + size <= self.max_batch_bytes
+        """Whether that many more bytes, and all that our stores hold in memory, could be given files.
+
+        Rings may have outgrown their share. Then only the requests in progress can pass the limit.
+        """
+        kept, claimed = self.used - self.waste, sum([claim() for claim in self.claims])
+        return kept < self.max_bytes and kept - self.rings + claimed + size <= self.max_batch_bytes
 
     def take_for_ring(self, size: int) -> bool:
         """Rings leave room for a batch's file, or they could never be emptied."""

@@ -75,6 +75,18 @@ def test_a_request_that_a_full_store_refuses_is_not_queued(serve, backend, paddi
     assert 3 << 20 < sum(acknowledged.values()) * padding < 8 << 20
 
 
+def test_rings_beyond_their_share_do_not_let_a_store_outgrow_its_limit(serve, backend):
+    destinations = [f"--to={backend.url}/{number}" for number in range(8)]
+    daemon = serve(*destinations, "--max-spool-bytes", "8MiB", *QUICK)
+    for kind in Signal:
+        post = daemon.post(request_of(["leaves a ring file for each destination"], kind), kind)
+        assert post.status == 200
+    backend.stop()
+    assert fill(daemon, 20_000)[0]
+    daemon.stop(signal.SIGKILL)
+    assert sum(path.stat().st_size for path in Path(daemon.store).glob("v1/*/*/*")) < 9 << 20
+
+
 GATED_SYNC = """
 import os, time
 from batchproc.pipeline.keeper import Keeper
