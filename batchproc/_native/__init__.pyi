@@ -215,8 +215,8 @@ class _Guide(Protocol):
     def describe(self, resource: object, scope: object, record: object, /) -> tuple[object, ...]:
         """The source for this pair. *record* is None outside on_end, where no route is needed."""
 
-    def route(self, record: object, /) -> None:
-        """Commit or hold a record that is in no passage, or that comes after the ring has closed."""
+    def follow(self, record: object, /) -> Passage | None:
+        """Give a passage to a record that is in none, if a chain is carrying it."""
 
     def note_late(self) -> None:
         """A record was committed after the ring had closed."""
@@ -238,7 +238,6 @@ class Intake:
         /,
     ) -> Intake: ...
     def commit(self, record: object, /) -> None: ...
-    def hold(self, record: object, /) -> None: ...
     def encode_held(self, most: int, /) -> None: ...
     def forget(self) -> None: ...
 

@@ -232,30 +232,53 @@ bool intake_is_current(Intake *intake)
     return intake->ring->generation == fork_generation;
 }
 
+/* Commits a record whose chain has returned, perhaps in another process or after a shutdown. */
+static int commit_due(Intake *intake, PyObject *record, int flags)
+{
+    if (intake_is_current(intake) && commit(intake, record, NULL, -1, flags) < 0)
+        return -1;
+    if (!intake_is_current(intake) || !ring_is_closed(intake->ring))
+        return 0;
+    PyObject *result = PyObject_CallMethod(intake->guide, "note_late", NULL);
+    Py_XDECREF(result);
+    return result ? 0 : report_fault(intake->guide);
+}
+
 static PyObject *Intake_commit(Intake *intake, PyObject *record)
 {
-    if (intake_is_current(intake) && commit(intake, record, NULL, -1, 0) < 0)
-        return NULL;
-    if (intake_is_current(intake) && ring_is_closed(intake->ring))
-        return PyObject_CallMethod(intake->guide, "note_late", NULL);
-    Py_RETURN_NONE;
+    return none_unless_failed(commit_due(intake, record, 0));
 }
 
 #define COMMIT_METHOD {"commit", METHOD(Intake_commit), METH_O, NULL}
 
-/* Commits the record when its chain returns. One that is in no passage, or is late, goes to the guide. */
+void intake_salvage(PyObject *queue, PyObject *record)
+{
+    if (!PyCFunction_Check(queue) || PyCFunction_GET_FUNCTION(queue) != METHOD(Intake_commit))
+        return;
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    commit_due((Intake *)PyCFunction_GET_SELF(queue), record, NO_WAIT);
+    PyErr_Restore(type, value, traceback);
+}
+
+/* Commits the record when its chain returns. One that the guide can find no passage for is held. */
 static int commit_later(Intake *intake, PyObject *record)
 {
     static PyMethodDef method = COMMIT_METHOD;
-    PyObject *result = NULL, *passage = PyObject_CallOneArg(intake->passage_of, record);
-    if (passage && (!Py_IS_TYPE(passage, &PassageType) || ring_is_closed(intake->ring)))
-        result = PyObject_CallMethod(intake->guide, "route", "(O)", record);
-    else if (passage && (result = PyCFunction_New(&method, (PyObject *)intake)) &&
-             passage_then((Passage *)passage, result, record) < 0)
-        Py_CLEAR(result);
-    int status = result ? 0 : lose(intake, DROP_UNENCODABLE, 0);
+    if (ring_is_closed(intake->ring))
+        return commit_due(intake, record, 0);
+    PyObject *passage = PyObject_CallOneArg(intake->passage_of, record);
+    if (passage == Py_None)
+        Py_SETREF(passage, PyObject_CallMethod(intake->guide, "follow", "(O)", record));
+    if (passage && !Py_IS_TYPE(passage, &PassageType)) {
+        Py_DECREF(passage);
+        return intake_is_current(intake) ? hold(intake, record) : 0;
+    }
+    PyObject *queue = passage ? PyCFunction_New(&method, (PyObject *)intake) : NULL;
+    int added = queue ? passage_add((Passage *)passage, queue, record) : -1;
+    int status = added < 0 ? lose(intake, DROP_UNENCODABLE, 0) : added ? 0 : commit_due(intake, record, 0);
     Py_XDECREF(passage);
-    Py_XDECREF(result);
+    Py_XDECREF(queue);
     return status;
 }
 
@@ -276,11 +299,6 @@ int intake_accept(Intake *intake, PyObject *record)
         status = route == ROUTE_IGNORE ? 0 : hold(intake, record);
     Py_DECREF(source);
     return status;
-}
-
-static PyObject *Intake_hold(Intake *intake, PyObject *record)
-{
-    return none_unless_failed(intake_is_current(intake) ? hold(intake, record) : 0);
 }
 
 static PyObject *Intake_encode_held(Intake *intake, PyObject *count)
@@ -356,7 +374,6 @@ PyTypeObject IntakeType = {
     .tp_clear = (inquiry)Intake_clear,
     .tp_methods = (PyMethodDef[]){
         COMMIT_METHOD,
-        {"hold", METHOD(Intake_hold), METH_O, NULL},
         {"encode_held", METHOD(Intake_encode_held), METH_O, NULL},
         {"forget", METHOD(Intake_forget), METH_NOARGS, NULL},
         {0},

@@ -13,6 +13,10 @@ bool intake_is_current(Intake *intake);
 /* Queues the record, now or later, or counts its loss. -1 with the application's exception set. */
 int intake_accept(Intake *intake, PyObject *record);
 
+/* While an exception is on its way to the application, and stays set: if `queue` is an intake's `commit`,
+ * queues or counts the record without waiting for room. */
+void intake_salvage(PyObject *queue, PyObject *record);
+
 /* Prints the current exception and clears it, unless it is the application's, such as KeyboardInterrupt: then -1. */
 int report_fault(PyObject *source);
 

@@ -3,6 +3,7 @@
  * Passages are found in two places that chain.py owns: `by_record`, a dict keyed by the record's id, and
  * `current`, a context variable. */
 #include "passage.h"
+#include "intake.h"
 
 #include <structmember.h>
 
@@ -26,7 +27,7 @@ static PyObject *look_up(PyObject *by_record, PyObject *key)
 #endif
 }
 
-int passage_then(Passage *passage, PyObject *queue, PyObject *record)
+int passage_add(Passage *passage, PyObject *queue, PyObject *record)
 {
     PyObject *entry = PyTuple_Pack(2, queue, record);
     if (!entry)
@@ -38,9 +39,16 @@ int passage_then(Passage *passage, PyObject *queue, PyObject *record)
         status = PyList_Append(passage->waiting, entry);
     Py_END_CRITICAL_SECTION();
     Py_DECREF(entry);
-    if (!over)
-        return status;
-    PyObject *result = PyObject_CallOneArg(queue, record); /* the chain has returned on another thread */
+    return status < 0 ? -1 : !over;
+}
+
+/* Calls `queue(record)` when the passage ends, or now if it has. -1 with an exception set. */
+static int passage_then(Passage *passage, PyObject *queue, PyObject *record)
+{
+    int added = passage_add(passage, queue, record);
+    if (added)
+        return added < 0 ? -1 : 0;
+    PyObject *result = PyObject_CallOneArg(queue, record);
     Py_XDECREF(result);
     return result ? 0 : -1;
 }
@@ -70,9 +78,13 @@ static int end(Passage *passage, Passage *outer)
         PyErr_Clear(); /* another thread has ended it too */
     Py_XDECREF(known);
     int status = PyErr_Occurred() ? -1 : 0;
-    for (Py_ssize_t i = 0; status == 0 && i < PyList_GET_SIZE(waiting); i++) {
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(waiting); i++) {
         PyObject *entry = PyList_GET_ITEM(waiting, i);
-        status = passage_then(outer ? outer : passage, PyTuple_GET_ITEM(entry, 0), PyTuple_GET_ITEM(entry, 1));
+        PyObject *queue = PyTuple_GET_ITEM(entry, 0), *record = PyTuple_GET_ITEM(entry, 1);
+        if (status == 0)
+            status = passage_then(outer ? outer : passage, queue, record);
+        else if (!outer)
+            intake_salvage(queue, record);
     }
     Py_DECREF(waiting);
     return status;

@@ -7,7 +7,7 @@
 typedef struct Passage Passage;
 extern PyTypeObject PassageType;
 
-/* Calls `queue(record)` when the passage ends, or now if it has. -1 with an exception set. */
-int passage_then(Passage *passage, PyObject *queue, PyObject *record);
+/* 1 if `queue(record)` will be called when the passage ends, 0 if it has ended, -1 with an exception set. */
+int passage_add(Passage *passage, PyObject *queue, PyObject *record);
 
 #endif

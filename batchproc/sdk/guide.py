@@ -6,7 +6,7 @@ from enum import IntEnum
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from batchproc._native import Intake
+from batchproc._native import Intake, Passage
 from batchproc.host import diagnostics
 from batchproc.pipeline.pipeline import Pipeline
 from batchproc.sdk.chain import follow, passage_of
@@ -85,17 +85,11 @@ class Guide:
         self.path = "native-after-chain"
         return Route.LATER, call.chain
 
-    def route(self, record: object) -> None:
-        if self._pipeline.pool.closing:
-            self.intake.commit(record)
-            return
+    def follow(self, record: object) -> Passage | None:
         follow(self._chains.calling(sys._getframe().f_back, record), record)
-        if passage := passage_of(record):
-            self.path = "native-after-chain"
-            passage.then(self.intake.commit, record)
-        else:
-            self.path = "native-deferred"
-            self.intake.hold(record)
+        passage = passage_of(record)
+        self.path = "native-after-chain" if passage else "native-deferred"
+        return passage
 
     def note_late(self) -> None:
         if self._pipeline.stopped.is_set:  # no thread of ours is left to report it

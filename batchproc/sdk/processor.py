@@ -120,14 +120,12 @@ class Processor(_native.Front):
         passage, last = self._chains.running()
         if not (guide and passage):
             return None
-        stays = None
+        stays, early = None, _native.Passage({}, None, None)
         for queue, record in passage.take():
             ours = queue == guide.intake.commit
-            if ours and last:
-                queue(record)
-            else:
-                passage.then(queue, record)
-                stays = passage if ours else stays
+            (early if ours and last else passage).then(queue, record)
+            stays = passage if ours and not last else stays
+        early.end()
         return stays
 
     def stats(self) -> Stats:

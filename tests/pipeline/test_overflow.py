@@ -8,7 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import SpanProcessor
 
 from tests.support.app import Recorder, assert_balanced, eventually
 from tests.support.backend import Reply
@@ -210,10 +210,8 @@ def test_shutdown_frees_a_blocked_producer(app):
     assert one.stats().dropped["already_shutdown"] == 2
 
 
-def test_what_a_signal_handler_raises_reaches_a_blocked_producer(app):
-    one, exporter = gated(app, overflow="block", max_queue_size=1)
-    one.end("fills the queue")
-    span = TracerProvider().get_tracer("tests").start_span("blocked")
+def interrupt_while_blocked(produce, *arguments):
+    """A signal handler raises once this thread waits for room, and its exception must come out."""
     raised = threading.Event()
 
     def time_limit(_, frame):
@@ -229,13 +227,42 @@ def test_what_a_signal_handler_raises_reaches_a_blocked_producer(app):
     (signaller := threading.Thread(target=keep_signalling)).start()
     try:
         with pytest.raises(TimeoutError, match="the task's time is up"):
-            one.processor.on_end(span)
+            produce(*arguments)
     finally:
         raised.set()
         signaller.join()
         signal.signal(signal.SIGUSR1, previous)
-        exporter.gate.set()
+
+
+@pytest.mark.parametrize("after", [[], [SpanProcessor()]], ids=["last", "followed"])
+def test_what_a_signal_handler_raises_reaches_a_blocked_producer(app, after):
+    one, exporter = gated(app, overflow="block", max_queue_size=1, after=after)
+    one.end("fills the queue")
+    interrupt_while_blocked(one.processor.on_end, one.tracer.start_span("blocked"))
+    exporter.gate.set()
     assert one.stats().dropped == {"queue_full": 1}
+
+
+@pytest.mark.parametrize("flushes", [False, True])
+def test_an_interrupted_wait_after_the_chain_costs_no_other_record_uncounted(app, flushes):
+    class Last(SpanProcessor):
+        def on_end(self, span):
+            if span.name == "blocked":
+                one.end("inner")
+                if flushes:
+                    interrupt_while_blocked(one.flush)
+
+    other = app(seen := Recorder())
+    one, exporter = gated(app, overflow="block", max_queue_size=1, after=[other.processor, Last()])
+    one.end("fills the queue")
+    if flushes:
+        one.end("blocked")
+    else:
+        interrupt_while_blocked(one.end, "blocked")
+    exporter.gate.set()
+    assert one.stats().dropped == {"queue_full": 2}
+    assert other.flush()
+    assert seen.names[-2:] == ["blocked", "inner"]
 
 
 @pytest.mark.parametrize("spool", ["on", "off"])
