@@ -8,7 +8,8 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextvars import copy_context
 
 PRODUCERS, RECORDS = 4, 1500
 
@@ -31,7 +32,7 @@ class VisibleLock(_thread.RLock):
 
 _thread.RLock = VisibleLock  # before batchproc imports it
 
-from opentelemetry.sdk.trace import SpanProcessor, TracerProvider  # noqa: E402
+from opentelemetry.sdk.trace import SpanProcessor, SynchronousMultiSpanProcessor, TracerProvider  # noqa: E402
 from opentelemetry.trace import StatusCode  # noqa: E402
 
 from batchproc import _native  # noqa: E402
@@ -109,6 +110,29 @@ def tracing(app):
     return app, lambda number: app.end(size=number, error=number % 10 == 0), RECORDS // 5
 
 
+def handing_over(to, spool):
+    """A processor gives each span to a pool, whose threads reach ours just as the passage is ending."""
+    app, pool, handed = App(to, spool=spool), ThreadPoolExecutor(2), threading.local()
+
+    class Handover(SpanProcessor):
+        def on_end(self, span):
+            handed.calls = [pool.submit(copy_context().run, app.processor.on_end, span) for _ in range(2)]
+            wait(handed.calls, return_when=FIRST_COMPLETED)
+
+    chain = SynchronousMultiSpanProcessor()
+    chain.add_span_processor(Handover())
+    tracer = TracerProvider(shutdown_on_exit=False, active_span_processor=chain).get_tracer("tests")
+    app.processor._chains.wrap(chain)
+
+    def make(number):
+        if number % 2:  # each span comes twice
+            tracer.start_span("span").end()
+            for call in handed.calls:
+                call.result()
+
+    return app, make, RECORDS // 5
+
+
 def emitting(app):
     return app, lambda number: app.emit("x" * number, ("DEBUG", "INFO", "ERROR")[number % 3]), RECORDS // 5
 
@@ -122,6 +146,7 @@ SCENARIOS = {
     "blocking": lambda to, spool: replaying(App(to, spool="off", overflow="block", **SMALL)),
     "another exporter": lambda to, spool: replaying(App(Recorder(), max_queue_size=512)),
     "a later processor": lambda to, spool: tracing(App(to, spool=spool, after=[SpanProcessor()])),
+    "passages shared by threads": handing_over,
     "logs": lambda to, spool: emitting(LogApp(to, spool=spool)),
 }
 
