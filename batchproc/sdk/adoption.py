@@ -239,7 +239,8 @@ def _adopt_grpc(exporter: Any, signal: Signal) -> "OtlpTarget":
     core = export._channel
     _require("_channel" not in state or exporter._channel._channel is core)
     # In older exporters only the channel knows the compression. Only `gc` can see its arguments.
-    arguments = dict(next(held for held in gc.get_referents(core) if isinstance(held, tuple)))
+    pairs = next(held for held in gc.get_referents(core) if isinstance(held, tuple))
+    arguments = {os.fsdecode(name): value for name, value in pairs}  # an older grpcio's names are bytes
     algorithm = arguments.get("grpc.default_compression_algorithm", 0)
     options = dict(state.get("_channel_options", ()))
     routing = {name: value for name, value in sorted(options.items()) if not _TUNING_OPTION.match(name)}

@@ -119,6 +119,14 @@ def test_grpc_compression_holds(rpc, env, monkeypatch, algorithm, version):
     assert 0 < proxy.relayed < 10_000
 
 
+def test_grpc_compression_holds_where_grpcio_names_it_in_bytes(rpc, monkeypatch):
+    def as_in_1_66(algorithm):
+        return ((b"grpc.default_compression_algorithm", int(algorithm)),)
+
+    monkeypatch.setattr(grpc._compression, "create_channel_option", as_in_1_66)
+    assert adopted(rpc, compression=grpc.Compression.Gzip).compression == "gzip"
+
+
 @pytest.mark.parametrize("option", [("grpc.default_compression_algorithm", 1), ("grpc.minimal_stack", 1)])
 def test_a_channel_option_may_overrule_the_compression(rpc, option):
     send_once(adopted(rpc, compression=grpc.Compression.Gzip, channel_options=(option,)), "x" * 1000)
