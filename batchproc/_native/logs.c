@@ -1,7 +1,6 @@
 /* OTLP's LogRecord. The field numbers are those of logs.proto. */
+#include "lanes.h"
 #include "values.h"
-
-enum { SEVERITY_UNSPECIFIED = 0, SEVERITY_INFO = 9, SEVERITY_ERROR = 17 };
 
 static int severity_of(Reader log)
 {
@@ -15,11 +14,7 @@ int log_lane(Codec *codec, PyObject *record)
         return -1;
     int severity = severity_of(public_reader(codec, log));
     Py_DECREF(log);
-    if (severity < 0)
-        return -1;
-    if (severity >= SEVERITY_ERROR)
-        return LANE_HIGH;
-    return severity >= SEVERITY_INFO || severity == SEVERITY_UNSPECIFIED ? LANE_NORMAL : LANE_LOW;
+    return severity < 0 ? -1 : lane_by_severity(severity);
 }
 
 static int write_log(Reader record, Reader log, Buffer *out)

@@ -3,12 +3,12 @@
  * A request is a tree: request, resource, scope, record; or for metrics request, resource, scope,
  * metric, data, record. In each message above a record, the fields that do not lead down the tree
  * are its envelope. */
+#include "lanes.h"
 #include "reader.h"
 #include "wire.h"
 
 enum { DEPTH_REQUEST, DEPTH_RESOURCE, DEPTH_SCOPE, DEPTH_METRIC, DEPTH_DATA, DEPTHS };
-enum { SPAN_STATUS = 15, STATUS_CODE = 3, STATUS_CODE_ERROR = 2 };
-enum { LOG_SEVERITY = 2, SEVERITY_TRACE = 1, SEVERITY_INFO = 9, SEVERITY_ERROR = 17 };
+enum { SPAN_STATUS = 15, STATUS_CODE = 3, LOG_SEVERITY = 2 };
 enum { ALL_LANES = (1 << LANES) - 1 };
 
 static bool leads_down(int depth, const WireField *field)
@@ -77,12 +77,9 @@ static int lane_of(Walk *walk, Reader record)
         for (WireField field; next_field(walk, &record, &field);)
             if (field.number == SPAN_STATUS && has_type(walk, &field, READ_DELIMITED))
                 code = read_enum(walk, field.body, STATUS_CODE, code);
-        return code == STATUS_CODE_ERROR ? LANE_HIGH : LANE_NORMAL;
+        return lane_by_status(code);
     }
-    int32_t severity = walk->signal == SIGNAL_LOGS ? read_enum(walk, record, LOG_SEVERITY, 0) : 0;
-    if (severity >= SEVERITY_ERROR)
-        return LANE_HIGH;
-    return severity >= SEVERITY_TRACE && severity < SEVERITY_INFO ? LANE_LOW : LANE_NORMAL;
+    return walk->signal == SIGNAL_LOGS ? lane_by_severity(read_enum(walk, record, LOG_SEVERITY, 0)) : LANE_NORMAL;
 }
 
 static void count_records(Walk *walk, Reader message, int depth, Py_ssize_t counts[LANES])

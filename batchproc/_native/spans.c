@@ -1,7 +1,7 @@
 /* OTLP's Span, with its events, links and status. The field numbers are those of trace.proto. */
+#include "lanes.h"
 #include "values.h"
 
-enum { STATUS_ERROR = 2 };
 enum { FLAG_SAMPLED = 1, FLAG_HAS_IS_REMOTE = 0x100, FLAG_IS_REMOTE = 0x200 };
 
 /* A SpanContext of our shape is a tuple that is not empty, so it needs no test of truth. */
@@ -48,7 +48,7 @@ int span_lane(Codec *codec, PyObject *span)
     bool unset = status == Py_None || is_blank(codec, status, SHAPE_Status);
     int code = unset ? 0 : status_code(reader_of(codec, status, SHAPE_Status));
     Py_DECREF(status);
-    return code < 0 ? -1 : code == STATUS_ERROR ? LANE_HIGH : LANE_NORMAL;
+    return code < 0 ? -1 : lane_by_status(code);
 }
 
 static int append_text_of(Buffer *out, PyObject *object, char after)
