@@ -145,11 +145,12 @@ def test_proxy_variables_hold(backend, env):
         env("", http_proxy=proxy.url)
         backend.exporter().export([])
         by_stock = len(proxy.heads)  # none in the first 1.45 releases, over HTTP
-        send_once(adopted(backend))
+        send_once(adopted(backend), "x" * 100_000)
         env("", no_proxy="127.0.0.1")
-        send_once(adopted(backend))
+        send_once(adopted(backend), "x" * 200_000)
     assert by_stock == 1 or (SDK == 45 and backend.protocol != "grpc")
-    assert (len(backend.names), len(proxy.heads)) == (2, 2 * by_stock)
+    # Bytes tell what went through, where connections do not: old exporters' channels may share one.
+    assert (len(backend.names), proxy.relayed // 100_000) == (2, by_stock)
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
