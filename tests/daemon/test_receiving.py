@@ -152,7 +152,7 @@ def test_bad_protobuf_is_refused_with_its_cause_and_costs_no_neighbour(
 
 @pytest.mark.parametrize(
     ("body", "cause"),
-    [("{", "invalid JSON"), ("[" * 100_000, "nested"), ('{"resourceLogs":[]}', "logs")],
+    [("{", "invalid JSON"), ("[" * 1_000_000, "nested"), ('{"resourceLogs":[]}', "logs")],
     ids=range(3),
 )
 def test_bad_json_is_refused_in_json(daemon, body, cause):
