@@ -53,7 +53,7 @@ def compare_send(bench, folder, case, intake, size, count):
             name: Load(one, sink, intake, size, count, shape=case.shape) for name, one in peers.items()
         }
         costs = bench.medians(trials, ROUNDS)
-    label = f"send, {'JSON lines' if as_json else 'protobuf'} to {case}"
+    label = f"send{' of JSON lines' * as_json}, {case}"
     bench.report_beside_best(label, "µs/span", costs.pop("ours"), costs, times=1)
 
 

@@ -18,6 +18,7 @@ from batchproc.otlp.target import USER_AGENT, OtlpTarget, Upkeep
 from batchproc.otlp.wire import Wire
 
 _READ_BYTES = answers.MAX_RESPONSE_BYTES + 1
+_ENCRYPT_BYTES = 256 << 10
 
 
 def with_content_headers(target: OtlpTarget, headers: Headers) -> Headers:
@@ -121,6 +122,10 @@ class HttpTransport:
 
 class _Encrypted(SSLTransport):
     _io_refs = 0  # as on a socket, so that it can carry a tunnel's TLS in turn
+
+    def send(self, data: bytes, flags: int = 0) -> int:
+        """A part at a time, since OpenSSL's buffer never shrinks from the largest write."""
+        return super().send(data[:_ENCRYPT_BYTES], flags)
 
 
 def _in_memory(context: Any) -> Any:

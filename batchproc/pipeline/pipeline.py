@@ -204,7 +204,8 @@ class Pipeline:
 
     def _request(self, flush: Flush) -> None:
         self._flushes.requests.append(flush)
-        self._bell.ring()
+        if flush.final or not self.pool.nudge():  # which saves a thread switch
+            self._bell.ring()
         self.start()
         if self.stopped.is_set or self._unstarted:
             flush.done.set()

@@ -44,7 +44,7 @@ class Pool:
         self._log = diagnostics.Throttle()
         self._workers: tuple[_Worker, ...] = ()
         self._claims = 0  # workers that are leasing or sending
-        self._turned_away = False
+        self._turned_away = self._nudged = False
         self._gather_until = 0.0
         self.halted = False
         self.sending = 0
@@ -74,6 +74,14 @@ class Pool:
                 except RuntimeError as error:
                     self._log.warn("start", f"cannot start a worker: {error}")
         self._bell.ring()
+
+    def nudge(self) -> bool:
+        """Have an idle worker call *changed*, if all are idle. It takes no lock."""
+        if not self._workers or self._claims:
+            return False
+        self._nudged = True
+        self._bell.ring()
+        return True
 
     def halt(self) -> None:
         """Start no more attempts. Each worker ends when it is free."""
@@ -107,6 +115,9 @@ class Pool:
     def _run(self, worker: _Worker) -> None:
         while not self.halted:
             try:
+                if self._nudged:
+                    self._nudged = False
+                    self._changed()
                 pause = self._work(worker)
             except Exception as error:
                 self._fault(error)

@@ -161,6 +161,10 @@ def test_live_data_does_not_displace_what_a_living_process_is_to_adopt(app, back
             leave_backlog(app, backend, 20, size=10_000, **options)
             backend.stop()
             other = app(backend.destination(), service="other", **options)
+            before = len(data_files(tmp_path, "batch"))
+            other.end()
+            other.flush(0)
+            eventually(lambda: len(data_files(tmp_path, "batch")) > before)  # so it has surveyed the folder
             other.burst(400, size=10_000)
             other.shutdown()
         finally:
