@@ -120,6 +120,7 @@ class Processor(_native.Front):
         passage, last = self._chains.running()
         if not (guide and passage):
             return None
+        # A passage of their own queues all of them, even if a signal handler interrupts one.
         stays, early = None, _native.Passage({}, None, None)
         for queue, record in passage.take():
             ours = queue == guide.intake.commit
