@@ -67,11 +67,19 @@ def survey(signal: int, payload: ReadableBuffer, /) -> tuple[int, int, int]:
     """Count a serialized request's records by lane: high, normal, low. ValueError on bad framing."""
 
 def split(
-    signal: int, payload: _Payload, max_bytes: int, max_items: int, lanes: int = 7
+    signal: int,
+    payload: _Payload,
+    max_bytes: int,
+    max_items: int,
+    lanes: int = 7,
+    *,
+    record: int = -1,
+    inverted: bool = False,
 ) -> list[tuple[_Payload | bytes, int]]:
     """Cut a request into standalone requests, in order, each with its record count.
 
-    *lanes* is a mask of the records to keep. Every piece has a record, so there may be no pieces.
+    *lanes* is a mask of the records to keep. *record* is the index of one to leave out or, if *inverted*,
+    of the only one to keep. Every piece has a record, so there may be no pieces.
     A payload that fits is returned itself. A piece passes *max_bytes* only if it has one record, or
     if its envelope takes over half of *max_bytes*: it then carries about as much again, so only a
     lower *max_items* is sure to make it smaller. A resource, scope or metric without records
@@ -85,6 +93,14 @@ def find_fault(schema: bytes, payload: ReadableBuffer, /) -> tuple[str, list[tup
 
 def encode_document(plan: object, document: object, most_depth: int, path: list[str], /) -> bytes:
     """Parsed JSON as protobuf. After a ValueError, *path* holds the names to it, innermost first."""
+
+# resources.c
+
+def resources(payload: ReadableBuffer, most: int = ..., /) -> list[tuple[bytes, int]]:
+    """For each top-level entry of a request, its serialized resource and the offset at which it ends."""
+
+def series(payload: ReadableBuffer, /) -> list[int]:
+    """For each point of a metrics request, a hash of its metric's name and its attributes."""
 
 # sigterm.c
 
@@ -136,7 +152,7 @@ class Ring:
 
     def take(self, max_items: int, max_bytes: int, by_lane: bool, /) -> Chunk: ...
     def take_objects(self, most: int, /) -> list[object]: ...
-    def state(self) -> tuple[int, int, int, int, int, int, int, bool]:
+    def state(self) -> tuple[int, int, int, int, int, int, int, bool, int]:
         """The fields of `builder.State`."""
 
     def counts(self) -> tuple[int, tuple[int, int, int, int]]:
@@ -171,7 +187,7 @@ class Chunk:
     @property
     def mapped(self) -> bool: ...
     def groups(self) -> list[tuple[bytes, bytes | None, int, int, int]]:
-        """Each group's head, scope, highest lane, record count and size on the wire."""
+        """Each group's head, scope, lowest lane, record count and size on the wire."""
 
     def render(self, layout: tuple[bytes | int, ...], /) -> bytes: ...
     def release(self, layout: tuple[bytes | int, ...], /) -> None: ...

@@ -11,7 +11,7 @@ enum {
 typedef struct {
     Origin *origin; /* owned */
     size_t count, size;
-    int lane;
+    int lane; /* the lowest priority among its records */
     bool released;
 } Group;
 
@@ -66,13 +66,14 @@ static bool fill(Chunk *chunk, Ring *ring, size_t max_items, size_t max_bytes, b
         Group *group = &chunk->groups[*index];
         group->count += next->count;
         group->size += size;
-        group->lane = Py_MIN(group->lane, (int)next->lane);
+        group->lane = Py_MAX(group->lane, (int)next->lane);
         items += next->count;
         ring->lane_items[next->lane] -= next->count;
         ring->waiting_bytes -= next->size;
         /* From here its batch is charged for it. */
         ring->used_bytes -= entry_cost(next->size);
         ring->store_bytes += entry_cost(next->size);
+        ring->store_lane = Py_MAX(ring->store_lane, (int)next->lane);
         chunk->entries[chunk->length] = queue_pop(&ring->encoded);
         chunk->entries[chunk->length].group = *index;
         Py_DECREF(origin);

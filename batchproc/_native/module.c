@@ -12,6 +12,7 @@ static int exec_module(PyObject *module)
         passage_init,
         processor_init,
         requests_init,
+        resources_init,
         ring_init,
         codec_init,
         schema_init,

@@ -30,6 +30,7 @@ int json_init(PyObject *module);
 int passage_init(PyObject *module);
 int processor_init(PyObject *module);
 int requests_init(PyObject *module);
+int resources_init(PyObject *module);
 int ring_init(PyObject *module);
 int schema_init(PyObject *module);
 int sigterm_init(PyObject *module);

@@ -143,10 +143,18 @@ typedef struct {
     size_t children; /* bytes of its finished children */
 } Level;
 
+/* Which records a split keeps. */
+typedef struct {
+    int lanes;         /* a mask */
+    Py_ssize_t record; /* the index of a record that is left out, or -1 */
+    bool inverted;     /* that record is the only one kept */
+} Filter;
+
 typedef struct {
     Walk walk;
     size_t max_bytes, max_items;
-    int lanes;
+    Filter filter;
+    Py_ssize_t records_seen;
     Level path[DEPTHS];
     int open; /* how many levels of the path the piece has begun */
     Buffer piece;
@@ -273,6 +281,20 @@ static bool gather_envelope(Splitter *splitter, Reader message, int depth)
     return !splitter->walk.fault;
 }
 
+static bool keeps_record(Splitter *splitter, Reader record)
+{
+    const Filter *filter = &splitter->filter;
+    if ((splitter->records_seen++ == filter->record) != filter->inverted)
+        return false;
+    return filter->lanes == ALL_LANES || filter->lanes >> lane_of(&splitter->walk, record) & 1;
+}
+
+/* A resource, scope or metric without records goes with the normal lane. */
+static bool keeps_empty_branches(const Filter *filter)
+{
+    return !filter->inverted && filter->lanes >> LANE_NORMAL & 1;
+}
+
 /* Adds the children of a message whose envelope has been gathered. */
 static bool split_message(Splitter *splitter, Reader message, int depth)
 {
@@ -281,14 +303,12 @@ static bool split_message(Splitter *splitter, Reader message, int depth)
         if (!leads_down(depth, &field))
             continue;
         bool ok;
-        if (holds_records(walk, depth)) {
-            bool wanted = splitter->lanes == ALL_LANES || splitter->lanes >> lane_of(walk, field.body) & 1;
-            ok = !wanted || add(splitter, depth, &field, 1);
-        }
+        if (holds_records(walk, depth))
+            ok = !keeps_record(splitter, field.body) || add(splitter, depth, &field, 1);
         else if (!gather_envelope(splitter, field.body, depth + 1))
             return false;
         else if (splitter->path[depth + 1].head.end == field.body.end)
-            ok = !(splitter->lanes >> LANE_NORMAL & 1) || add(splitter, depth, &field, 0);
+            ok = !keeps_empty_branches(&splitter->filter) || add(splitter, depth, &field, 0);
         else {
             splitter->path[depth + 1].tag = (uint8_t)(field.number << 3 | READ_DELIMITED);
             ok = split_message(splitter, field.body, depth + 1) &&
@@ -301,25 +321,25 @@ static bool split_message(Splitter *splitter, Reader message, int depth)
 }
 
 static PyObject *split(PyObject *object, const Py_buffer *payload, int signal, size_t max_bytes,
-                       size_t max_items, int lanes)
+                       size_t max_items, Filter filter)
 {
     Py_ssize_t counts[LANES] = {0}, total = 0, kept = 0;
     if (!survey(signal, payload, counts))
         return NULL;
     for (int lane = 0; lane < LANES; lane++) {
         total += counts[lane];
-        kept += lanes >> lane & 1 ? counts[lane] : 0;
+        kept += filter.lanes >> lane & 1 ? counts[lane] : 0;
     }
     if (!kept)
         return PyList_New(0);
-    if (kept == total && (size_t)total <= max_items && (size_t)payload->len <= max_bytes)
+    if (kept == total && filter.record < 0 && (size_t)total <= max_items && (size_t)payload->len <= max_bytes)
         return Py_BuildValue("[(On)]", object, total);
 
     Splitter splitter = {
         .walk = {.signal = signal, .payload = payload->buf},
         .max_bytes = max_bytes,
         .max_items = max_items,
-        .lanes = lanes,
+        .filter = filter,
         .pieces = PyList_New(0),
     };
     buffer_init(&splitter.piece, PY_SSIZE_T_MAX);
@@ -338,19 +358,20 @@ static PyObject *split(PyObject *object, const Py_buffer *payload, int signal, s
 
 static PyObject *py_split(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs)
 {
-    static char *names[] = {"signal", "payload", "max_bytes", "max_items", "lanes", NULL};
-    int signal, lanes = ALL_LANES;
+    static char *names[] = {"signal", "payload", "max_bytes", "max_items", "lanes", "record", "inverted", NULL};
+    int signal, lanes = ALL_LANES, inverted = false;
     PyObject *object;
-    Py_ssize_t max_bytes, max_items;
+    Py_ssize_t max_bytes, max_items, record = -1;
     Py_buffer payload;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iOnn|i:split", names, &signal, &object, &max_bytes,
-                                     &max_items, &lanes))
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iOnn|i$np:split", names, &signal, &object, &max_bytes,
+                                     &max_items, &lanes, &record, &inverted))
         return NULL;
     if (max_bytes < 0 || max_items < 1)
         return PyErr_Format(PyExc_ValueError, "max_bytes must be at least 0, and max_items at least 1");
     if (PyObject_GetBuffer(object, &payload, PyBUF_SIMPLE) < 0)
         return NULL;
-    PyObject *pieces = split(object, &payload, signal, (size_t)max_bytes, (size_t)max_items, lanes & ALL_LANES);
+    Filter filter = {lanes & ALL_LANES, record, inverted};
+    PyObject *pieces = split(object, &payload, signal, (size_t)max_bytes, (size_t)max_items, filter);
     PyBuffer_Release(&payload);
     return pieces;
 }

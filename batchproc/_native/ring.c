@@ -269,7 +269,10 @@ static PyObject *Ring_state(Ring *ring, PyObject *Py_UNUSED(ignored))
 {
     unsigned long long items, bytes, held, in_transit, first, next, used;
     bool over;
+    int lowest = LANE_LOW;
     Py_BEGIN_CRITICAL_SECTION(ring);
+    while (lowest > LANE_HIGH && !ring->lane_items[lowest])
+        lowest--;
     int lane = oldest_lane(ring);
     items = ring->items;
     bytes = ring->waiting_bytes;
@@ -280,7 +283,8 @@ static PyObject *Ring_state(Ring *ring, PyObject *Py_UNUSED(ignored))
     used = ring->used_bytes + ring->store_bytes;
     over = used > ring->max_bytes || items + ring->store_items > ring->max_items;
     Py_END_CRITICAL_SECTION();
-    return Py_BuildValue("KKKKKKKO", items, bytes, held, in_transit, first, next, used, over ? Py_True : Py_False);
+    return Py_BuildValue("KKKKKKKOi", items, bytes, held, in_transit, first, next, used, over ? Py_True : Py_False,
+                         lowest);
 }
 
 static PyObject *Ring_counts(Ring *ring, PyObject *Py_UNUSED(ignored))

@@ -18,6 +18,7 @@ from batchproc.otlp.sender import Answer, Target, Verdict
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.options import Options
 from batchproc.pipeline.pipeline import Pipeline
+from batchproc.pipeline.policy.history import History
 from batchproc.stores.contract import Batch
 from batchproc.stores.memory import MemoryStore
 
@@ -29,6 +30,10 @@ MAX_REASONS = 20
 
 class Unreachable(Exception):
     """The destination has failed for longer than the command's patience."""
+
+    def __init__(self, target: Target, answer: Answer) -> None:
+        super().__init__(f"gave up on {target.name}: {answer.detail}")
+        self.code = output.Exit.FAILED if answer.verdict is Verdict.REFUSED else output.Exit.UNREACHABLE
 
 
 @dataclass
@@ -99,11 +104,11 @@ class Courier:
         self._settled = settled
         self._tray = _Tray()
         self._outstanding = self._created = 0
-        self._failing: tuple[float, float, str] | None = None
-        """When the first of the failed attempts began, when the last ended, and why."""
         self._rejections: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         unlimited = replace(options, max_age_millis=math.inf, max_attempts=None, max_queue_size=None)
         ours = replace(unlimited, overflow="block", spool="off", max_memory_bytes=MEMORY_BYTES)
+        if signal is Signal.LOGS and not ours.workers:  # concurrent requests would overtake each other
+            ours = replace(ours, workers=1)
         self._pipeline = Pipeline(signal, target, self._tray, options_for(target, ours))
         self._pipeline.pool.on_attempt = self._on_attempt
         self._pipeline.start()
@@ -123,8 +128,11 @@ class Courier:
 
         self._wait_until(has_room)
 
-    def put(self, batch: Batch) -> None:
+    def put(self, batch: Batch, *, dead_letter: bool) -> None:
         """Send a stored batch, merged with no other, so that its fate is its own."""
+        if dead_letter:
+            batch.history = History()
+            batch.history.was_dead_letter = True
         batch.created = self._created = max(batch.created, self._created + 1)  # the store's order
         self._outstanding += batch.count
         self._pipeline.ledger.recovered(batch.count)
@@ -136,35 +144,35 @@ class Courier:
         self._wait_until(lambda: self._outstanding == 0)
 
     def close(self) -> None:
-        """Stop at once. What is left counts as not sent."""
+        """Stop at once. What is left counts as refused if the last answer was a refusal, else as not sent."""
         self._pipeline.begin_stop(time.monotonic())
         self._pipeline.wait_stopped(time.monotonic() + 10)
         self._collect(0)
-        self._tally.unsent += self._outstanding
-        if self._outstanding and self._failing:
-            self._tally.explain(self._failing[2], self._outstanding)
+        policy = self._pipeline.policy
+        failing = policy.failing_since is not None
+        if failing and policy.last_failure.verdict is Verdict.REFUSED:
+            self._tally.refused += self._outstanding
+        else:
+            self._tally.unsent += self._outstanding
+        if failing and self._outstanding:
+            self._tally.explain(policy.last_failure.detail, self._outstanding)
         # The ledger knows how much of a backend's claim to believe.
         rejected = self._pipeline.stats().dropped.get("rejected", 0)
         self._tally.rejected += rejected
         self._tally.delivered -= rejected
 
     def _on_attempt(self, seconds: float, answer: Answer) -> None:
-        now, failing = time.monotonic(), self._failing
-        if answer.verdict in (Verdict.DELIVERED, Verdict.REFUSED):
-            self._failing = None
-        else:
-            self._failing = (failing[0] if failing else now - seconds, now, answer.detail)
         if answer.rejected:
             self._rejections.put(answer)
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         self._collect(0)
+        policy = self._pipeline.policy
         while not condition():
-            if failing := self._failing:
-                since, latest, detail = failing
-                # An attempt is not cut short, since the backend may be about to accept it.
-                if (latest if self._pipeline.pool.sending else time.monotonic()) > since + self._patience:
-                    raise Unreachable(f"gave up on {self._pipeline.target.name}: {detail}")
+            # An attempt is not cut short, since the backend may be about to accept it.
+            now = policy.failed_at if self._pipeline.pool.sending else time.monotonic()
+            if (since := policy.failing_since) is not None and now > since + self._patience:
+                raise Unreachable(self._pipeline.target, policy.last_failure)
             self._collect(LOOK_SECONDS)
 
     def _collect(self, seconds: float) -> None:
@@ -184,7 +192,6 @@ class Courier:
                 self._tally.refused += batch.count
                 self._outstanding -= batch.count
                 self._tally.explain(refusal, batch.count)
-                self._failing = None
             self._settled(batch, delivered)
 
 

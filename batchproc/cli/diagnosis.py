@@ -96,7 +96,7 @@ def _plain_cause(target: OtlpTarget, answer: Answer, spelling: Spelling) -> tupl
         return "proxy", "The proxy would not pass the request on. Check its login and its rules."
     if code.startswith("3"):
         return "redirect", "Redirects are not followed, since they could take credentials elsewhere."
-    if answer.verdict is Verdict.RETRY and _spoke(target.protocol, answer):
+    if answer.verdict in (Verdict.RETRY, Verdict.THROTTLED) and _spoke(target.protocol, answer):
         return (
             "unavailable",
             "The endpoint is there, but cannot take data now. Data would wait and be retried.",

@@ -23,7 +23,7 @@ from batchproc.daemon.routes import Route
 from batchproc.daemon.settings import Settings
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.options import Options
-from batchproc.stores.backlog import Busy, Item
+from batchproc.stores.backlog import Busy, Item, State
 from batchproc.stores.contract import Batch, StoreError
 from batchproc.stores.spool import service_identity
 
@@ -66,7 +66,9 @@ def replay(
                     _Replay(group, outcome, advance).run(
                         items, route, settings.options, patience_millis / 1000
                     )
-                except (Unreachable, StoreError) as cause:
+                except Unreachable as cause:
+                    code, error = cause.code, str(cause)
+                except StoreError as cause:
                     code, error = Exit.UNREACHABLE, str(cause)
                 except KeyboardInterrupt:
                     code, error = Exit.INTERRUPTED, "interrupted"
@@ -176,7 +178,7 @@ class _Replay:
         else:
             for batch in batches:
                 batch.receipt = taken
-                courier.put(batch)
+                courier.put(batch, dead_letter=item.state is State.DEAD)
 
     def _settled(self, batch: Batch, delivered: bool) -> None:
         taken: _Taken = batch.receipt

@@ -93,7 +93,7 @@ def send(
                 for courier in sending.couriers.values():
                     courier.drain()
         except Unreachable as cause:
-            code, error = Exit.UNREACHABLE, str(cause)
+            code, error = cause.code, str(cause)
         except KeyboardInterrupt:
             code, error = Exit.INTERRUPTED, "interrupted"
         finally:

@@ -1,4 +1,4 @@
-"""What each answer, or the lack of one, means for a batch. Both protocols are judged here.
+"""Classifies each answer, or the lack of one, for both protocols.
 
 Details still hold the backend's raw words: the sender masks and trims them.
 """
@@ -21,8 +21,8 @@ MAX_RESPONSE_BYTES = 4 << 20
 
 HTTP_OK = Answer(Verdict.DELIVERED, code="200")
 GRPC_OK = Answer(Verdict.DELIVERED, code="OK")
-CANCELLED = Answer(Verdict.RETRY, "the send was cancelled", "CANCELLED")
-OVERSIZED = Answer(Verdict.REFUSED, "the answer is larger than 4 MiB", "ResponseTooLarge")
+CANCELLED = Answer(Verdict.UNREACHABLE, "the send was cancelled", "CANCELLED")
+OVERSIZED = Answer(Verdict.DENIED, "the answer is larger than 4 MiB", "ResponseTooLarge")
 
 RETRYABLE_GRPC = frozenset(
     [
@@ -35,7 +35,22 @@ RETRYABLE_GRPC = frozenset(
         "DATA_LOSS",
     ]
 )
-_RETRYABLE_HTTP = frozenset([429, 502, 503, 504])
+_REFUSED_GRPC = frozenset(["INVALID_ARGUMENT", "FAILED_PRECONDITION", "ALREADY_EXISTS"])
+_GRPC_VERDICTS = {"DEADLINE_EXCEEDED": Verdict.TIMED_OUT, "RESOURCE_EXHAUSTED": Verdict.THROTTLED}
+# Any other 4xx is REFUSED, and any other status at all is DENIED.
+_HTTP_VERDICTS = {
+    **dict.fromkeys([401, 402, 403, 404, 405, 407, 408, 410, 415, 421, 426, 431], Verdict.DENIED),
+    **dict.fromkeys([502, 503, 504], Verdict.RETRY),
+    413: Verdict.TOO_LARGE,
+    429: Verdict.THROTTLED,
+}
+_LAST_SUCCESS = 207  # Loki answers 260 for data that it discards
+# The words of the Collector and of the gRPC libraries. They only save requests: the policy also learns a
+# size limit that is worded otherwise.
+_TOO_LARGE = re.compile(
+    "(request body|message|message length) too large"
+    "|message (after decompression )?(larger than max|exceeds maximum size)"
+)
 # grpcio makes up a code, often INTERNAL or UNKNOWN, for a call that ended before the backend gave one.
 _CUT_OFF = re.compile(
     "(INTERNAL|UNKNOWN) (Stream removed|Received RST_STREAM|Failed parsing HTTP/2)"
@@ -56,21 +71,20 @@ def from_http(status: int, headers: Mapping[str, str], body: bytes) -> Answer:
         return OVERSIZED
     if status == 200 and not body and "html" not in kind:
         return HTTP_OK
-    if status // 100 == 2:
+    if 200 <= status <= _LAST_SUCCESS:
         if "html" in kind or re.match(rb"\s*<[!?a-zA-Z]", body):
             return _not_otlp("a web page")
         # Some backends acknowledge protobuf with JSON, or with a word of plain text.
         return _from_json(code, body) if "json" in kind else _from_protobuf(code, body, "protobuf" in kind)
     if status // 100 == 3:
         place = re.sub(r"[?#].*|(?<=//)[^/]*@", "", headers.get("location", "another address"))
-        return Answer(Verdict.REFUSED, f"HTTP {code}: redirected to {place}; use the final endpoint", code)
+        return Answer(Verdict.DENIED, f"HTTP {code}: redirected to {place}; use the final endpoint", code)
     message = _error_message(kind, body)
     detail = f"HTTP {code}: {message}" if message else f"HTTP {code}"
-    if status in _RETRYABLE_HTTP:
-        return Answer(Verdict.RETRY, detail, code, _retry_after(headers.get("retry-after", "")))
-    # The Collector reports its size limit as a 400.
-    too_large = status == 413 or (status == 400 and "request body too large" in message)
-    return Answer(Verdict.TOO_LARGE if too_large else Verdict.REFUSED, detail, code)
+    verdict = _HTTP_VERDICTS.get(status, Verdict.REFUSED if status // 100 == 4 else Verdict.DENIED)
+    if verdict is Verdict.REFUSED and _TOO_LARGE.search(message):
+        verdict = Verdict.TOO_LARGE
+    return Answer(verdict, detail, code, _retry_after(headers.get("retry-after", "")))
 
 
 def from_grpc(
@@ -89,11 +103,11 @@ def from_grpc(
         return from_error(ConnectionError(message.partition("last error: ")[2] or message), connected=False)
     detail = f"gRPC {code}: {message}" if message else f"gRPC {code}"
     delay = _retry_info(trailers)
-    if code == "RESOURCE_EXHAUSTED" and delay is None:
+    if delay is None and _TOO_LARGE.search(message) and code in ("RESOURCE_EXHAUSTED", "OUT_OF_RANGE"):
         return Answer(Verdict.TOO_LARGE, detail, code)
-    if code not in retryable:
-        return Answer(Verdict.REFUSED, detail, code)
-    return Answer(Verdict.TIMED_OUT if code == "DEADLINE_EXCEEDED" else Verdict.RETRY, detail, code, delay)
+    if code in retryable:
+        return Answer(_GRPC_VERDICTS.get(code, Verdict.RETRY), detail, code, delay)
+    return Answer(Verdict.REFUSED if code in _REFUSED_GRPC else Verdict.DENIED, detail, code, delay)
 
 
 def from_error(error: BaseException, *, connected: bool) -> Answer:
@@ -102,13 +116,15 @@ def from_error(error: BaseException, *, connected: bool) -> Answer:
     if isinstance(error, TimeoutError):
         if connected:
             return Answer(Verdict.TIMED_OUT, "no answer within the timeout", code)
-        return Answer(Verdict.RETRY, "cannot connect within the timeout", code)
+        return Answer(Verdict.UNREACHABLE, "cannot connect within the timeout", code)
     cause = (error.strerror if isinstance(error, OSError) else "") or str(error) or code
     if refusal := re.search(r"(?:Tunnel connection failed:|proxy returned response code) (\d+)", cause):
         cause = f"the proxy answered {refusal[1]}"
     elif re.search("CERTIFICATE_VERIFY_FAILED|Peer name|Hostname Verification", cause):  # grpcio's words
         code = "SSLCertVerificationError"
-    return Answer(Verdict.RETRY, f"{'no answer' if connected else 'cannot connect'}: {cause}", code)
+    if connected:
+        return Answer(Verdict.RETRY, f"no answer: {cause}", code)
+    return Answer(Verdict.UNREACHABLE, f"cannot connect: {cause}", code)
 
 
 def is_unauthenticated(answer: Answer) -> bool:
@@ -116,7 +132,7 @@ def is_unauthenticated(answer: Answer) -> bool:
 
 
 def _not_otlp(what: str) -> Answer:
-    return Answer(Verdict.REFUSED, f"the answer is {what}, not OTLP; check the endpoint", "NotOTLP")
+    return Answer(Verdict.DENIED, f"the answer is {what}, not OTLP; check the endpoint", "NotOTLP")
 
 
 def _delivered(code: str, rejected: int, message: str) -> Answer:

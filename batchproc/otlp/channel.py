@@ -213,7 +213,7 @@ class _ChannelTransport:
         except ValueError:
             if self._channel is not channel:
                 return self._drop()
-            return Answer(Verdict.RETRY, "gRPC does not allow one of the headers", "HeaderError")
+            return Answer(Verdict.UNREACHABLE, "gRPC does not allow one of the headers", "HeaderError")
         except grpc.RpcError as error:
             return self._judge(error, channel, reused)
         self._heard = self._upkeep.used = time.monotonic()
@@ -224,7 +224,7 @@ class _ChannelTransport:
         if code == "CANCELLED" and self._channel is not channel:
             return self._drop()
         if message.startswith("Getting metadata from plugin failed"):
-            return Answer(Verdict.RETRY, "the call credentials failed", "HeaderError")
+            return Answer(Verdict.UNREACHABLE, "the call credentials failed", "HeaderError")
         ready, trailers = _ready(channel), dict(error.trailing_metadata() or ())
         # A relay may quote its own broken connection, and ask us to wait.
         broken = code == "UNAVAILABLE" and not trailers and (not ready or bool(_BROKEN.search(message)))

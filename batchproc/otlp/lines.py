@@ -86,7 +86,7 @@ class LinesTarget:
         except ValueError as error:
             return Answer(Verdict.REFUSED, printable(str(error)), "ValueError")
         except OSError as error:
-            return Answer(Verdict.RETRY, f"cannot write: {error.strerror}", type(error).__name__)
+            return Answer(Verdict.UNREACHABLE, f"cannot write: {error.strerror}", type(error).__name__)
         return Answer(Verdict.DELIVERED)
 
     def cancel(self) -> None:

@@ -146,3 +146,15 @@ def _severity(log: Any) -> str:
     number = log.severity_number
     name = known[number].name.removeprefix("SEVERITY_NUMBER_") if number in known else str(number)
     return printable(log.severity_text, 30) or name
+
+
+def service_name(resource: bytes) -> str:
+    """That of a valid serialized `Resource`, for one log line."""
+    from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+
+    names = (
+        one.value.string_value
+        for one in Resource.FromString(resource).attributes
+        if one.key == "service.name"
+    )
+    return printable(next(names, ""), 100)

@@ -8,13 +8,21 @@ Tenant = tuple[tuple[str, str], ...]
 
 
 class Verdict(Enum):
+    """What the backend said. The pipeline's policy decides, from several answers, what was to blame."""
+
     DELIVERED = auto()
+    UNREACHABLE = auto()
+    """The request never left, so its data cannot be the cause."""
     RETRY = auto()
+    """An answer that OTLP says to retry, or a connection that broke."""
+    THROTTLED = auto()
     TIMED_OUT = auto()
-    """Connected, but no answer in time: retry, with a smaller batch."""
+    """Connected, but no answer in time."""
+    DENIED = auto()
+    """An answer that OTLP calls final, but that usually means broken credentials, route or backend."""
     TOO_LARGE = auto()
     REFUSED = auto()
-    """Final: sending it again could duplicate the part that the backend kept."""
+    """400 and the like. The backend may have kept the valid part of the request."""
 
 
 class Answer(NamedTuple):

@@ -23,7 +23,7 @@ from batchproc.otlp.http import with_content_headers
 from batchproc.otlp.sender import Answer, Verdict
 from batchproc.otlp.target import OtlpTarget, Transport
 
-_BUSY = Answer(Verdict.RETRY, "the session is still busy with an earlier request", "SessionBusy")
+_BUSY = Answer(Verdict.UNREACHABLE, "the session is still busy with an earlier request", "SessionBusy")
 _inherited: list[object] = []
 
 

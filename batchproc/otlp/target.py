@@ -155,7 +155,9 @@ class _Sender:
         try:
             extra = target.header_function() if target.header_function else None
         except BaseException as error:  # its message may hold a secret
-            return Answer(Verdict.RETRY, f"the headers function raised {type(error).__name__}", "HeaderError")
+            return Answer(
+                Verdict.UNREACHABLE, f"the headers function raised {type(error).__name__}", "HeaderError"
+            )
         try:
             headers = target.headers()
             if target.header_function:
@@ -168,7 +170,7 @@ class _Sender:
                 if type(error) is ValueError
                 else f"reading the headers raised {type(error).__name__}"
             )
-            return Answer(Verdict.RETRY, printable(cause), "HeaderError")
+            return Answer(Verdict.UNREACHABLE, printable(cause), "HeaderError")
         try:
             if target.compress and not self._transport.compresses:
                 payload = target.compress(payload, 1, _WINDOW_BITS[target.compression])

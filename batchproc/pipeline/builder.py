@@ -33,6 +33,7 @@ class State(NamedTuple):
     next: int
     used: int
     over: bool
+    lowest_lane: int
 
 
 class Builder:
@@ -144,20 +145,20 @@ class Builder:
 
     def _batch_bytes(self) -> int:
         """Workers split what is too large, so there is no need to follow them down to tiny batches."""
-        most = self._settler.size.bytes
-        if self._settler.health.paused and not self._store.location:
+        most = self._settler.policy.sizes.bytes.value
+        if self._settler.policy.destination.failing and not self._store.location:
             # It may be shed, and copying it takes memory too.
             most = min(most, self._limits.memory_bytes // 64)
         return min(max(most, SMALLEST_LIMIT), self._limits.batch_bytes)
 
     def _seal(self, state: State, *, behind: bool) -> None:
-        """A backlog is kept by lane, and in large batches that the workers cut to size."""
+        """A backlog is kept in large batches, which the workers cut to size."""
         limits = self._limits
         self._created = created = max(self._created + 1, time.time_ns())
         if limits.encodes:
             if self.encode_held and state.objects:
                 self.encode_held(state.objects)
-            by_lane = behind and not limits.ordered
+            by_lane = limits.custom_lanes or (behind and not limits.oldest_first)
             chunk = self._ring.take(UNLIMITED if behind else limits.batch_items, self._batch_bytes(), by_lane)
             batches = list(batches_of(chunk, by_lane=by_lane, created=created, ticket=state.first))
             if not self._store.grow and state.used > limits.memory_bytes // 4:

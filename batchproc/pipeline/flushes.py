@@ -5,14 +5,17 @@ import time
 from collections import deque
 
 from batchproc.host.threads import Latch
+from batchproc.otlp.sender import Verdict
 from batchproc.pipeline.builder import Builder
 from batchproc.pipeline.ledger import Ledger
-from batchproc.pipeline.policy import Health
+from batchproc.pipeline.policy.decisions import Policy
 from batchproc.pipeline.workers import Pool
 from batchproc.stores.contract import Store
 
 PATIENCE = 7.0
 """Seconds of failure after which a flush gives up, as the stock exporters do."""
+DENIED_PATIENCE = 0.5
+"""The same, after an answer that the stock exporters do not retry, if giving up loses nothing."""
 ADOPTED_PATIENCE = 1.0
 
 
@@ -32,14 +35,14 @@ class Flushes:
     """Any thread may append to `requests`. The pipeline's mutex guards the rest."""
 
     def __init__(
-        self, builder: Builder, ledger: Ledger, store: Store, pool: Pool, health: Health, overdue: float
+        self, builder: Builder, ledger: Ledger, store: Store, pool: Pool, policy: Policy, overdue: float
     ) -> None:
         """An attempt that we cannot time out is *overdue* after that many seconds."""
         self._builder = builder
         self._ledger = ledger
         self._store = store
         self._pool = pool
-        self._health = health
+        self._policy = policy
         self._overdue = overdue
         self._waiting: list[Flush] = []
         self.requests: deque[Flush] = deque()
@@ -88,7 +91,10 @@ class Flushes:
 
     def _gives_up_at(self, flush: Flush) -> float:
         if not self._pool.sending:
-            return self._health.hopeless_at(flush.started, flush.patience)
+            denied = self._policy.last_failure.verdict in (Verdict.DENIED, Verdict.REFUSED)
+            stays = not flush.final or self._store.location is not None
+            brief = denied and stays and self._policy.destination.pauses > 0
+            return self._policy.hopeless_at(flush.started, DENIED_PATIENCE if brief else flush.patience)
         # Giving up costs a flush nothing, but costs a shutdown the data.
         return self._pool.oldest_attempt + max(self._overdue, PATIENCE if flush.final else 0.0)
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from batchproc._native import Ring
 from batchproc.host import diagnostics
+from batchproc.otlp.signals import Signal
+from batchproc.pipeline import splitting
 from batchproc.pipeline.builder import State
 from batchproc.pipeline.ledger import Ledger
 from batchproc.pipeline.limits import UNLIMITED, Limits
@@ -19,8 +21,15 @@ IDLE_SECONDS = 5.0
 
 class Keeper:
     def __init__(
-        self, ring: Ring, store: Store, ledger: Ledger, limits: Limits, account: Callable[[], State]
+        self,
+        signal: Signal,
+        ring: Ring,
+        store: Store,
+        ledger: Ledger,
+        limits: Limits,
+        account: Callable[[], State],
     ) -> None:
+        self._signal = signal
         self._ring = ring
         self._store = store
         self._ledger = ledger
@@ -59,9 +68,8 @@ class Keeper:
         while not self._store.persist(before):
             if self.trim(0):
                 continue
-            if self._limits.blocks or (batch := self._store.shed(in_memory=False)) is None:
+            if self._limits.blocks or not self._shed("spool_full"):
                 return
-            self._ledger.dropped(batch, "spool_full")
 
     def sync_ring(self) -> bool:
         """Whether all the ring's records are now on the device."""
@@ -83,11 +91,23 @@ class Keeper:
             self.trim(self._limits.batch_bytes)
             state = self._account()
         while state.over and self._limits.encodes and not self._limits.blocks:
-            if (batch := self._store.shed(in_memory=True)) is None:
+            if not self._shed("queue_full"):
                 return
-            self._ledger.dropped(batch, "queue_full")
-            del batch
             state = self._account()
+
+    def _shed(self, reason: str) -> bool:
+        """Drop the lowest priority's records from its oldest batch. False if nothing can be dropped now."""
+        if State._make(self._ring.state()).lowest_lane > self._store.usage().lowest_lane:
+            return False  # the ring holds something less important, which the builder is about to seal
+        if (batch := self._store.lease_to_shed(in_memory=reason == "queue_full")) is None:
+            return False
+        if rest := () if self._limits.custom_lanes else splitting.without_lowest_lane(self._signal, batch):
+            self._store.release(batch, 0.0, rest)
+        else:
+            self._store.acknowledge(batch)
+        if count := batch.count - sum(part.count for part in rest):
+            self._ledger.dropped(batch, reason, count=count)
+        return True
 
     def _expire(self) -> None:
         if self._limits.age < math.inf:

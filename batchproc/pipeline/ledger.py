@@ -10,7 +10,7 @@ from batchproc.host import diagnostics
 from batchproc.host.threads import Mutex
 from batchproc.stores.contract import Batch
 
-DEAD_LETTERED = "dead_lettered"
+DEAD_LETTERED, DISCARDED = "dead_lettered", "dead_letters_discarded"
 
 # The ring counts the first four, in this order.
 REASONS = {
@@ -126,7 +126,7 @@ class Ledger:
         self.add(recovered=count, cleared=count, **{reason: count})
 
     def discarded(self, count: int) -> None:
-        self.add(dead_letters_discarded=count)
+        self.add(**{DISCARDED: count})
 
     # Readers
 
@@ -149,10 +149,10 @@ class Ledger:
         if now >= max(self._quiet_until.values(), default=0.0):
             self.ring.watch_for_loss()
         counts = self.counts()
-        if counts["lost"] == counts.get("recovered", 0) == 0:
+        if counts["lost"] == counts.get("recovered", 0) == counts.get(DISCARDED, 0) == 0:
             return math.inf
         with self._mutex:
-            for outcome in (*REASONS, DEAD_LETTERED):
+            for outcome in (*REASONS, DEAD_LETTERED, DISCARDED):
                 count = counts.get(outcome, 0) - self._reported.get(outcome, 0)
                 if now < self._quiet_until.get(outcome, 0.0) and not final:
                     continue
@@ -169,4 +169,7 @@ class Ledger:
         detail = self._details.get(outcome)
         if outcome == DEAD_LETTERED:
             return f"dead-lettered {records}: {detail}"
+        if outcome == DISCARDED:
+            lost = diagnostics.counted(count, "dead-lettered records")
+            return f"lost {lost}: their room was needed, they reached max_age_millis, or they had no file"
         return f"dropped {records} ({outcome}: {REASONS[outcome]})" + (f": {detail}" if detail else "")

@@ -13,7 +13,10 @@ UNLIMITED = sys.maxsize
 class Limits(NamedTuple):
     encodes: bool
     """Batches are OTLP requests, not lists of objects."""
-    ordered: bool
+    oldest_first: bool
+    """Priority decides only what is shed."""
+    custom_lanes: bool
+    """A function gives the lanes, so they cannot be read back from a batch, and no batch mixes them."""
     blocks: bool
     workers: int
     memory_bytes: int
@@ -36,7 +39,8 @@ class Limits(NamedTuple):
         spool_bytes = UNLIMITED if options.spool == "off" else options.max_spool_bytes
         return cls(
             encodes=encodes,
-            ordered=metrics or not encodes,
+            oldest_first=signal is not Signal.TRACES or not encodes,
+            custom_lanes=options.priority is not None,
             blocks=options.overflow == "block",
             workers=1 if metrics else options.workers or (4 if encodes else 1),
             memory_bytes=options.max_memory_bytes,

@@ -64,12 +64,12 @@ class Pipeline:
             grow=store.grow,
         )
         self.builder = builder = Builder(ring, store, ledger, pool, settler, limits)
-        self.keeper = Keeper(ring, store, ledger, limits, self._account)
+        self.keeper = Keeper(signal, ring, store, ledger, limits, self._account)
         self._flushes = Flushes(
-            builder, ledger, store, pool, settler.health, math.inf if encodes else target.timeout
+            builder, ledger, store, pool, settler.policy, math.inf if encodes else target.timeout
         )
         self._patience = NAMED_SPOOL_PATIENCE if store.location and options.spool != "on" else PATIENCE
-        self._health = settler.health
+        self.policy = settler.policy
         self._mutex = Mutex()
         self._log = diagnostics.Throttle()
         self._origins: dict[tuple[bytes, bytes | None], _native.Origin] = {}
@@ -105,6 +105,13 @@ class Pipeline:
             return False
         return fits and not (state.over or self.builder.stalled)
 
+    def holds_back(self, tenant: Tenant, request: bytes) -> bool:
+        """Whether the request's source fails while others pass, and the room that is left is for them."""
+        if not any(breaker.fails_alone for breaker in self.policy.sources.breakers_of(tenant, request)):
+            return False
+        half_full = self.builder.state().used > self.limits.memory_bytes // 2
+        return half_full or not self.store.has_room(self.builder.usage.size)
+
     def submit(
         self, request: bytes, lanes: tuple[int, int, int], tenant: Tenant = (), *, reserved: bool
     ) -> None:
@@ -112,6 +119,7 @@ class Pipeline:
 
         *reserved* says that `has_room` allowed it. If not, the overflow option applies.
         """
+        self.policy.sources.notice(tenant, request)
         origin = self.origin(encode_tenant(tenant), None)
         for lane, piece, count in self._pieces(request, lanes):
             waiting = None
@@ -120,7 +128,9 @@ class Pipeline:
                     reserved = True
 
     def _pieces(self, request: bytes, lanes: tuple[int, int, int]) -> Iterator[tuple[Lane, bytes, int]]:
-        """Lanes matter only under a backlog. Until then a request stays whole, in its highest lane."""
+        """Lanes matter only under a backlog of spans. Until then a request stays in its highest lane."""
+        if self.limits.oldest_first:  # whole requests of logs are never shed, so they need no lanes
+            lanes = (0, sum(lanes), 0)
         present, most = [lane for lane in Lane if lanes[lane]], self.limits.batch_bytes
         if len(present) > 1 and self.builder.usage.batches:
             for lane in present:
@@ -226,7 +236,7 @@ class Pipeline:
     # On our own threads
 
     def _run(self) -> None:
-        if self.limits.ordered:  # what a dead process left must go before anything of ours
+        if self.limits.oldest_first:  # what a dead process left must go before anything of ours
             self._guarded(self._adopt_all)
         while not self.pool.halted:
             self._wakes_at = math.inf
@@ -327,7 +337,7 @@ class Pipeline:
                 f"kept {records} for {self.target.name} in {folder}; "
                 "the next process with this destination sends them"
             )
-        if self._health.failing_since is not None and self.ledger.last_error:
+        if self.policy.failing_since is not None and self.ledger.last_error:
             self.ledger.explain("abandoned", self.ledger.last_error)
         self.ledger.report(final=True)
         self._flushes.fail_all()

@@ -11,8 +11,9 @@ from batchproc.host import diagnostics
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp.sender import Answer, Sender, Target, Verdict
 from batchproc.pipeline.limits import UNLIMITED, Limits
+from batchproc.pipeline.policy.steps import Attempt
 from batchproc.pipeline.settling import Settler
-from batchproc.stores.contract import Batch, Pick, Store, StoreError
+from batchproc.stores.contract import Batch, Store, StoreError
 
 FAULT_PAUSE = 0.5
 # A shared store gets each request as it is acknowledged, so small ones gather there, not in the ring.
@@ -105,7 +106,7 @@ class Pool:
                     count += batch.count
                     if worker.sender:
                         worker.sender.cancel()
-                    self._settler.release(batch, 0.0)
+                    self._settler.release(batch)
             except Exception as error:
                 self._fault(error)
             finally:
@@ -139,81 +140,69 @@ class Pool:
 
     def _work(self, worker: _Worker) -> float:
         """Make one attempt if there is one to make. Returns how long to wait for the next."""
-        health, hurried_since = self._settler.health, self.hurried_since
+        policy, hurried_since = self._settler.policy, self.hurried_since
         gathering = self._gather_until - time.monotonic()
         if gathering > 0 and hurried_since is None and self._store.usage().size < GATHER_BYTES:
             return gathering
         with self._mutex:
-            if health.paused and self._claims:
+            if policy.one_at_a_time and self._claims:
                 self._turned_away = True
                 return math.inf
-            if (pause := health.opens_at(hurried_since) - time.monotonic()) > 0:
+            if (pause := policy.opens_at(hurried_since) - time.monotonic()) > 0:
                 return pause
             self._claims += 1
-        batch = None
+        batch = attempt = None
         try:
-            if batch := self._lease(worker, hurried=hurried_since is not None):
-                self._attempt(worker, batch)
+            with worker.mutex:
+                if not self.halted and (batch := self._settler.lease(closing=self.closing)):
+                    attempt = self._begin(worker, batch)
+            if attempt:
+                self._attempt(worker, attempt)
         finally:
             with self._mutex:
                 self._claims -= 1
-                self.sending -= batch is not None
+                self.sending -= attempt is not None
                 worker.started = math.inf
                 if self._turned_away:
                     self._turned_away = False
                     self._bell.ring()
         if batch is None:
             return self._store.due_in()
-        del batch
+        del batch, attempt
         self._changed()
         return 0.0
 
-    def _lease(self, worker: _Worker, *, hurried: bool) -> Batch | None:
-        turns = self._settler.turns
-        with worker.mutex:
-            while not self.halted:
-                pick = self._pick()
-                batch = self._store.lease(pick)
-                if batch is None and hurried and self._store.usage().batches:
-                    batch = self._store.lease(pick._replace(early=True))
-                if batch is None:
-                    break
-                if self._store.shared:
-                    self._store.observer.recovered(batch.count)
-                if self._settler.fits(batch):
-                    more_waiting = self._store.usage().batches > 0
-                    if self._store.shared and not more_waiting and batch.count < self._limits.seal_items:
-                        self._gather_until = time.monotonic() + min(self._limits.delay, GATHER_SECONDS)
-                    with self._mutex:
-                        turns.taken(more_waiting=more_waiting)
-                        self.sending += 1
-                        worker.batch, worker.started = batch, time.monotonic()
-                    if more_waiting and not self._settler.health.paused:
-                        self.wake()
-                    return batch
-        return None
+    def _begin(self, worker: _Worker, batch: Batch) -> Attempt | None:
+        if (attempt := self._settler.prepare(batch)) is None:
+            return None
+        more_waiting = self._store.usage().batches > 0
+        if self._store.shared and not more_waiting and batch.count < self._limits.seal_items:
+            self._gather_until = time.monotonic() + min(self._limits.delay, GATHER_SECONDS)
+        with self._mutex:
+            self.sending += 1
+            worker.batch, worker.started = batch, attempt.started
+            wakes_another = more_waiting and not self._settler.policy.one_at_a_time
+        if wakes_another:
+            self.wake()
+        return attempt
 
-    def _pick(self) -> Pick:
-        pick = self._settler.turns.pick(closing=self.closing)
-        if not self._store.shared:
-            return pick
-        return pick._replace(most_bytes=self._settler.size.bytes, most_items=self._limits.batch_items)
-
-    def _attempt(self, worker: _Worker, batch: Batch) -> None:
-        payload, started = batch.payload, worker.started
+    def _attempt(self, worker: _Worker, attempt: Attempt) -> None:
+        payload = b"" if attempt.empty else attempt.batch.payload
         try:
             if self._limits.queue_items != UNLIMITED:  # a leased batch no longer counts as waiting
                 self._changed()
             worker.sender = worker.sender or self._target.open()
             if worker.batch is None:
                 return
-            answer = worker.sender.send(payload, batch.tenant)
+            answer = worker.sender.send(payload, attempt.batch.tenant)
         except BaseException as error:  # even SystemExit, from an exporter, must not end the worker
-            answer = Answer(Verdict.RETRY, diagnostics.printable(repr(error)), type(error).__name__)
+            answer = Answer(Verdict.UNREACHABLE, diagnostics.printable(repr(error)), type(error).__name__)
         with worker.mutex:
             if worker.batch is None:  # the hard stop has taken it back
                 return
-            worker.batch, self.last_attempt_failed = None, answer.verdict is not Verdict.DELIVERED
-            self._settler.settle(batch, answer, started)
+            worker.batch = None
+            if not attempt.empty:
+                self.last_attempt_failed = answer.verdict is not Verdict.DELIVERED
+            self._settler.settle(attempt, answer)
         if self.on_attempt:
-            self.on_attempt(time.monotonic() - started, answer)
+            self.on_attempt(time.monotonic() - attempt.started, answer)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
@@ -45,6 +45,7 @@ class Batch:
     count: int
     size: int
     lane: int
+    """The lowest priority among its records."""
     created: int
     """Nanoseconds since the epoch."""
     offset: int = 0
@@ -57,6 +58,10 @@ class Batch:
     """Where its records stood in this process's ring. None if they came from another process."""
     hold: Hold | None = None
     """The store drops it once it has the batch safe by itself, or the batch is settled."""
+    history: Any = None
+    """What the policy has learnt about it. A store returns it to the same process, and saves it nowhere."""
+    group: Hashable = None
+    """A store may hold a group back while its oldest is not due, and give groups only every other turn."""
     due: float = 0.0
     receipt: Any = None
     """`due` and `receipt` are the store's own."""
@@ -66,11 +71,9 @@ class Pick(NamedTuple):
     """Which batch to lease. By default, the oldest in the highest lane that has one due."""
 
     since: int = 0
-    """Within that lane, prefer the oldest created at or after this time."""
+    """Prefer the oldest created at or after this time."""
     any_lane: bool = False
     """The oldest of all."""
-    early: bool = False
-    """Treat every batch as due."""
     most_bytes: int = 0
     most_items: int = 0
     """A shared store may join the batches that follow to the one picked, within these limits."""
@@ -93,11 +96,6 @@ class DeadLetter(NamedTuple):
     reason: str
 
 
-def dead_letter_limit(max_bytes: int) -> int:
-    """How much of a store of this size dead letters may take."""
-    return max_bytes // 8
-
-
 class StoreError(Exception):
     """The store cannot be reached. Nothing changed, or it cannot be told whether anything did."""
 
@@ -118,7 +116,7 @@ class Observer(Protocol):
         """Records that another process left were removed, without ever being ours."""
 
     def discarded(self, count: int) -> None:
-        """Dead letters were removed."""
+        """Dead letters were removed: for room, for age, or because they could not outlive the process."""
 
 
 class Store(ABC):
@@ -178,8 +176,8 @@ class Store(ABC):
     def dead_letters(self) -> list[DeadLetter]: ...
 
     @abstractmethod
-    def shed(self, *, in_memory: bool) -> Batch | None:
-        """Remove the oldest waiting batch of the lowest lane, to free memory or else the store's own room."""
+    def lease_to_shed(self, *, in_memory: bool) -> Batch | None:
+        """Lease the oldest batch of the lowest lane that takes up memory, or else the store's own room."""
 
     @abstractmethod
     def expire(self, before: int) -> list[Batch]:

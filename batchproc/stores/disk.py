@@ -17,7 +17,7 @@ from batchproc.host import diagnostics
 from batchproc.host import files as host
 from batchproc.otlp.signals import Signal
 from batchproc.stores import files
-from batchproc.stores.contract import Batch, DeadLetter, Hold, Observer, Pick, StoreError
+from batchproc.stores.contract import Batch, DeadLetter, Hold, Observer, StoreError
 from batchproc.stores.files import Name
 from batchproc.stores.memory import MemoryStore
 from batchproc.stores.spool import DAMAGED, DEAD, Entry, Home, Spool, homes_on, in_order
@@ -41,7 +41,8 @@ class DiskStore(MemoryStore):
         self._identity = identity
         self._about = {"signal": signal.label, **about}
         self._home: Home | None = None
-        self._unwritten: dict[Batch, None] = {}
+        self._unwritten: dict[Batch, bool] = {}
+        """The batches that have no file. True for a part of one that has, whose room it takes over."""
         self._segments: dict[str, Name] = {}
         self._ring: Ring | None = None
         self._maps = self._grew = True
@@ -139,10 +140,10 @@ class DiskStore(MemoryStore):
     def put(self, batch: Batch) -> None:
         with self._mutex:
             self._add(batch)
-            self._unwritten[batch] = None
+            self._unwritten[batch] = False
 
-    def lease(self, pick: Pick) -> Batch | None:
-        while (batch := super().lease(pick)) is not None and batch.payload is None:
+    def _lease(self, choose: Callable[[], Batch | None]) -> Batch | None:
+        while (batch := super()._lease(choose)) is not None and batch.payload is None:
             try:
                 if self._load(batch):
                     break
@@ -184,7 +185,8 @@ class DiskStore(MemoryStore):
         folder = os.path.join(os.path.dirname(entry.folder), DAMAGED)
         try:
             os.makedirs(folder, 0o700, exist_ok=True)
-            os.link(entry.path, os.path.join(folder, str(entry.name)))
+            with open(entry.path, "rb") as file:
+                host.write_durably(os.path.join(folder, str(entry.name)), file.read())
         except OSError:
             return f"{entry.path} cannot be read"
         return f"{entry.name} is set aside in {folder}"
@@ -192,17 +194,17 @@ class DiskStore(MemoryStore):
     def release(self, batch: Batch, delay: float, parts: Sequence[Batch] = ()) -> None:
         with self._mutex:
             if parts:  # they rest on whatever kept the whole safe, until they have files of their own
-                self._unwritten.pop(batch, None)
+                has_room = self._unwritten.pop(batch, True)
                 hold = Hold(partial(self._forget, batch)) if batch.receipt or batch.hold else None
                 for part in parts:
                     part.hold = hold and (hold if part is parts[0] else hold.share())
-                    self._unwritten[part] = None
+                    self._unwritten[part] = has_room
             elif batch.receipt:
                 batch.payload = None
             super().release(batch, delay, parts)
 
     def bury(self, batch: Batch, reason: str) -> None:
-        if self.put_dead(batch, reason):
+        if self._write(batch, batch.payload, reason, promised=True):  # it had room while it was waiting
             self.acknowledge(batch)
         else:
             super().bury(batch, reason)
@@ -272,16 +274,17 @@ class DiskStore(MemoryStore):
             # Shedding cannot make room for a record that is larger than the whole spool.
             most = self._spool.max_batch_bytes - 2 * files.BLOCK_BYTES
             batches = [b for b in reversed(self._unwritten) if b.created < before and b.size <= most]
+            batches.sort(key=self._unwritten.__getitem__)  # parts go first, since they free the whole's file
         while batches:
-            self._at_limit = False
-            if not self._give_file(batches.pop()):
+            self._at_limit, batch = False, batches.pop()
+            if not self._give_file(batch, promised=self._unwritten.get(batch, False)):
                 return not self._at_limit
         return True
 
-    def shed(self, *, in_memory: bool) -> Batch | None:
+    def lease_to_shed(self, *, in_memory: bool) -> Batch | None:
         with self._mutex:  # if the folder is full of other processes' files, our loss would make no room
-            helps = in_memory or any(batch.receipt for lane in self._lanes for batch in lane)
-        return super().shed(in_memory=in_memory) if helps else None
+            helps = in_memory or any(batch.receipt for queue in self._queues.values() for batch in queue)
+        return super().lease_to_shed(in_memory=in_memory) if helps else None
 
     def _give_file(self, batch: Batch, *, promised: bool = False) -> bool:
         entry = self._write(batch, batch.payload, promised=promised) if batch in self._unwritten else None
@@ -391,6 +394,8 @@ class DiskStore(MemoryStore):
         self._closed = True
         if self._adoption is not None:
             self._adoption.close()
+        if unsaved := sum(letter.batch.count for letter in super().dead_letters()):
+            self.observer.discarded(unsaved)
         for batch in self._empty():
             if self._home and (batch.receipt or batch.hold):
                 self.observer.handed_over(batch)

@@ -6,12 +6,13 @@ import mmap
 import time
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from heapq import merge
 from itertools import chain
 from operator import attrgetter
 
 from batchproc.host.threads import Mutex
-from batchproc.stores.contract import Batch, DeadLetter, Lane, Pick, Store, Usage, dead_letter_limit
+from batchproc.stores.contract import Batch, DeadLetter, Lane, Pick, Store, Usage
 
 # What a batch costs in memory beyond its payload.
 OVERHEAD = 400
@@ -21,12 +22,15 @@ place = attrgetter("created", "offset")
 
 
 class MemoryStore(Store):
-    """Dead letters use only what live data leaves of *max_bytes*, and at most an eighth of it."""
+    """Dead letters use only what live data leaves of *max_bytes*."""
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: int, now: Callable[[], float] = time.monotonic) -> None:
         self._max_bytes = max_bytes
+        self._now = now
         self._mutex = Mutex()
-        self._lanes: tuple[list[Batch], ...] = tuple([] for _ in Lane)
+        self._queues: dict[tuple[int, Hashable], list[Batch]] = {}
+        """The waiting batches by lane and group, oldest first. No list is empty."""
+        self._group_went_last = False
         self._leased: set[Batch] = set()
         self._dead: deque[DeadLetter] = deque()
         self._size = self._memory_size = self._memory_items = self._dead_size = 0
@@ -46,9 +50,18 @@ class MemoryStore(Store):
             self._trim_dead_letters()
 
     def lease(self, pick: Pick) -> Batch | None:
+        return self._lease(lambda: self._choose(pick))
+
+    def lease_to_shed(self, *, in_memory: bool) -> Batch | None:
+        def choose() -> Batch | None:
+            waiting = (batch for lane in reversed(Lane) for batch in self._in_lane(lane))
+            return next((batch for batch in waiting if not in_memory or batch.payload is not None), None)
+
+        return self._lease(choose)
+
+    def _lease(self, choose: Callable[[], Batch | None]) -> Batch | None:
         with self._mutex:
-            batch = self._choose(pick, math.inf if pick.early else time.monotonic())
-            if batch is not None:
+            if (batch := choose()) is not None:
                 self._dequeue(batch)
                 self._leased.add(batch)
                 self._charge(batch.size)
@@ -57,12 +70,13 @@ class MemoryStore(Store):
         return batch
 
     def due_in(self) -> float:
-        now, soonest = time.monotonic(), math.inf
+        now, soonest = self._now(), math.inf
         with self._mutex:
-            for batch in chain(*self._lanes):
-                if batch.due <= now:
-                    return 0.0
-                soonest = min(soonest, batch.due)
+            for (_, group), queue in self._queues.items():
+                for batch in queue if group is None else queue[:1]:
+                    if batch.due <= now:
+                        return 0.0
+                    soonest = min(soonest, batch.due)
         return soonest - now
 
     def acknowledge(self, batch: Batch) -> None:
@@ -71,10 +85,11 @@ class MemoryStore(Store):
         self._forget(batch)
 
     def release(self, batch: Batch, delay: float, parts: Sequence[Batch] = ()) -> None:
+        due = self._now() + delay
         with self._mutex:
             self._end_lease(batch)
             for part in parts or (batch,):
-                part.due = time.monotonic() + delay
+                part.due = due
                 self._enqueue(part)
 
     def bury(self, batch: Batch, reason: str) -> None:
@@ -92,19 +107,10 @@ class MemoryStore(Store):
         with self._mutex:
             return list(self._dead)
 
-    def shed(self, *, in_memory: bool) -> Batch | None:
-        with self._mutex:
-            waiting = chain(*reversed(self._lanes))
-            batch = next((b for b in waiting if not in_memory or b.payload is not None), None)
-            if batch is None:
-                return None
-            self._dequeue(batch)
-        self._forget(batch)
-        return batch
-
     def expire(self, before: int) -> list[Batch]:
         with self._mutex:
-            expired = [b for lane in self._lanes for b in lane[: bisect_left(lane, (before, 0), key=place)]]
+            queues = self._queues.values()
+            expired = [batch for queue in queues for batch in queue[: _first_since(queue, before)]]
             for batch in expired:
                 self._dequeue(batch)
         for batch in expired:
@@ -114,10 +120,9 @@ class MemoryStore(Store):
     def usage(self) -> Usage:
         with self._mutex:
             batches, lowest, oldest = 0, 0, None
-            for number, lane in enumerate(self._lanes):
-                if lane:
-                    batches, lowest = batches + len(lane), number
-                    oldest = min(oldest or lane[0].created, lane[0].created)
+            for (lane, _), queue in self._queues.items():
+                batches, lowest = batches + len(queue), max(lowest, lane)
+                oldest = min(oldest or queue[0].created, queue[0].created)
             return Usage(batches, self._size, self._memory_size, self._memory_items, lowest, oldest)
 
     def close(self) -> None:
@@ -126,8 +131,8 @@ class MemoryStore(Store):
 
     def _empty(self) -> list[Batch]:
         with self._mutex:
-            batches = [*chain(*self._lanes), *self._leased]
-            self._lanes, self._leased, self._dead = tuple([] for _ in Lane), set(), deque()
+            batches = [*chain(*self._queues.values()), *self._leased]
+            self._queues, self._leased, self._dead = {}, set(), deque()
             self._size = self._memory_size = self._memory_items = self._dead_size = 0
             return batches
 
@@ -139,26 +144,37 @@ class MemoryStore(Store):
 
     # The caller holds the mutex for the rest.
 
-    def _choose(self, pick: Pick, now: float) -> Batch | None:
-        oldest = []
-        for lane in self._lanes:
-            if not lane:
-                continue
-            fresh = bisect_left(lane, (pick.since, 0), key=place) if pick.since else 0
-            order = chain(range(fresh, len(lane)), range(fresh))
-            if batch := next((lane[i] for i in order if lane[i].due <= now), None):
-                if not pick.any_lane:
-                    return batch
-                oldest.append(batch)
-        return min(oldest, key=place, default=None)
+    def _choose(self, pick: Pick) -> Batch | None:
+        now, best, best_rank = self._now(), None, None
+        for (lane, group), queue in self._queues.items():
+            if group is None:
+                fresh = _first_since(queue, pick.since) if pick.since else 0
+                order = chain(range(fresh, len(queue)), range(fresh))
+                batch = next((queue[index] for index in order if queue[index].due <= now), None)
+            else:
+                batch = queue[0] if queue[0].due <= now else None
+            if batch is not None:
+                yields = group is not None and self._group_went_last
+                rank = (0 if pick.any_lane else lane, yields, batch.created < pick.since, place(batch), lane)
+                if best_rank is None or rank < best_rank:
+                    best, best_rank = batch, rank
+        self._group_went_last = best is not None and best.group is not None
+        return best
+
+    def _in_lane(self, wanted: int) -> Iterator[Batch]:
+        """A lane's waiting batches, oldest first."""
+        return merge(*(queue for (lane, _), queue in self._queues.items() if lane == wanted), key=place)
 
     def _enqueue(self, batch: Batch) -> None:
-        insort(self._lanes[batch.lane], batch, key=place)
+        insort(self._queues.setdefault((batch.lane, batch.group), []), batch, key=place)
         self._count_waiting(batch, 1)
 
     def _dequeue(self, batch: Batch) -> None:
-        lane = self._lanes[batch.lane]
-        del lane[lane.index(batch, bisect_left(lane, place(batch), key=place))]
+        """Raises ValueError if the batch is not waiting."""
+        queue = self._queues.get(key := (batch.lane, batch.group), [])
+        del queue[queue.index(batch, bisect_left(queue, place(batch), key=place))]
+        if not queue:
+            del self._queues[key]
         self._count_waiting(batch, -1)
 
     def _count_waiting(self, batch: Batch, sign: int) -> None:
@@ -176,8 +192,11 @@ class MemoryStore(Store):
         self._memory_size += size
 
     def _trim_dead_letters(self) -> None:
-        most = min(dead_letter_limit(self._max_bytes), self._max_bytes - self._memory_size)
-        while self._dead and self._dead_size > most:
+        while self._dead and self._dead_size + self._memory_size > self._max_bytes:
             batch = self._dead.popleft().batch
             self._dead_size -= batch.size + OVERHEAD
             self.observer.discarded(batch.count)
+
+
+def _first_since(queue: list[Batch], created: int) -> int:
+    return bisect_left(queue, (created, 0), key=place)

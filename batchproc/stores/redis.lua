@@ -100,14 +100,14 @@ local function reclaim()
   end
 end
 
-local function is_due(id, horizon)
-  return tonumber(redis.call('ZSCORE', delayed, id) or 0) <= horizon
+local function is_due(id)
+  return tonumber(redis.call('ZSCORE', delayed, id) or 0) <= now
 end
 
-local function first_due(lane, from, horizon)
+local function first_due(lane, from)
   local most = redis.call('ZCOUNT', delayed, '(' .. now, '+inf') + 1
   for _, id in ipairs(redis.call('ZRANGEBYLEX', lane, '[' .. from, '+', 'LIMIT', 0, most)) do
-    if is_due(id, horizon) then
+    if is_due(id) then
       return id
     end
   end
@@ -118,10 +118,10 @@ local function is_before(id, other)
   return not other or id:sub(1, 20) < other:sub(1, 20)
 end
 
-local function choose(horizon)
+local function choose()
   local best
   for lane = 0, 2 do
-    local id = first_due(lanes[lane], request.since, horizon) or first_due(lanes[lane], '0', horizon)
+    local id = first_due(lanes[lane], request.since) or first_due(lanes[lane], '0')
     if id and not request.any_lane then
       return id
     elseif id and is_before(id, best) then
@@ -162,8 +162,7 @@ function operations.lease()
   if request.ordered and redis.call('ZCARD', leased) > 0 then
     return
   end
-  local horizon = request.early and math.huge or now
-  local id = choose(horizon)
+  local id = choose()
   if not id then
     return
   end
@@ -177,7 +176,7 @@ function operations.lease()
       if batch.tenant == first.tenant then
         size, count = size + batch.size, count + batch.count
         if size > request.most_bytes or count > request.most_items or batch.expiries > 0
-            or batch.attempts ~= first.attempts or not is_due(other, horizon) then
+            or batch.attempts ~= first.attempts or not is_due(other) then
           break
         end
         hold(batch)

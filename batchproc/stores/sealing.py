@@ -53,13 +53,13 @@ class _Draft:
 def batches_of(chunk: Chunk, *, by_lane: bool, created: int, ticket: int | None) -> Iterator[Batch]:
     """One batch for each tenant, and for each lane if the chunk was taken by lane.
 
-    A batch of mixed lanes travels in the highest. Records in a mapped file stay there, held by the batch.
+    A batch of mixed lanes is filed under the lowest. Records in a mapped file stay there, held by the batch.
     """
     drafts: dict[tuple[bytes, int], _Draft] = {}
     for group, (head, scope, lane, count, size) in enumerate(chunk.groups()):
         key = (head if scope is None else b"", lane if by_lane else 0)
         draft = drafts.get(key) or drafts.setdefault(key, _Draft(lane))
-        draft.lane = min(draft.lane, lane)
+        draft.lane = max(draft.lane, lane)
         draft.count += count
         if scope is None:
             draft.requests.append(group)

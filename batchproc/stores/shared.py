@@ -33,6 +33,7 @@ from batchproc.stores.shared_server import (
 )
 
 JOINED_BYTES = 1 << 20
+MOST_KEPT_APART = 4096
 
 
 class LeaseLost(StoreError):
@@ -73,6 +74,9 @@ class SharedStore(Store):
         self._skew = 0
         self._delivered: deque[dict[str, Any]] = deque()
         """Acknowledgements that the server may have missed."""
+        self._apart: dict[str, Any] = {}
+        """By id, the histories of the batches that we split or saw fail. They must not be joined again."""
+        self._joins = True
 
     def open(self, observer: Observer, ready: Callable[[], None]) -> None:
         super().open(observer, ready)
@@ -121,6 +125,16 @@ class SharedStore(Store):
         return True
 
     def lease(self, pick: Pick) -> Batch | None:
+        batch = self._lease(pick if self._joins else pick._replace(most_bytes=0))
+        if batch and len(ids := batch.receipt["ids"]) > 1 and any(one in self._apart for one in ids):
+            self._settle("release", batch, batches=[], millis=0)
+            batch = self._lease(pick._replace(most_bytes=0))
+        if batch:
+            first = batch.receipt["ids"][0]
+            self._joins, batch.history = first not in self._apart, self._apart.get(first)
+        return batch
+
+    def _lease(self, pick: Pick) -> Batch | None:
         token = os.urandom(8).hex()
         reply = self._call(
             "lease",
@@ -128,7 +142,7 @@ class SharedStore(Store):
             millis=self._lease_millis,
             since=f"{max(self._to_server(pick.since), 0):020d}" if pick.since else "0",
             any_lane=pick.any_lane,
-            early=pick.early,
+            early=False,  # version 1 of the PostgreSQL schema reads it
             most_bytes=min(pick.most_bytes, JOINED_BYTES),
             most_items=min(pick.most_items, JOINED_BYTES),
         )
@@ -153,11 +167,22 @@ class SharedStore(Store):
             raise
 
     def release(self, batch: Batch, delay: float, parts: Sequence[Batch] = ()) -> None:
+        ids = batch.receipt["ids"]
+        if batch.history and len(ids) > 1 and not parts:
+            parts = (batch,)  # the history is of the joined batch, so that becomes one
+        metas = [meta_of(part, batch.created) for part in parts]
+        with self._mutex:
+            if parts:
+                self._apart |= {meta["id"]: part.history for meta, part in zip(metas, parts, strict=True)}
+            elif batch.history:
+                self._apart[ids[0]] = batch.history
+            while len(self._apart) > MOST_KEPT_APART:  # the oldest have long been settled
+                del self._apart[next(iter(self._apart))]
         self._settle(
             "release",
             batch,
             [part.payload for part in parts],
-            batches=[meta_of(part, batch.created) for part in parts],
+            batches=metas,
             millis=math.ceil(delay * 1000),
             attempts=batch.attempts,
         )
@@ -170,7 +195,7 @@ class SharedStore(Store):
         batches = ((self.server.read(self.queue, one), reason) for one, reason in sorted(reasons.items()))
         return [DeadLetter(batch, reason) for batch, reason in batches if batch]
 
-    def shed(self, *, in_memory: bool) -> None:
+    def lease_to_shed(self, *, in_memory: bool) -> None:
         return None
 
     def expire(self, before: int) -> list[Batch]:
@@ -182,7 +207,7 @@ class SharedStore(Store):
         while self._delivered:
             self._call("acknowledge", **self._delivered[0])
             self._delivered.popleft()
-        reply = self._call("tidy", **tidying(self._about))
+        reply = self._call("tidy", **tidying(self._about, used=self._usage.size))
         if expired := reply.get("expired"):
             self.observer.recovered(expired)
             self.observer.dropped(Batch(None, expired, 0, 0, 0), "expired")

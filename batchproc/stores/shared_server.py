@@ -17,12 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from batchproc.host import diagnostics
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp.signals import Signal
-from batchproc.stores.contract import (
-    Batch,
-    Observer,
-    StoreError,
-    dead_letter_limit,
-)
+from batchproc.stores.contract import Batch, Observer, StoreError
 from batchproc.stores.location import Location, locate
 from batchproc.stores.sealing import decode_tenant, encode_tenant
 
@@ -204,6 +199,8 @@ class Server(ABC):
                 reply = self.call(queue, "tidy", **tidying(about, idle))
                 if reply.get("expired"):
                     observer.cleared(reply["expired"], "expired")
+                if reply.get("discarded"):
+                    observer.discarded(reply["discarded"])
             if "expired" in reply and reply["size"]:  # the turn was ours, so nobody else is taking it
                 line = (
                     f"no daemon serves the queue {queue}, so its {reply['size']} bytes for "
@@ -212,11 +209,12 @@ class Server(ABC):
                 self._log.warn(queue, diagnostics.printable(line, 1000))
 
 
-def tidying(about: dict[str, Any], idle: float = 0) -> dict[str, Any]:
+def tidying(about: dict[str, Any], idle: float = 0, used: int = 0) -> dict[str, Any]:
+    """Dead letters have the room that the *used* bytes of live data leave."""
     return {
         "about": json.dumps(about),
         "max_age": about["max_age_millis"],
-        "max_dead_bytes": dead_letter_limit(about["max_bytes"]),
+        "max_dead_bytes": max(about["max_bytes"] - used, 0),
         "millis": int(POLL_SECONDS * 900),
         "overdue": int(idle * 1000),
     }

@@ -13,6 +13,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import platformdirs
@@ -21,11 +22,12 @@ from batchproc._native import Claim
 from batchproc.host import files as host
 from batchproc.otlp.signals import Signal
 from batchproc.stores import files
-from batchproc.stores.contract import Observer, dead_letter_limit
+from batchproc.stores.contract import Observer
 from batchproc.stores.files import Name
 
 DEAD, DAMAGED, LOCK = "dead", "damaged", "lock"
 MAX_DISK_RESERVE = 512 << 20
+SALT_BYTES = 16
 
 
 def default_folder(name: str = "spool") -> str:
@@ -147,19 +149,13 @@ class Spool:
 
     def key(self, identity: bytes) -> str:
         with open(os.path.join(self.root, "salt"), "rb") as salt:
-            return hashlib.sha256(salt.read(64) + identity).hexdigest()[:32]
+            return hashlib.sha256(salt.read(SALT_BYTES) + identity).hexdigest()[:32]
 
     def _make_salt(self) -> None:
-        path = os.path.join(self.root, "salt")
-        if not os.path.exists(path):
-            draft = f"{path}.{os.urandom(4).hex()}"
-            try:
-                with open(host.create(draft), "wb") as file:
-                    file.write(os.urandom(16))
-                with contextlib.suppress(FileExistsError):
-                    os.link(draft, path)
-            finally:
-                host.remove(draft)
+        """Processes that race here each append one, and all use the first: no lock or hard link needed."""
+        with open(os.path.join(self.root, "salt"), "ab", opener=partial(os.open, mode=0o600)) as salt:
+            if salt.tell() < SALT_BYTES:
+                salt.write(os.urandom(SALT_BYTES))
 
     def sync_path_to(self, home: Home) -> None:
         for path in (os.path.join(self.root, "salt"), self.folder, self.root, home.shelf, home.path):
@@ -194,11 +190,14 @@ class Spool:
 
     def _take(self, size: int) -> None:
         """Raises OSError if the disk is too full."""
-        free, total = host.free_and_total(self.root)
-        if total and free - size < min(total // 20, MAX_DISK_RESERVE):
+        if self._disk_lacks(size):
             raise OSError(errno.ENOSPC, "the disk is nearly full")
         self.used += size
         self._growth += size
+
+    def _disk_lacks(self, size: int) -> bool:
+        free, total = host.free_and_total(self.root)
+        return bool(total) and free - size < min(total // 20, MAX_DISK_RESERVE)
 
     def give_back(self, name: Name) -> None:
         self.used -= name.room
@@ -212,13 +211,10 @@ class Spool:
         Room that `has_room` has *promised* is given in any case, from the rings' share.
         """
         stale = time.monotonic() >= self.surveyed_until or self._growth + size > self.max_bytes // 32
-
-        def is_full() -> bool:
-            return self.is_full(size) or (for_waste and self.waste + size > dead_letter_limit(self.max_bytes))
-
-        if stale or (is_full() and (self.waste or self._has_abandoned)):
+        in_the_way = self.waste and (self.is_full(size) or self._disk_lacks(size))
+        if stale or in_the_way or (self._has_abandoned and self.is_full(size)):
             self.sweep(shelf, observer, size, for_waste=for_waste)
-        if is_full() and not promised:
+        if self.is_full(size) and not promised:
             return False
         self._take(size)
         self.waste += size if for_waste else 0
@@ -237,17 +233,13 @@ class Spool:
         self._growth = 0
         self.surveyed_until = started + max(1.0, 50 * (time.monotonic() - started))
         too_old = time.time_ns() - self._max_age * 1e9
-        waste_limit = dead_letter_limit(self.max_bytes) - (wanted if for_waste else 0)
-        if waste_limit < 0:
-            return
 
         def is_full() -> bool:
             return self.is_full(wanted) if wanted else self.used > self.max_bytes
 
         for entry in waste:
-            if (entry.name.created < too_old or is_full() or self.waste > waste_limit) and self._remove(
-                entry
-            ):
+            in_the_way = is_full() or (wanted > 0 and self._disk_lacks(wanted))
+            if (entry.name.created < too_old or in_the_way) and self._remove(entry):
                 self.waste -= entry.name.room
                 observer.discarded(entry.name.records if os.path.basename(entry.folder) == DEAD else 0)
                 host.remove_if_empty(entry.folder, os.path.dirname(entry.folder))

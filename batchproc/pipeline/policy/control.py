@@ -1,0 +1,106 @@
+"""Choosing the control: a small request with other data, sent straight after a failed probe.
+
+If the control passes, the destination is up, and the probe's data is suspect. If the outage ends between the
+two, the control has overtaken older data. So for logs and metrics it is taken from as near the oldest as can be.
+"""
+
+import math
+from collections.abc import Hashable
+
+from batchproc.otlp.sender import Answer, Verdict
+from batchproc.otlp.signals import Signal
+from batchproc.pipeline.policy.clock import Clock
+from batchproc.pipeline.policy.history import REFUSALS
+from batchproc.stores.contract import Batch
+
+STEP_ASIDE_SECONDS = 0.05
+"""How long a batch is put back for, so that the store offers the next."""
+MOST_SKIPS = 16
+METRIC_CONTROLS_IN_ORDER = 500
+LONGEST_STRIDE_NS = 600 * 10**9
+
+
+class Control:
+    """One breaker's search, which moves on through the backlog for as long as the controls fail too."""
+
+    def __init__(self, signal: Signal, clock: Clock) -> None:
+        self._signal = signal
+        self._clock = clock
+        self.pending = False
+        """The next attempt is to be a control."""
+        self.waits = False
+        """It has met a rate limit, and so is to be sent again after the pause."""
+        self.by_source = False
+        """It is to come from a tenant or resource that is not among `failed_sources`."""
+        self.failed_sources: set[Hashable] = set()
+        self._since = self._source_since = self._first_created = self._failures = self._skips = 0
+        self.skipped_until = -math.inf
+        """When all that was skipped is due again. Later data must not overtake it meanwhile."""
+        self._has_passed = False
+        self._probe_code = ""
+
+    @property
+    def since(self) -> int:
+        """The control comes from a batch that was created at or after this time."""
+        return self._source_since if self.pending and self.by_source else self._since
+
+    def request(self, *, by_source: bool = False) -> None:
+        self.pending, self.by_source, self.waits, self._skips = True, by_source, False, 0
+
+    def note_probe(self, code: str) -> None:
+        """If the probe's answer has changed, the earlier controls failed for a reason that is gone."""
+        if code != self._probe_code:
+            self._probe_code = code
+            self.restart()
+
+    def cancel(self) -> None:
+        self.pending = self.waits = False
+
+    def restart(self) -> None:
+        self._since = self._failures = 0
+        self._has_passed = False
+
+    def forget_sources(self) -> None:
+        self.failed_sources.clear()
+        self._source_since = 0
+
+    def skip(self, batch: Batch) -> None:
+        """The store has offered a batch that will not do."""
+        self._skips += 1
+        self.skipped_until = self._clock.now() + STEP_ASIDE_SECONDS
+        if self.by_source and batch.created >= self._source_since:
+            self._source_since = batch.created
+            self.pending = self._skips < MOST_SKIPS
+        elif self._skips >= MOST_SKIPS:
+            self.find_none()
+
+    def find_none(self) -> None:
+        """Nothing newer is waiting. Start again from the oldest, unless only the newer has been passing."""
+        if self.pending and self.by_source:
+            self.forget_sources()
+        elif not self._has_passed or self._clock.random() < 1 / 16:
+            self.restart()
+        self.cancel()
+
+    def passed(self) -> None:
+        self._has_passed |= not self.by_source
+        self.cancel()
+
+    def failed(self, batch: Batch, answer: Answer) -> None:
+        if self.by_source or (answer.verdict is Verdict.THROTTLED and answer.code != self._probe_code):
+            return
+        refused = answer.verdict in REFUSALS
+        if not self._failures:
+            self._first_created = batch.created
+        self._failures += 1
+        self._since = batch.created + 1 + max(self._stride(batch, refused), 0)
+        if self._signal is not Signal.TRACES and not refused and self._clock.random() < 0.25:
+            self.restart()
+
+    def _stride(self, batch: Batch, refused: bool) -> int:
+        if self._signal is Signal.TRACES:
+            return (self._clock.wall_ns() - batch.created) // 2 if self._failures > 1 else 0
+        if not refused or (self._signal is Signal.METRICS and self._failures < METRIC_CONTROLS_IN_ORDER):
+            return 0
+        # A long backlog may begin with hours of data that the backend finds too old.
+        return min((batch.created - self._first_created) // 4, LONGEST_STRIDE_NS)

@@ -1,0 +1,111 @@
+"""What has happened to a batch, and to the batches that it was split from."""
+
+import math
+
+from batchproc.otlp.sender import Answer, Verdict
+
+REFUSALS = (Verdict.REFUSED, Verdict.TOO_LARGE)
+"""The answers that claim a fault in the request itself."""
+MOST_SAMPLES = 3
+MEMORY_SECONDS = 600.0
+"""How long the policy acts on what it has seen of a backend's habits."""
+
+
+class Family:
+    """What all the parts of one request share."""
+
+    def __init__(self, first_failed_at: float = math.inf) -> None:
+        self.first_failed_at = first_failed_at
+        self.accepted = False
+        """The backend has taken one of its records, so splitting the rest may save more."""
+        self.failures = 0
+        self.samples = 0
+        """Records that were split off to be sent alone."""
+        self.sampled_at = -math.inf
+        """When the latest sample was split off, until it is answered."""
+        self.has_strike = self.has_dead_letter = False
+
+    @property
+    def seems_all_bad(self) -> bool:
+        return not self.accepted and self.samples >= MOST_SAMPLES
+
+
+class Split:
+    """A failed request that was split. If all its records then pass, its size was to blame."""
+
+    def __init__(self, size: int, count: int, parts: int, answer: Answer) -> None:
+        self.size = size
+        self.count = self.undelivered = count
+        self.parts = parts
+        self.answer = answer
+
+
+class History:
+    """One part's own record.
+
+    A failure says nothing of the data until the backend has gone straight on to accept something else.
+    Until then it is *unconfirmed*. If that comes to pass, it is a *strike*.
+    """
+
+    def __init__(self, parent: "History | None" = None) -> None:
+        self.family: Family = parent.family if parent else Family()
+        self.split: Split | None = parent.split if parent else None
+        self.rounds: int = parent.rounds if parent else 0
+        """How many times it has been split in search of bad records."""
+        self.failed_at: float = parent.failed_at if parent else math.inf
+        """When it last failed, or else the batch that it was part of."""
+        self.was_dead_letter: bool = parent.was_dead_letter if parent else False
+        """It is being replayed, so a refusal needs no more evidence."""
+        self.answer = Answer(Verdict.DELIVERED)
+        self.failures = self.strikes = self._other_strikes = 0
+        self.earlier_strikes = 0
+        """Those from before a sample last left it, which may have been the sample's fault."""
+        self.failed_size: tuple[int, int] | None = None
+        """Its bytes and records when it last failed, if a sample has left it since."""
+        self.unconfirmed = self.stepped_aside = self.sought_control = self.is_sample = False
+
+    @property
+    def refused(self) -> bool:
+        return self.answer.verdict in REFUSALS
+
+    def confirm(self) -> None:
+        self.unconfirmed, self.family.has_strike = False, True
+        self.strikes += 1
+
+    def clear(self) -> None:
+        """Forget the evidence, which has turned out to concern its tenant or resource."""
+        self.failures = self.strikes = self.earlier_strikes = self._other_strikes = 0
+        self.unconfirmed = self.family.has_strike = False
+
+    def fail(self, answer: Answer, now: float) -> None:
+        if (answer.verdict in REFUSALS) != self.refused:  # a refusal and any other failure are judged apart
+            self.strikes, self._other_strikes = self._other_strikes, self.strikes
+            self.failures = self.earlier_strikes = 0
+        self.answer, self.failed_at, self.failed_size = answer, now, None
+        self.failures += 1
+        self.unconfirmed = self.stepped_aside = self.sought_control = False
+        family = self.family
+        family.first_failed_at = min(family.first_failed_at, now)
+        family.failures += 1
+        if self.is_sample:
+            family.sampled_at = -math.inf
+
+
+class Tolerance:
+    """By answer, the most strikes that a request has lately had and then been accepted unchanged.
+
+    One broken server among several fails innocent requests again and again. The more that is seen, the more
+    it takes to blame a request.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[int, float]] = {}
+
+    def note_accepted(self, history: History, now: float) -> None:
+        if (strikes := history.strikes - history.earlier_strikes) > 0 and not history.failed_size:
+            most = max(strikes, self.of(history.answer, now))
+            self._seen[history.answer.code] = (most, now + MEMORY_SECONDS)
+
+    def of(self, answer: Answer, now: float) -> int:
+        strikes, until = self._seen.get(answer.code, (0, 0.0))
+        return strikes if now < until else 0

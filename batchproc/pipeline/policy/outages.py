@@ -1,0 +1,81 @@
+"""Telling the log when a failure began, what it probably means, and when it ended."""
+
+import math
+import time
+from collections.abc import Callable
+
+from batchproc.otlp.requests import service_name
+from batchproc.otlp.sender import Answer, Verdict
+from batchproc.pipeline.policy.breaker import Breaker
+from batchproc.pipeline.policy.clock import Clock
+from batchproc.pipeline.policy.sources import SourceBreaker
+
+# A blip that a few retries mend is not worth a line in the application's log.
+PAUSES_TO_WARN = 4
+FIRST_REPEAT, LONGEST_REPEAT = 30.0, 3600.0
+
+_CAUSES = (
+    ("401 403 UNAUTHENTICATED PERMISSION_DENIED", "The key is probably wrong or expired"),
+    ("402", "The account's plan or quota has probably run out"),
+    ("404 405 410 NOT_FOUND", "The endpoint's path or port is probably wrong, or the backend is redeploying"),
+    ("UNIMPLEMENTED", "The server probably does not take this signal, or not on this port"),
+    ("301 302 303 307 308 NotOTLP", "The endpoint is probably wrong, or a login page stands before it"),
+    ("407", "The proxy's login is probably wrong"),
+    ("260", "The backend has probably blocked ingestion for this tenant"),
+)
+_GENERAL_CAUSES = {
+    Verdict.UNREACHABLE: "The destination is probably down, or its address is wrong",
+    Verdict.THROTTLED: "A rate limit or quota has probably been reached",
+    Verdict.REFUSED: "It refuses all that we have tried, so a header or the key is probably wrong",
+    Verdict.TOO_LARGE: "It refuses even single records, so a quota has probably been reached",
+}
+
+
+def likely_cause(answer: Answer) -> str:
+    general = _GENERAL_CAUSES.get(answer.verdict, "The backend, or a gateway before it, is probably down")
+    return next((cause for codes, cause in _CAUSES if answer.code in codes.split()), general)
+
+
+class OutageLog:
+    """Reminders of a long failure grow rarer, and so do reports of one that comes and goes."""
+
+    def __init__(self, name: str, clock: Clock, warn: Callable[[str], None]) -> None:
+        self._name = name
+        self._clock = clock
+        self._warn = warn
+        self._reported: dict[Breaker, float] = {}
+        """When each failure that has been logged is due for a reminder."""
+        self._quiet_until = -math.inf
+
+    def failed(self, breaker: Breaker) -> None:
+        now, answer = self._clock.now(), breaker.answer
+        if breaker.pauses < (2 if answer.verdict is Verdict.DENIED else PAUSES_TO_WARN):
+            return
+        if now < self._reported.get(breaker, self._quiet_until):
+            return
+        self._reported[breaker] = now + min(max(now - breaker.failing_since, FIRST_REPEAT), LONGEST_REPEAT)
+        self._warn(
+            f"{self._subject(breaker)} is failing, and will be retried: {answer.detail}. {likely_cause(answer)}. "
+            f"The failure began at {self._time_of(breaker.failing_since)}"
+        )
+
+    def recovered(self, breaker: Breaker) -> None:
+        if self._reported.pop(breaker, None) is not None:
+            now = self._clock.now()
+            seconds = now - breaker.failing_since
+            if seconds < FIRST_REPEAT:
+                self._quiet_until = now + 5.0
+            self._warn(
+                f"{self._subject(breaker)} recovered at {self._time_of(now)}, after failing for {seconds:.0f} s"
+            )
+
+    def _subject(self, breaker: Breaker) -> str:
+        if not isinstance(breaker, SourceBreaker) or not breaker.fails_alone:
+            return self._name
+        if (resource := breaker.source.resource) is None:  # a header's value never reaches the log
+            return f"{self._name}, for one forwarded tenant,"
+        return f'{self._name}, for the service "{service_name(resource)}",'
+
+    def _time_of(self, moment: float) -> str:
+        seconds = self._clock.wall_ns() / 1e9 + moment - self._clock.now()
+        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
