@@ -21,6 +21,8 @@ _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _LONGEST_TIMEOUT = 86400.0
 _IDLE_SECONDS = 50.0  # load balancers and NAT forget an unused connection without a word
 _CERTIFICATE_CHECK_SECONDS = 1.0
+MAX_CONNECTION_SECONDS = 60.0
+"""Only a new connection looks the name up, so a busy one would never follow it to a new address."""
 
 
 class Transport(Protocol):
@@ -96,16 +98,16 @@ class OtlpTarget:
 
 
 class Upkeep:
-    """Tells when a connection should be replaced: it has been idle for long, or its certificates changed."""
+    """Tells when a connection should be replaced: it is old or long idle, or its certificates changed."""
 
     def __init__(self, target: OtlpTarget) -> None:
         self._tls = target.tls
         self._stamp: object = None
-        self.used = self._checked = 0.0
+        self.used = self._checked = self._opened = 0.0
 
     def renew(self) -> "Certificates | None":
         """The certificates for a new connection."""
-        self.used = self._checked = time.monotonic()
+        self.used = self._checked = self._opened = time.monotonic()
         certificates = self._tls.load() if self._tls else None
         self._stamp = certificates and certificates.stamp
         return certificates
@@ -116,7 +118,7 @@ class Upkeep:
             self._checked = now
             if self._tls.load().stamp != self._stamp:
                 return False
-        return now - self.used < _IDLE_SECONDS
+        return now - self.used < _IDLE_SECONDS and now - self._opened < MAX_CONNECTION_SECONDS
 
 
 def attempt_timeout(*limits: float | None) -> float:

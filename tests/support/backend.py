@@ -103,7 +103,10 @@ class Request:
 
 
 class Backend:
-    """Use it as a context manager. `reply`, `max_bytes` and `tls` (at the next `start`) may be changed."""
+    """Use it as a context manager. `reply` and `max_bytes` may be changed.
+
+    So may `tls`, `host` and `port`, for the next `start`.
+    """
 
     def __init__(self, protocol="http/protobuf", *, tls: Tls | None = None, max_bytes=None, reply=None):
         self.protocol = protocol
@@ -117,7 +120,7 @@ class Backend:
         self._changed = threading.Condition()
         self._server = None
         self._reservation = reserve_port(socket.SO_REUSEPORT)
-        self.port = self._reservation.getsockname()[1]
+        self.host, self.port = self._reservation.getsockname()
 
     def __enter__(self):
         self.start()
@@ -130,7 +133,7 @@ class Backend:
     def start(self):
         if self._server is None:
             server = {"grpc": GrpcServer, "http/protobuf": HttpServer}[self.protocol]
-            self._server = server(self.port, self.tls, self._handle)
+            self._server = server(self.port, self.tls, self._handle, self.host)
 
     def stop(self):
         """Close the port and every connection. Held requests are not accepted."""

@@ -26,10 +26,10 @@ class Tls:
 class Listener:
     """Runs `serve(connection, address)` on a thread for each loopback connection."""
 
-    def __init__(self, serve, port=0):
+    def __init__(self, serve, port=0, host="127.0.0.1"):
         self._serve = serve
         self._connections = set()
-        self._socket = socket.create_server(("127.0.0.1", port), reuse_port=port != 0, backlog=128)
+        self._socket = socket.create_server((host, port), reuse_port=port != 0, backlog=128)
         self.port = self._socket.getsockname()[1]
         self._stopping = False
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
@@ -44,7 +44,7 @@ class Listener:
     def stop(self):
         self._stopping = True
         with contextlib.suppress(OSError):
-            socket.create_connection(("127.0.0.1", self.port), 5).close()
+            socket.create_connection(self._socket.getsockname(), 5).close()
         self._acceptor.join()
         self._socket.close()
         for connection in self._connections.copy():
@@ -101,7 +101,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class HttpServer(Listener):
-    def __init__(self, port, tls, handle):
+    def __init__(self, port, tls, handle, host="127.0.0.1"):
         self.handle = handle
         self._context = None
         if tls:
@@ -110,7 +110,7 @@ class HttpServer(Listener):
             if tls.client_ca:
                 tls.client_ca.configure_trust(self._context)
                 self._context.verify_mode = ssl.CERT_REQUIRED
-        super().__init__(self._speak, port)
+        super().__init__(self._speak, port, host)
 
     def _speak(self, connection, address):
         with (
@@ -120,12 +120,12 @@ class HttpServer(Listener):
 
 
 class GrpcServer:
-    def __init__(self, port, tls, handle):
+    def __init__(self, port, tls, handle, host="127.0.0.1"):
         self._grpc = grpc = pytest.importorskip("grpc", reason="grpcio has no free-threaded build")
         self._handle = handle
         self._pool = ThreadPoolExecutor(64)
         self._server = grpc.server(self._pool, [self], options=[("grpc.max_receive_message_length", -1)])
-        address = f"127.0.0.1:{port}"
+        address = f"{host}:{port}"
         if tls:
             leaf = tls.ca.issue_cert(*tls.names)
             pair = (leaf.private_key_pem.bytes(), leaf.cert_chain_pems[0].bytes())
