@@ -29,7 +29,10 @@ INTAKE_SHARE = 0.5
 
 
 def serve(settings: Settings) -> int:
-    """Run until SIGTERM or SIGINT. Returns how many accepted records were lost. Raises `SettingsError`."""
+    """Run until SIGTERM or SIGINT. Returns how many accepted records were lost.
+
+    The start may raise `SettingsError` or `StoreUnavailable`.
+    """
 
     async def main() -> int:
         return await Daemon(settings).run()

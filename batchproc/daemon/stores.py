@@ -11,7 +11,7 @@ from batchproc.stores.disk import DiskStore
 from batchproc.stores.location import is_url
 from batchproc.stores.memory import MemoryStore
 from batchproc.stores.shared import SharedStore
-from batchproc.stores.shared_server import connect
+from batchproc.stores.shared_server import StoreUnavailable, connect
 from batchproc.stores.spool import Spool, default_folder
 
 
@@ -43,6 +43,8 @@ def store_maker(settings: Settings) -> Callable[[Route, Signal], Store]:
         )
     try:
         server = connect(settings.store or "")
+    except StoreUnavailable:
+        raise
     except StoreError as error:
         raise SettingsError(f"{settings.source('store')}: {error}") from None
     diagnostics.logger.info("batchproc: %s: %s", diagnostics.printable(server.location.shown), server.promise)

@@ -1,7 +1,8 @@
 """PostgreSQL as a shared store's server. postgres.sql does the work."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from queue import Empty, LifoQueue
 from typing import Any
@@ -13,12 +14,26 @@ from psycopg.conninfo import conninfo_to_dict
 from batchproc.host.threads import Latch, spawn
 from batchproc.stores.contract import StoreError
 from batchproc.stores.location import Location
-from batchproc.stores.shared_server import CALL_SECONDS, VERSION, Purpose, Reply, Server
+from batchproc.stores.shared_server import (
+    CALL_SECONDS,
+    KEEPALIVE_SECONDS,
+    VERSION,
+    Purpose,
+    Reply,
+    Server,
+    StoreUnavailable,
+)
 
 CONNECTIONS = 6
 """And one more that listens, and at times one that vacuums."""
 VACUUM_BYTES = 128 << 20
 """Autovacuum looks once a minute, and by then a busy fleet has left gigabytes of deleted rows."""
+
+# libpq gives no SQLSTATE for a failed connect. A message in another language counts as an outage.
+_MISTAKE = re.compile(
+    r"authentication failed|no password supplied|does not exist|pg_hba\.conf|permission denied for"
+    r"|not permitted to log in|certificate|does not support SSL|invalid (\S+ )?(value|port)|invalid integer"
+)
 
 
 class _Connection(psycopg.Connection[Any]):
@@ -35,6 +50,20 @@ class _Connection(psycopg.Connection[Any]):
             raise psycopg.OperationalError(f"no answer within {CALL_SECONDS} s") from None
 
 
+@contextlib.contextmanager
+def _unless_disconnected(connection: _Connection) -> Iterator[None]:
+    """Suppress the error of a connection that the other end has closed, so that the caller can open another.
+
+    That is no outage: idle_session_timeout does it to idle connections, and so do poolers and proxies.
+    """
+    try:
+        yield
+    except psycopg.Error:
+        if not connection.broken:
+            raise
+        connection.close()
+
+
 class PostgresServer(Server):
     errors = (psycopg.Error,)
 
@@ -47,12 +76,18 @@ class PostgresServer(Server):
                 "a PostgreSQL URL is postgresql://[USER[:PASSWORD]@]HOST[:PORT]/DATABASE, "
                 "percent-encoded, with libpq's parameters"
             ) from None
-        self._parameters: Any = {"connect_timeout": CALL_SECONDS, "application_name": "batchproc", **given}
+        self._parameters: Any = {
+            "connect_timeout": CALL_SECONDS,
+            "keepalives_idle": KEEPALIVE_SECONDS,
+            "application_name": "batchproc",
+            **given,
+        }
         self._parameters["client_encoding"] = "utf8"  # or a SQL_ASCII database would answer in bytes
         self._schema = sql.Identifier(location.prefix)
         self._perform = (
             sql.SQL("SELECT * FROM {}.perform(%s::jsonb, %b::bytea[])").format(self._schema).as_bytes()
         )
+        self._listen = sql.SQL("LISTEN {}").format(self._schema)
         self._listener: _Connection | None = None
         self._unvacuumed = 0
         self._vacuumed: Latch | None = None
@@ -70,11 +105,13 @@ class PostgresServer(Server):
 
     def _connect(self, purpose: Purpose) -> str:
         self._listener = connection = self._open()
+        if purpose != "operate" and connection.execute("SHOW transaction_read_only").fetchone() == ("on",):
+            raise StoreUnavailable("it is a standby, or otherwise read-only; give the address of the primary")
         if purpose == "serve" and self._version(connection) is None:
             self._create(connection)
         self._check_version(self._version(connection), purpose)
         if purpose == "serve":
-            connection.execute(sql.SQL("LISTEN {}").format(self._schema))
+            connection.execute(self._listen)
         if connection.execute("SHOW fsync").fetchone() == ("on",):
             return "acknowledged data is committed to the disk of the PostgreSQL host"
         return "fsync is off, so if the PostgreSQL host fails it can lose acknowledged data"
@@ -117,15 +154,23 @@ class PostgresServer(Server):
         try:
             if self.failure:  # it failed while we waited
                 raise StoreError("it is not answering")
-            if connection is None or connection.closed:
+            row = None
+            if connection and not connection.closed:
+                with _unless_disconnected(connection):
+                    row = self._perform_on(connection, request, payloads)
+            if row is None:
                 connection = self._open()
-            cursor = connection.execute(self._perform, (request, list(payloads)), binary=True, prepare=True)
-            reply, payload = cursor.fetchall()[0]
+                row = self._perform_on(connection, request, payloads)
         finally:
             self._idle.put(connection)
+        reply, payload = row
         if payload:
             self._count_leased(len(payload))
         return reply, payload or b""
+
+    def _perform_on(self, connection: _Connection, request: str, payloads: Sequence[bytes]) -> Any:
+        cursor = connection.execute(self._perform, (request, list(payloads)), binary=True, prepare=True)
+        return cursor.fetchall()[0]
 
     def _count_leased(self, size: int) -> None:
         """What is leased is soon deleted."""
@@ -144,10 +189,17 @@ class PostgresServer(Server):
 
     def _notifications(self, seconds: float) -> Iterable[str]:
         assert self._listener
-        return [notice.payload for notice in self._listener.notifies(timeout=seconds, stop_after=1)]
+        with _unless_disconnected(self._listener):
+            return [notice.payload for notice in self._listener.notifies(timeout=seconds, stop_after=1)]
+        self._listener = self._open()
+        self._listener.execute(self._listen)
+        return []  # the next poll finds what was announced in between
 
     def _is_full(self, error: Exception) -> bool:
         return isinstance(error, psycopg.errors.DiskFull)
+
+    def _is_mistake(self, error: Exception) -> bool:
+        return isinstance(error, psycopg.ProgrammingError) or bool(_MISTAKE.search(str(error)))
 
     def disconnect(self) -> None:
         with self._idle.mutex:

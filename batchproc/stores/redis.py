@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import socket
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from typing import Any
@@ -13,9 +14,24 @@ from redis.retry import Retry
 
 from batchproc.stores.contract import StoreError
 from batchproc.stores.location import Location
-from batchproc.stores.shared_server import CALL_SECONDS, VERSION, Purpose, Reply, Server
+from batchproc.stores.shared_server import (
+    CALL_SECONDS,
+    KEEPALIVE_SECONDS,
+    VERSION,
+    Purpose,
+    Reply,
+    Server,
+    StoreUnavailable,
+)
 
 _KEYS = ("state", "metas", "payloads", "delayed", "leased", "dead", "lane0", "lane1", "lane2")
+_KEEPALIVE = {socket.TCP_KEEPIDLE: KEEPALIVE_SECONDS} if hasattr(socket, "TCP_KEEPIDLE") else {}
+_WRITE_NOTHING = "return redis.call('HDEL', KEYS[1], '')"
+"""A script that counts as a write, though no queue has that name. Even a full server runs it."""
+_MISTAKE = re.compile(
+    "NOAUTH|NOPERM|WRONGPASS|password|no permissions|can't run this command|unknown command"
+    "|DB index|not allowed in cluster mode|certificate|No such file"
+)
 
 
 class RedisServer(Server):
@@ -32,7 +48,9 @@ class RedisServer(Server):
                 socket_timeout=CALL_SECONDS,
                 socket_connect_timeout=CALL_SECONDS,
                 socket_keepalive=True,
-                retry=Retry(NoBackoff(), 0),  # the first try may have taken effect
+                socket_keepalive_options=_KEEPALIVE,
+                # The server or a proxy may have closed an idle connection. A timeout is not tried again.
+                retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
             )
         except ValueError:  # its text may quote the URL
             raise StoreError("a Redis URL is redis://[USER:PASSWORD@]HOST[:PORT][/DATABASE]") from None
@@ -42,12 +60,14 @@ class RedisServer(Server):
         self._listener: Any = None
 
     def _connect(self, purpose: Purpose) -> str:
-        info, format_key = self._client.info(), f"{self._prefix}:format"
-        policy = info.get("maxmemory_policy", "")
+        info, format_key = self._info(), f"{self._prefix}:format"
+        policy = info.get("maxmemory_policy") or self._config("maxmemory-policy") or ""
         if purpose != "operate" and policy.startswith("allkeys"):  # volatile-* spares keys with no expiry
             raise StoreError(
                 f"its maxmemory-policy, {policy}, could discard the backlog; set it to noeviction"
             )
+        if purpose != "operate" and (info.get("role") == "slave" or not self._is_writable()):
+            raise StoreUnavailable("it is a read-only replica; give the address of the primary")
         if purpose == "serve" and not self._client.exists(format_key):
             self._client.set(format_key, VERSION, nx=True)
         version = self._client.get(format_key)
@@ -56,14 +76,37 @@ class RedisServer(Server):
             self._listener = self._client.pubsub(ignore_subscribe_messages=True)
             self._listener.subscribe(self._queues)
             self._listener.get_message(timeout=CALL_SECONDS)
-        return self._promise(info)
+        unchecked = "" if policy else "; its maxmemory-policy cannot be read, and must not be allkeys-*"
+        return self._promise(info) + unchecked
+
+    def _info(self) -> dict[str, Any]:
+        with contextlib.suppress(redis.ResponseError):  # an ACL may deny INFO, which is in @dangerous
+            return dict(self._client.info())
+        return {}
+
+    def _config(self, name: str) -> str | None:
+        with contextlib.suppress(redis.ResponseError):  # managed servers forbid CONFIG
+            value: str | None = self._client.config_get(name).get(name)
+            return value
+        return None
+
+    def _is_writable(self) -> bool:
+        """It also raises if the user may not run scripts on our keys."""
+        try:
+            self._client.register_script(_WRITE_NOTHING)([self._queues])
+        except redis.ResponseError as error:
+            if "read only" not in str(error):
+                raise
+            return False
+        return True
 
     def _promise(self, info: dict[str, Any]) -> str:
-        if not info.get("aof_enabled"):
+        appends = info.get("aof_enabled", {"yes": 1, "no": 0}.get(self._config("appendonly") or ""))
+        if appends is None:
+            return "INFO and CONFIG are denied, so what Redis loses in a restart is unknown"
+        if not appends:
             return "appendonly is off, so if Redis restarts it loses all acknowledged since its last snapshot"
-        sync = None
-        with contextlib.suppress(redis.ResponseError):  # managed servers forbid CONFIG
-            sync = self._client.config_get("appendfsync").get("appendfsync")
+        sync = self._config("appendfsync")
         if sync == "always":
             return "appendfsync is always, so acknowledged data is on the disk of the Redis host"
         lost = "second or two" if sync == "everysec" else "half minute"
@@ -80,6 +123,10 @@ class RedisServer(Server):
 
     def _is_full(self, error: Exception) -> bool:
         return isinstance(error, redis.ResponseError) and "'maxmemory'" in str(error)
+
+    def _is_mistake(self, error: Exception) -> bool:
+        kinds = TypeError, redis.AuthenticationError, redis.exceptions.NoPermissionError
+        return isinstance(error, kinds) or bool(_MISTAKE.search(str(error)))
 
     def disconnect(self) -> None:
         listener, self._listener = self._listener, None

@@ -35,6 +35,8 @@ CALL_SECONDS = 5
 POLL_SECONDS = 1.0
 LISTEN_SECONDS = 0.25
 ABANDONED_SECONDS = 60
+KEEPALIVE_SECONDS = 30
+"""Of silence before a TCP keepalive, without which a NAT or load balancer forgets an idle connection."""
 REACH = 256
 """The most batches that one request joins, lists or removes, since the server does nothing else meanwhile."""
 
@@ -45,8 +47,12 @@ Purpose = Literal["serve", "check", "operate"]
 """Only "serve" creates the store. An operator may drain a server that is unfit to take more."""
 
 
+class StoreUnavailable(StoreError):
+    """The server does not answer, or cannot take data now. That can pass with no change to our settings."""
+
+
 def connect(url: str, purpose: Purpose = "serve") -> "Server":
-    """Raises `StoreError` unless the server answers, and is fit to hold a backlog."""
+    """Raises `StoreUnavailable` if a later try may succeed, or `StoreError` for a mistake in the settings."""
     scheme, _, rest = url.strip().partition("://")
     if (kind := _KINDS.get(scheme := scheme.lower())) is None:
         known = ", ".join(f"{name}://" for name in _KINDS)
@@ -92,6 +98,10 @@ class Server(ABC):
     def _is_full(self, error: Exception) -> bool: ...
 
     @abstractmethod
+    def _is_mistake(self, error: Exception) -> bool:
+        """Whether the client library's error shows a wrong URL, login or privilege, rather than an outage."""
+
+    @abstractmethod
     def disconnect(self) -> None:
         """Close every connection that is not in use."""
 
@@ -115,7 +125,11 @@ class Server(ABC):
             text = diagnostics.printable(f"cannot use {self.location.shown}: {cause}", 500)
             if not self._is_full(error):  # a full server must still be drained
                 self.failure = text
-            raise StoreError(text) from None
+            if isinstance(error, StoreError):
+                mistake = not isinstance(error, StoreUnavailable)
+            else:
+                mistake = self._is_mistake(error)
+            raise (StoreError if mistake else StoreUnavailable)(text) from None
 
     def reconnect(self, purpose: Purpose = "serve") -> None:
         self.disconnect()
