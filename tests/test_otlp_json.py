@@ -31,7 +31,8 @@ def metrics(**metric):
 
 
 def parsed(document):
-    signal, payload = from_json(json.dumps(document))
+    signal, payload, _, rejection = from_json(json.dumps(document))
+    assert rejection is None
     return request_type(signal).FromString(payload)
 
 
@@ -59,7 +60,7 @@ def body(value):
     ],
 )
 def test_canonical_json_comes_back_unchanged(signal, document):
-    found, payload = from_json(json.dumps(document))
+    found, payload, *_ = from_json(json.dumps(document))
     assert found is signal
     assert validate(signal, payload) != (0, 0, 0)
     assert json.loads(to_json(signal, payload)) == document
@@ -89,6 +90,48 @@ def test_other_spellings_mean_the_same(spelled, canonical):
     assert parsed(spelled) == parsed(canonical)
 
 
+def array(*values):
+    return {"arrayValue": {"values": list(values)}}
+
+
+def point(kind="gauge", **fields):
+    return metrics(**{kind: {"dataPoints": [fields]}})
+
+
+@pytest.mark.parametrize(
+    ("written", "repaired"),
+    [
+        (logs(body=array(None, {"intValue": 1})), logs(body=array({}, {"intValue": 1}))),
+        (traces(events=[None, {}], attributes=[None]), traces(events=[{}])),
+        ({"resourceSpans": [None, {"scopeSpans": [None, {"spans": [None, {}]}]}]}, traces()),
+        (point("histogram", bucketCounts=[1, None]), point("histogram", bucketCounts=[1, 0])),
+        (logs(body={"stringValue": "a", "intValue": 1}), logs(body={"stringValue": "a"})),
+        (logs(body={"stringValue": "", "intValue": "0", "doubleValue": 2}), logs(body={"doubleValue": 2})),
+        (point(asDouble=0, asInt="7"), point(asInt=7)),
+        (traces(droppedAttributesCount=-1, droppedLinksCount="-1"), traces()),
+        (traces(droppedEventsCount=2**40), traces(droppedEventsCount=2**32 - 1)),
+        (logs(body={"intValue": str(2**63)}), logs(body={"stringValue": str(2**63)})),
+        (logs(body={"intValue": -(10**200)}), logs(body={"stringValue": str(-(10**200))})),
+        (logs(body={"intValue": 1e21}), logs(body={"stringValue": str(10**21)})),
+        (
+            traces(endTimeUnixNano=1.75, startTimeUnixNano="0.9"),
+            traces(endTimeUnixNano=2, startTimeUnixNano=1),
+        ),
+        (traces(name=5), traces(name="5")),
+        (logs(body={"stringValue": {"é": [True]}}), logs(body={"stringValue": '{"é": [true]}'})),
+        (logs(body="text"), logs(body={"stringValue": "text"})),
+        (
+            logs(body=array(1, 0.5, True)),
+            logs(body=array({"intValue": 1}, {"doubleValue": 0.5}, {"boolValue": True})),
+        ),
+        (traces(kind="Server", status={"code": "ERROR"}), traces(kind=2, status={"code": 2})),
+        (traces(kind="SPAN_KIND_LATER", flags=-1), traces()),
+    ],
+)
+def test_what_the_librarys_encoder_would_repair_is_repaired(written, repaired):
+    assert parsed(written) == parsed(repaired)
+
+
 @pytest.mark.parametrize("encoding", [None, "utf-8", "utf-16-le"])
 def test_a_byte_order_mark_and_windows_line_ends_change_nothing(encoding):
     text = json.dumps(traces(name="é"), ensure_ascii=False, indent=1)
@@ -102,7 +145,7 @@ def test_half_an_emoji_is_replaced():
 
 def test_output_is_one_line_that_is_safe_for_a_terminal():
     name = "a\n\x1b[2J\x7f\x9b\u2028é"
-    line = to_json(*from_json(json.dumps(traces(name=name))))
+    line = to_json(*from_json(json.dumps(traces(name=name)))[:2])
     assert line.isprintable()
     assert json.loads(line) == traces(name=name)
 
@@ -115,27 +158,45 @@ def test_output_is_one_line_that_is_safe_for_a_terminal():
             "resourceSpans[0].scopeSpans[0].spans[0].links[1].traceId: expected 32 hexadecimal digits",
         ),
         (traces(spanId=TRACE_ID), "spanId: expected 16 hexadecimal digits"),
-        (traces(name=5), "name: expected a string"),
-        (traces(kind="SERVER"), "kind: expected an integer, or a name such as SPAN_KIND_INTERNAL"),
         (traces(endTimeUnixNano=-1), "endTimeUnixNano: expected an integer from 0 to"),
-        (traces(flags=2**32), "flags: expected an integer"),
+        (point(flags=2**32), "flags: expected an integer"),
         (traces(spanId="fedcba987654321g"), "spanId: expected 16 hexadecimal digits"),
-        (traces(flags=1.5), "flags: expected an integer"),
-        (traces(flags=True), "flags: expected an integer"),
+        (point(asInt=1.5), "asInt: expected an integer"),
+        (point(asInt=2**63), "asInt: expected an integer"),
+        (point(asInt=True), "asInt: expected an integer"),
+        (point("histogram", explicitBounds=[None]), "explicitBounds: expected a number"),
+        (point("histogram", bucketCounts="12"), "bucketCounts: expected an array"),
         (traces(attributes={"a": 1}), "attributes: expected an array"),
-        (traces(events=[None]), "events[0]: expected an object"),
-        (logs(body="text"), "body: expected an object"),
-        (logs(body={"intValue": str(2**63)}), "intValue: expected an integer"),
+        (traces(events=[{}, 1]), "events[1]: expected an object"),
+        (logs(body=[]), "body: expected an object"),
+        (logs(body={"intValue": "many"}), "intValue: expected an integer"),
         (logs(body={"doubleValue": "1,5"}), "doubleValue: expected a number"),
         (logs(body={"boolValue": "false"}), "boolValue: expected true or false"),
         (logs(body={"bytesValue": "a b!"}), "bytesValue: expected base64"),
-        (metrics(sum={}, gauge={}), "gauge: cannot be given together with sum"),
+        (metrics(sum={"dataPoints": [{}]}, gauge={}), "sum: a metric has a second data field"),
+        ({"resourceLogs": ["text"]}, "resourceLogs[0]: expected an object"),
+        ({"resourceSpans": [{"instrumentationLibrarySpans": [{"spans": [{}]}]}]}, "retired"),
+    ],
+)
+def test_a_rejection_names_the_cause_and_the_place(document, message):
+    _, payload, _, rejection = from_json(json.dumps(document))
+    assert (payload, rejection.records) == (b"", 1)
+    assert message in rejection.message
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ({"resourceSpans": {}}, "resourceSpans: expected an array"),
         ([], "expected a JSON object"),
-        ({}, "exactly one of resourceSpans, resourceLogs, resourceMetrics at the top level, but found none"),
+        (
+            {},
+            "exactly one of resourceSpans, resourceLogs, resourceMetrics at the top level",
+        ),
         (traces() | logs(), "found resourceSpans and resourceLogs"),
     ],
 )
-def test_an_error_names_the_cause_and_the_place(document, message):
+def test_what_is_no_request_is_an_error_that_names_the_cause(document, message):
     with pytest.raises(ValueError) as caught:
         from_json(json.dumps(document))
     assert message in str(caught.value)
@@ -145,7 +206,7 @@ def test_an_error_names_the_cause_and_the_place(document, message):
     ("data", "message"),
     [
         (b'{\n"a": }', "line 2 column 6"),
-        (b'{"a": "\xff"}', "byte 0xff in position 7"),
+        (b'{"a": \xff}', "line 1 column 7"),
         (b"", "invalid JSON"),
         ('{"é": 1 2}'.encode(), "line 1 column 9"),
         (b'{"resourceSpans": 1, "a', "cut short"),
@@ -157,7 +218,7 @@ def test_broken_text_is_refused_with_its_place(data, message):
 
 
 def test_an_empty_request_is_fine_when_the_signal_is_known():
-    assert from_json("{}", Signal.LOGS) == (Signal.LOGS, b"")
+    assert from_json(" { }\n", Signal.LOGS)[:2] == (Signal.LOGS, b"")
     assert to_json(Signal.LOGS, b"") == "{}"
 
 
@@ -172,12 +233,23 @@ def test_nesting_is_limited_as_it_is_for_protobuf():
             values = [{"arrayValue": {"values": values}}]
         return logs(body={"arrayValue": {"values": values}})
 
-    signal, payload = from_json(json.dumps(nested([])))
+    signal, payload, *_ = from_json(json.dumps(nested([])))
     assert validate(signal, payload) == (0, 1, 0)
     assert to_json(signal, payload).count("arrayValue") == (MAX_NESTING - 4) // 2
-    for text in json.dumps(nested([{}])), "[" * 1_000_000:
-        with pytest.raises(ValueError, match=f"nested more than {MAX_NESTING} deep"):
-            from_json(text)
+    for values in [{}], [None]:
+        assert (
+            f"nested more than {MAX_NESTING} deep" in from_json(json.dumps(nested(values))).rejection.message
+        )
+    with pytest.raises(ValueError, match=f"nested more than {MAX_NESTING} deep"):
+        from_json("[" * 1_000_000)
+
+
+def test_nesting_beyond_the_parsers_stack_costs_one_record_or_none():
+    deep = '{"arrayValue":{"values":[' * 50_000 + '{"stringValue":"]\\"}"}' + "]}}" * 50_000
+    records = f'{{"body":{deep}}},{{"unknown":{deep},"severityText":"[kept"}}'
+    _, payload, _, rejection = from_json(json.dumps(logs()).replace("{}", records))
+    assert json.loads(to_json(Signal.LOGS, payload)) == logs(severityText="[kept")
+    assert (rejection.records, "nested more than" in rejection.message) == (1, True)
 
 
 def test_a_damaged_payload_is_refused_with_its_cause():
@@ -206,10 +278,10 @@ def test_the_last_of_two_equal_keys_counts():
 
 
 @pytest.mark.parametrize("number", ["1e999", "9" * 5000, str(2**64)], ids=["float", "long", "65 bits"])
-def test_a_number_out_of_range_is_refused_with_its_place(number):
-    with pytest.raises(ValueError, match=r"spans\[0\].endTimeUnixNano: (.*out of range|expected an integer)"):
-        from_json(json.dumps(traces(endTimeUnixNano=0)).replace("0", number))
+def test_a_number_out_of_range_rejects_its_record(number):
+    rejection = from_json(json.dumps(traces(endTimeUnixNano=0)).replace("0", number)).rejection
+    assert "spans[0].endTimeUnixNano: expected an integer" in rejection.message
 
 
 def test_a_null_list_still_tells_the_signal():
-    assert from_json('{"resourceLogs": null}') == (Signal.LOGS, b"")
+    assert from_json('{"resourceLogs": null}')[:2] == (Signal.LOGS, b"")

@@ -19,6 +19,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from batchproc._native import split, survey
 from batchproc.otlp.from_json import from_json
+from batchproc.otlp.repair import repair
 from batchproc.otlp.requests import describe, is_repeated, request_type, validate
 from batchproc.otlp.signals import Signal
 from batchproc.otlp.to_json import to_json
@@ -208,6 +209,30 @@ def test_damaged_requests_are_accepted_only_if_backends_would_accept_them(signal
     assert verdicts == {True, False}
 
 
+@each_signal
+def test_a_damaged_request_is_repaired_to_a_valid_one_unless_its_framing_is_broken(signal):
+    outcomes = set()
+    for rng, whole in random_requests(signal):
+        for _ in range(10):
+            result = outcome(repair, signal, unpadded(damage(rng, whole)))
+            if isinstance(result, ValueError):
+                assert "[" not in str(result)  # no place within a resource
+                continue
+            payload = bytes(result.payload)
+            assert validate(signal, payload) == result.lanes == lane_counts(records(signal, payload))
+            outcomes.add(result.rejection is None)
+    assert outcomes == {True, False}
+
+
+@each_signal
+def test_rejecting_one_resource_changes_no_record_of_the_others(signal):
+    bad = wire_field(1, 2, wire_field(1, 0, b"\1"))
+    for _, payload in random_requests(signal):
+        result = repair(signal, payload + bad + payload)
+        assert records(signal, result.payload) == records(signal, payload * 2)
+        assert result.rejection.records == 0
+
+
 def test_text_is_valid_exactly_when_python_can_decode_it():
     edges = [0x00, 0x7F, 0x80, 0x8F, 0x90, 0x9F, 0xA0, 0xBF, 0xC0]
     leads = [0x80, 0xBF, 0xC1, 0xC2, 0xDF, 0xE0, 0xE1, 0xED, 0xEF, 0xF0, 0xF1, 0xF4, 0xF5, 0xFF]
@@ -217,6 +242,14 @@ def test_text_is_valid_exactly_when_python_can_decode_it():
             text = b"a" * rng.randrange(20) + bytes(sequence) + b"a" * rng.choice([0, 1, 9])
             refusal = outcome(validate, Signal.LOGS, unpadded(wire_field(1, 2, wire_field(3, 2, text))))
             assert isinstance(refusal, ValueError) == isinstance(outcome(text.decode), ValueError), text
+            repaired = repair(Signal.LOGS, wire_field(1, 2, wire_field(3, 2, text))).payload
+            assert repaired == wire_field(1, 2, wire_field(3, 2, text.decode(errors="replace").encode()))
+
+
+def test_long_text_is_repaired_as_python_decodes_it():
+    text = b"".join(random.Random(0).choices([b"a", b"\xff", b"\xf0\x9f", "€🦊".encode()], k=500_000))
+    repaired = repair(Signal.LOGS, wire_field(1, 2, wire_field(3, 2, text))).payload
+    assert repaired == wire_field(1, 2, wire_field(3, 2, text.decode(errors="replace").encode()))
 
 
 def with_hex_ids(members):
@@ -235,7 +268,7 @@ def test_json_agrees_with_protobufs_mapping_apart_from_ids(signal):
         text = json_format.MessageToJson(
             message, preserving_proto_field_name=rng.random() < 0.5, use_integers_for_enums=rng.random() < 0.5
         )
-        _, encoded = from_json(json.dumps(json.loads(text, object_hook=with_hex_ids)), signal)
+        encoded = from_json(json.dumps(json.loads(text, object_hook=with_hex_ids)), signal).payload
         assert request_type(signal).FromString(encoded).SerializeToString() == message.SerializeToString()
 
 
@@ -270,5 +303,5 @@ def test_damaged_json_gives_a_valid_request_or_a_value_error(signal):
             result = outcome(from_json, data, signal)
             verdicts.add(isinstance(result, ValueError))
             if not isinstance(result, ValueError):
-                assert validate(*result) == lane_counts(records(*result))
+                assert validate(*result[:2]) == result.lanes == lane_counts(records(*result[:2]))
     assert verdicts == {True, False}

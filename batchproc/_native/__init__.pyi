@@ -79,12 +79,25 @@ def split(
     """
 
 def find_fault(schema: bytes, payload: ReadableBuffer, /) -> tuple[str, list[tuple[int, int]]] | None:
-    """The first breach of a table of rules (schema.c), and the (field number, index) steps to it."""
+    """The first breach of a table of rules (schema.h), and the (field number, index) steps to it."""
+
+# repair.c
+
+def repair_request(
+    schema: bytes, roles: bytes, payload: ReadableBuffer, /
+) -> tuple[bytes, int, tuple[str, list[tuple[int, int]]] | None]:
+    """A valid copy, the number of records left out of it, and the first fault that could not be repaired.
+
+    Raises ValueError if the request's own fields cannot be told apart.
+    """
 
 # json.c
 
-def encode_document(plan: object, document: object, most_depth: int, path: list[str], /) -> bytes:
-    """Parsed JSON as protobuf. After a ValueError, *path* holds the names to it, innermost first."""
+def encode_document(plan: object, document: object, most_depth: int, fault: list[str], /) -> bytes:
+    """Parsed JSON as protobuf, in which each value that cannot be converted has the wrong wire type.
+
+    *fault* gets the cause of the first such value, and then the names that lead to it, innermost first.
+    """
 
 # sigterm.c
 

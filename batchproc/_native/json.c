@@ -2,8 +2,9 @@
  *
  * A message is an object with slots, and its plan is a list with an entry for each slot.
  * The usual spellings of the usual types are written here. Any other value goes to its field's encoder
- * in Python, which also words the errors. Only the caller can reach the document, and a plan never
- * changes, so borrowed references are safe. */
+ * in Python, which repairs it or words the error. A value that is beyond repair is written with the wrong
+ * wire type, so that repair.c rejects its record as it would in a protobuf request.
+ * Only the caller can reach the document, and a plan never changes, so borrowed references are safe. */
 #include "wire.h"
 
 #include <structmember.h>
@@ -19,11 +20,12 @@ enum {
     QUICK_FIXED32,
     QUICK_FIXED64,
 };
-enum { PLAN_KEY, PLAN_TAG, PLAN_HOW, PLAN_REPEATED, PLAN_ALTERNATIVE, PLAN_QUICK };
+enum { PLAN_KEY, PLAN_TAG, PLAN_ENCODER, PLAN_STRUCT, PLAN_MEMBERS, PLAN_REPEATED, PLAN_ALTERNATIVE, PLAN_QUICK };
 
 typedef struct {
     Buffer out;
-    PyObject *path; /* after a fault, the names that lead to it, innermost first */
+    PyObject *fault; /* the first one's cause, and then the names that lead to it, innermost first */
+    bool faulty;
     int most_depth;
 } Walk;
 
@@ -51,6 +53,11 @@ static int64_t natural(PyObject *value)
     return number > INT64_MAX ? -1 : (int64_t)number;
 }
 
+static bool is_blank(PyObject *value)
+{
+    return natural(value) == 0 || PyObject_Not(value) > 0;
+}
+
 static bool read_id(PyObject *value, uint8_t *id, Py_ssize_t size)
 {
     if (!is_ascii_text(value) || PyUnicode_GET_LENGTH(value) != 2 * size)
@@ -64,8 +71,69 @@ static bool read_id(PyObject *value, uint8_t *id, Py_ssize_t size)
     return true;
 }
 
-static int write_scalar(Buffer *out, uint8_t tag, long quick, PyObject *encoder, PyObject *value)
+/* The writers take a tag's last byte, which this returns. Fields past 15 have more, which it writes. */
+static inline int begin_tag(Buffer *out, PyObject *field)
 {
+    PyObject *tag = PyTuple_GET_ITEM(field, PLAN_TAG);
+    size_t lead = (size_t)PyBytes_GET_SIZE(tag) - 1;
+    return lead && !append(out, PyBytes_AS_STRING(tag), lead) ? -1 : (uint8_t)PyBytes_AS_STRING(tag)[lead];
+}
+
+/* Consumes the reference. */
+static int add_to_fault(Walk *walk, PyObject *text)
+{
+    int result = text ? PyList_Append(walk->fault, text) : -1;
+    Py_XDECREF(text);
+    return result;
+}
+
+/* Writes the field with a wire type that it cannot have. Consumes `cause`, whose str words the fault. */
+static int take_fault(Walk *walk, PyObject *field, PyObject *cause)
+{
+    bool failed = !cause || (!walk->faulty && add_to_fault(walk, PyObject_Str(cause)) < 0);
+    Py_XDECREF(cause);
+    if (failed)
+        return -1;
+    walk->faulty = true;
+    PyObject *tag = PyTuple_GET_ITEM(field, PLAN_TAG);
+    static const uint8_t zeros[8];
+    size_t start = walk->out.size;
+    bool is_fixed32 = (PyBytes_AS_STRING(tag)[0] & 7) == FIXED32(0);
+    if (!append(&walk->out, PyBytes_AS_STRING(tag), (size_t)PyBytes_GET_SIZE(tag))
+        || !append(&walk->out, zeros, is_fixed32 ? 8 : 4))
+        return -1;
+    walk->out.data[start] = (uint8_t)((walk->out.data[start] & ~7) | (is_fixed32 ? FIXED64(0) : FIXED32(0)));
+    return 0;
+}
+
+/* The encoder gives a whole field, or nothing, or raises ValueError. */
+static int write_by_encoder(Walk *walk, PyObject *field, PyObject *value)
+{
+    PyObject *encoded = PyObject_CallOneArg(PyTuple_GET_ITEM(field, PLAN_ENCODER), value);
+    if (!encoded && PyErr_ExceptionMatches(PyExc_ValueError)) {
+        PyObject *type, *error, *traceback;
+        PyErr_Fetch(&type, &error, &traceback);
+        Py_XDECREF(type);
+        Py_XDECREF(traceback);
+        return take_fault(walk, field, error ? error : Py_NewRef(Py_None));
+    }
+    char *bytes;
+    Py_ssize_t size;
+    bool failed = !encoded || PyBytes_AsStringAndSize(encoded, &bytes, &size) < 0
+                  || !append(&walk->out, bytes, (size_t)size);
+    Py_XDECREF(encoded);
+    return failed ? -1 : 0;
+}
+
+static int write_scalar(Walk *walk, PyObject *field, PyObject *value)
+{
+    Buffer *out = &walk->out;
+    long quick = PyLong_AsLong(PyTuple_GET_ITEM(field, PLAN_QUICK));
+    size_t start = out->size;
+    int last = begin_tag(out, field);
+    if (last < 0)
+        return -1;
+    uint8_t tag = (uint8_t)last;
     if (quick == QUICK_TEXT && PyUnicode_CheckExact(value))
         return write_text(out, tag, value);
     if (quick == QUICK_SPAN_ID || quick == QUICK_TRACE_ID) {
@@ -79,83 +147,68 @@ static int write_scalar(Buffer *out, uint8_t tag, long quick, PyObject *encoder,
     if (number >= 0 && (number <= INT32_MAX || quick == QUICK_VARINT || quick == QUICK_FIXED64))
         return quick < QUICK_FIXED32 ? write_varint(out, tag, (uint64_t)number)
                                      : write_fixed(out, tag, (uint64_t)number, quick == QUICK_FIXED32 ? 4 : 8);
-
-    PyObject *encoded = PyObject_CallOneArg(encoder, value);
-    char *bytes;
-    Py_ssize_t size;
-    bool failed = !encoded || PyBytes_AsStringAndSize(encoded, &bytes, &size) < 0 || !append(out, &tag, 1) ||
-                  !append(out, bytes, (size_t)size);
-    Py_XDECREF(encoded);
-    return failed ? -1 : 0;
+    out->size = start;
+    return write_by_encoder(walk, field, value);
 }
 
 static int write_members(Walk *walk, PyObject *plan, PyObject *message, int depth);
 
-static int write_item(Walk *walk, PyObject *field, PyObject *item, int depth)
+static int write_value(Walk *walk, PyObject *field, PyObject *value, int depth)
 {
-    /* The writers take a tag's last byte. Those of fields past 15 have more. */
-    PyObject *tag = PyTuple_GET_ITEM(field, PLAN_TAG), *how = PyTuple_GET_ITEM(field, PLAN_HOW);
-    size_t lead = (size_t)PyBytes_GET_SIZE(tag) - 1;
-    uint8_t last = (uint8_t)PyBytes_AS_STRING(tag)[lead];
-    if (lead && !append(&walk->out, PyBytes_AS_STRING(tag), lead))
+    PyObject *type = PyTuple_GET_ITEM(field, PLAN_STRUCT);
+    if (type == Py_None)
+        return write_scalar(walk, field, value);
+    if (depth == walk->most_depth)
+        return take_fault(walk, field, PyUnicode_FromFormat("messages are nested more than %d deep", depth));
+    if ((PyObject *)Py_TYPE(value) != type)
+        return write_by_encoder(walk, field, value);
+    int tag = begin_tag(&walk->out, field);
+    Py_ssize_t start = tag < 0 ? -1 : open_field(&walk->out, (uint8_t)tag);
+    if (start < 0 || write_members(walk, PyTuple_GET_ITEM(field, PLAN_MEMBERS), value, depth + 1) < 0)
         return -1;
-    if (!PyList_CheckExact(how))
-        return write_scalar(&walk->out, last, PyLong_AsLong(PyTuple_GET_ITEM(field, PLAN_QUICK)), how, item);
-    Py_ssize_t start = open_field(&walk->out, last);
-    return start < 0 || write_members(walk, how, item, depth + 1) < 0 ? -1 : close_field(&walk->out, start);
+    return close_field(&walk->out, start);
 }
 
-/* Adds a step to the path of the pending exception. If that fails, the path is only shorter. */
-static int fail_at(Walk *walk, PyObject *key, Py_ssize_t index)
+/* Writes a member's value or values. If the first fault is among them, it adds a step to that one's path. */
+static inline int write_member(Walk *walk, PyObject *field, PyObject *value, int depth)
 {
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyObject *step = index < 0 ? Py_NewRef(key) : PyUnicode_FromFormat("%S[%zd]", key, index);
-    if (step)
-        PyList_Append(walk->path, step);
-    Py_XDECREF(step);
-    PyErr_Restore(type, error, traceback);
-    return -1;
-}
-
-static int mismatch(void)
-{
-    PyErr_SetString(PyExc_TypeError, "the document does not fit its plan");
-    return -1;
+    PyObject *key = PyTuple_GET_ITEM(field, PLAN_KEY);
+    bool repeated = PyTuple_GET_ITEM(field, PLAN_REPEATED) == Py_True, was_faulty = walk->faulty;
+    if (!repeated || !PyList_CheckExact(value)) {
+        if ((repeated ? take_fault(walk, field, PyUnicode_FromString("expected an array"))
+                      : write_value(walk, field, value, depth)) < 0)
+            return -1;
+        return walk->faulty == was_faulty ? 0 : add_to_fault(walk, Py_NewRef(key));
+    }
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(value); i++, was_faulty = walk->faulty)
+        if (write_value(walk, field, PyList_GET_ITEM(value, i), depth) < 0
+            || (walk->faulty != was_faulty && add_to_fault(walk, PyUnicode_FromFormat("%S[%zd]", key, i)) < 0))
+            return -1;
+    return 0;
 }
 
 static int write_members(Walk *walk, PyObject *plan, PyObject *message, int depth)
 {
-    if (depth > walk->most_depth) {
-        PyErr_Format(PyExc_ValueError, "messages are nested more than %d deep", walk->most_depth);
-        return -1;
-    }
     const PyMemberDef *slots = Py_TYPE(message)->tp_members;
     PyObject *chosen = NULL;
     for (Py_ssize_t n = 0; n < PyList_GET_SIZE(plan); n++) {
-        if (!slots || !slots[n].name || slots[n].type != T_OBJECT_EX)
-            return mismatch();
+        if (!slots || !slots[n].name || slots[n].type != T_OBJECT_EX) {
+            PyErr_SetString(PyExc_TypeError, "the document does not fit its plan");
+            return -1;
+        }
         PyObject *value = *(PyObject **)((char *)message + slots[n].offset);
         if (!value || value == Py_None)
             continue;
-        PyObject *field = PyList_GET_ITEM(plan, n), *key = PyTuple_GET_ITEM(field, PLAN_KEY);
+        PyObject *field = PyList_GET_ITEM(plan, n);
         if (PyTuple_GET_ITEM(field, PLAN_ALTERNATIVE) == Py_True) {
-            if (chosen) {
-                PyErr_Format(PyExc_ValueError, "cannot be given together with %S", key);
-                return fail_at(walk, chosen, -1);
-            }
-            chosen = key;
+            /* Some clients write every type of a value, the unused ones as zero, false or empty. So the
+             * first that is none of those counts. It may follow another, since a parser keeps the last. */
+            if (chosen && (!is_blank(chosen) || is_blank(value)))
+                continue;
+            chosen = value;
         }
-        if (PyTuple_GET_ITEM(field, PLAN_REPEATED) != Py_True) {
-            if (write_item(walk, field, value, depth) < 0)
-                return fail_at(walk, key, -1);
-            continue;
-        }
-        if (!PyList_CheckExact(value))
-            return mismatch();
-        for (Py_ssize_t i = 0; i < PyList_GET_SIZE(value); i++)
-            if (write_item(walk, field, PyList_GET_ITEM(value, i), depth) < 0)
-                return fail_at(walk, key, i);
+        if (write_member(walk, field, value, depth) < 0)
+            return -1;
     }
     return 0;
 }
@@ -165,8 +218,9 @@ static PyObject *encode_document(PyObject *Py_UNUSED(module), PyObject *args)
     Walk walk;
     PyObject *plan, *document, *request = NULL;
     if (!PyArg_ParseTuple(args, "O!OiO!:encode_document", &PyList_Type, &plan, &document, &walk.most_depth,
-                          &PyList_Type, &walk.path))
+                          &PyList_Type, &walk.fault))
         return NULL;
+    walk.faulty = false;
     buffer_init(&walk.out, PY_SSIZE_T_MAX);
     if (write_members(&walk, plan, document, 1) == 0)
         request = buffer_finish(&walk.out);

@@ -11,6 +11,7 @@ static int exec_module(PyObject *module)
         json_init,
         passage_init,
         processor_init,
+        repair_init,
         requests_init,
         ring_init,
         codec_init,

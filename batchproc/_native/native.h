@@ -29,6 +29,7 @@ int intake_init(PyObject *module);
 int json_init(PyObject *module);
 int passage_init(PyObject *module);
 int processor_init(PyObject *module);
+int repair_init(PyObject *module);
 int requests_init(PyObject *module);
 int ring_init(PyObject *module);
 int schema_init(PyObject *module);

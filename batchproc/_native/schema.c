@@ -1,131 +1,32 @@
-/* Checking a serialized message against its schema, without building it.
- *
- * The schema is a table that batchproc.otlp.requests derives from protobuf's descriptors: a row for
- * each message type, the first for the outermost, and in it one byte, a rule, for each field number.
- * The retired field's rule takes the place of field 0, which cannot exist. */
-#include "reader.h"
-
-enum { ROW_SIZE = 32, MAX_NESTING = 100 };
-
-enum {
-    RULE_UNKNOWN,
-    RULE_VARINT,
-    RULE_FIXED32,
-    RULE_FIXED64,
-    RULE_BYTES,
-    RULE_TEXT,
-    RULE_SPAN_ID,
-    RULE_TRACE_ID,
-    RULE_VARINTS,
-    RULE_FIXED32S,
-    RULE_FIXED64S,
-    RULE_MESSAGE, /* plus the row of its type */
-};
-
-static bool is_ascii(const uint8_t *at, const uint8_t *end)
-{
-    uint64_t seen = 0, word;
-    if (end - at < 8) {
-        while (at < end)
-            seen |= *at++;
-        return seen < 0x80;
-    }
-    for (; end - at > 8; at += 8) {
-        memcpy(&word, at, 8);
-        seen |= word;
-    }
-    memcpy(&word, end - 8, 8);
-    return !((seen | word) & 0x8080808080808080);
-}
-
-/* Overlong forms, surrogates and values past U+10FFFF are invalid. */
-static bool is_utf8(const uint8_t *at, const uint8_t *end)
-{
-    while (at < end) {
-        if (end - at >= 8 && is_ascii(at, at + 8)) {
-            at += 8;
-            continue;
-        }
-        uint8_t lead = *at++;
-        if (lead < 0x80)
-            continue;
-        int more = lead < 0xE0 ? 1 : lead < 0xF0 ? 2 : 3;
-        uint8_t least = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-        uint8_t most = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-        if (lead < 0xC2 || lead > 0xF4 || end - at < more || *at < least || *at > most)
-            return false;
-        for (; more; more--)
-            if ((*at++ & 0xC0) != 0x80)
-                return false;
-    }
-    return true;
-}
-
-static const char WRONG_TYPE[] = "wrong wire type";
-
-/* A repeated number comes packed or singly. */
-static const char *check_numbers(const WireField *field, uint32_t type)
-{
-    if (field->type != READ_DELIMITED)
-        return field->type == type ? NULL : WRONG_TYPE;
-    if (type != READ_VARINT)
-        return field->value % (type == READ_FIXED64 ? 8 : 4) ? "truncated packed number" : NULL;
-    uint64_t value;
-    for (Reader numbers = field->body; numbers.at < numbers.end;)
-        if (!read_varint(&numbers, 10, &value))
-            return "truncated or overlong varint";
-    return NULL;
-}
-
-static inline const char *check_scalar(const WireField *field, unsigned rule)
-{
-    if (rule == RULE_TEXT && field->type == READ_DELIMITED) {
-        Reader text = field->body;
-        return is_ascii(text.at, text.end) || is_utf8(text.at, text.end) ? NULL : "invalid UTF-8";
-    }
-    switch (rule) {
-    case RULE_UNKNOWN:
-        return NULL;
-    case RULE_VARINT:
-        return field->type == READ_VARINT ? NULL : WRONG_TYPE;
-    case RULE_FIXED32:
-        return field->type == READ_FIXED32 ? NULL : WRONG_TYPE;
-    case RULE_FIXED64:
-        return field->type == READ_FIXED64 ? NULL : WRONG_TYPE;
-    case RULE_VARINTS:
-        return check_numbers(field, READ_VARINT);
-    case RULE_FIXED32S:
-        return check_numbers(field, READ_FIXED32);
-    case RULE_FIXED64S:
-        return check_numbers(field, READ_FIXED64);
-    }
-    if (field->type != READ_DELIMITED)
-        return WRONG_TYPE;
-    if (rule == RULE_SPAN_ID && field->value && field->value != 8)
-        return "a span id must be 8 bytes or empty";
-    if (rule == RULE_TRACE_ID && field->value && field->value != 16)
-        return "a trace id must be 16 bytes or empty";
-    return NULL;
-}
+/* Checking a serialized message against its schema, without building it. */
+#include "schema.h"
 
 typedef struct {
     const uint8_t *table;
     size_t rows;
-    /* After a fault, the fields that lead to it, innermost first. */
-    struct {
-        uint32_t number;
-        Py_ssize_t index; /* among the message's fields of that number */
-    } path[MAX_NESTING];
-    int steps;
+    FaultPath path;
 } Check;
 
-static void note_step(Check *check, Reader before, uint32_t number)
+void note_step(FaultPath *path, Reader before, uint32_t number)
 {
     Py_ssize_t index = 0;
     for (WireField field; before.at < before.end && !read_field(&before, &field);)
         index += field.number == number;
-    check->path[check->steps].number = number;
-    check->path[check->steps++].index = index;
+    path->steps[path->length].number = number;
+    path->steps[path->length++].index = index;
+}
+
+PyObject *describe_fault(const FaultPath *path, const char *cause)
+{
+    PyObject *steps = PyList_New(path->length);
+    for (int i = 0; steps && i < path->length; i++) {
+        PyObject *step = Py_BuildValue("In", (unsigned)path->steps[i].number, path->steps[i].index);
+        if (step)
+            PyList_SET_ITEM(steps, path->length - 1 - i, step);
+        else
+            Py_CLEAR(steps);
+    }
+    return Py_BuildValue("sN", cause, steps);
 }
 
 /* Returns NULL, or the first fault. The outermost message has depth 1. */
@@ -137,38 +38,23 @@ static const char *check_message(Check *check, Reader message, size_t row, int d
         const char *fault = read_field(&message, &field);
         if (fault)
             return fault;
-        unsigned rule = field.number < ROW_SIZE         ? rules[field.number]
-                        : field.number == RETIRED_FIELD ? rules[0]
-                                                        : RULE_UNKNOWN;
+        unsigned rule = rule_of(rules, field.number);
         if (rule < RULE_MESSAGE)
             fault = check_scalar(&field, rule);
         else if (field.type != READ_DELIMITED)
             fault = WRONG_TYPE;
         else if (depth == MAX_NESTING)
-            fault = "messages are nested more than 100 deep";
+            fault = TOO_DEEP;
         else if (rule - RULE_MESSAGE >= check->rows)
-            fault = "the schema has no such message";
+            fault = NO_SUCH_ROW;
         else
             fault = check_message(check, field.body, rule - RULE_MESSAGE, depth + 1);
         if (fault) {
-            note_step(check, (Reader){start, field.start}, field.number);
+            note_step(&check->path, (Reader){start, field.start}, field.number);
             return fault;
         }
     }
     return NULL;
-}
-
-static PyObject *report(const Check *check, const char *fault)
-{
-    PyObject *path = PyList_New(check->steps);
-    for (int i = 0; path && i < check->steps; i++) {
-        PyObject *step = Py_BuildValue("In", (unsigned)check->path[i].number, check->path[i].index);
-        if (step)
-            PyList_SET_ITEM(path, check->steps - 1 - i, step);
-        else
-            Py_CLEAR(path);
-    }
-    return Py_BuildValue("sN", fault, path);
 }
 
 static PyObject *find_fault(PyObject *Py_UNUSED(module), PyObject *args)
@@ -180,12 +66,12 @@ static PyObject *find_fault(PyObject *Py_UNUSED(module), PyObject *args)
     Check check; /* its path is large, and is written before it is read */
     check.table = (const uint8_t *)PyBytes_AS_STRING(table);
     check.rows = (size_t)PyBytes_GET_SIZE(table) / ROW_SIZE;
-    check.steps = 0;
+    check.path.length = 0;
     PyThreadState *state = release_gil_if_large(&payload);
     const char *fault = check.rows ? check_message(&check, whole(&payload), 0, 1) : "the schema is empty";
     restore_gil(state);
     PyBuffer_Release(&payload);
-    return fault ? report(&check, fault) : Py_NewRef(Py_None);
+    return fault ? describe_fault(&check.path, fault) : Py_NewRef(Py_None);
 }
 
 int schema_init(PyObject *module)

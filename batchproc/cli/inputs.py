@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from json import JSONDecodeError
 from typing import Any, NamedTuple
 
-from batchproc import _native
 from batchproc.otlp.from_json import from_json
-from batchproc.otlp.requests import validate
+from batchproc.otlp.json_text import is_json
+from batchproc.otlp.repair import ValidRequest, repair
 from batchproc.otlp.signals import Signal
 
 if sys.version_info >= (3, 14):
@@ -64,7 +64,7 @@ class _Source(io.RawIOBase):
 
 
 def read(stream: Any, signal: Signal | None, advance: Callable[[int], None]) -> Iterator[Request | Fault]:
-    """Each valid request in a binary stream, and each fault. *advance* is told of the bytes read."""
+    """Each request in a binary stream, repaired, and each fault. *advance* is told of the bytes read."""
     try:
         head, stream = _peek(stream, advance)
         if head.startswith((_GZIP, _ZSTD)):
@@ -92,6 +92,13 @@ def _peek(stream: Any, advance: Callable[[int], None]) -> tuple[bytes, io.Buffer
     return head, io.BufferedReader(_Source(stream, head, advance), 1 << 18)
 
 
+def _found(place: str, request: ValidRequest) -> Iterator[Request | Fault]:
+    """The request comes before the fault that names its rejected records, even if it has no others."""
+    yield Request(place, request.signal, request.payload, request.lanes)
+    if request.rejection:
+        yield Fault(place, request.rejection.message)
+
+
 # Protobuf
 
 
@@ -116,7 +123,7 @@ def _framed(stream: io.BufferedReader, signal: Signal | None) -> Iterator[Reques
                 continue
         if len(data) > MAX_BYTES:
             yield Fault(place, _TOO_LARGE)
-        elif data.startswith(b"{"):
+        elif is_json(data):
             yield from _from_json(place, data, signal)
         else:
             yield from _from_protobuf(place, data, signal)
@@ -143,22 +150,26 @@ def _protobuf(stream: io.BufferedReader, signal: Signal | None) -> Iterator[Requ
 
 
 def _from_protobuf(place: str, data: bytes, signal: Signal | None) -> Iterator[Request | Fault]:
-    """Protobuf does not name its signal. It is told only if the request is valid as exactly one."""
-    valid, causes = [], []
-    for candidate in Signal if signal is None else (signal,):
-        try:
-            valid.append(Request(place, candidate, data, validate(candidate, data)))
-        except ValueError as error:
-            causes.append(str(error))
-    filled = [request for request in valid if any(request.lanes)]
-    if len(filled) > 1:
-        labels = " or ".join(request.signal.label for request in filled)
+    """Protobuf does not name its signal. It is told only if the request fits one better than the others."""
+    unknown = "it is not valid as traces, logs or metrics; with --signal, the cause is named"
+    try:
+        readings = [repair(candidate, data) for candidate in (Signal if signal is None else (signal,))]
+    except ValueError as error:  # the framing is the same for every signal
+        yield Fault(place, unknown if signal is None else str(error))
+        return
+
+    def fit(request: ValidRequest) -> tuple[bool, bool, int]:
+        return any(request.lanes), request.payload is data, sum(request.lanes)
+
+    best = [request for request in readings if fit(request) == max(map(fit, readings))]
+    if signal is None and not any(best[0].lanes):
+        if any(request.rejection for request in readings):
+            yield Fault(place, unknown)
+    elif len(best) > 1:
+        labels = " or ".join(request.signal.label for request in best)
         yield Fault(place, f"it could be {labels}; say which with --signal")
-    elif filled or not causes:
-        yield from filled
     else:
-        unknown = "it is not valid as traces, logs or metrics; with --signal, the cause is named"
-        yield Fault(place, unknown if signal is None else causes[0])
+        yield from _found(place, best[0])
 
 
 # JSON
@@ -170,14 +181,14 @@ def _from_json(
     if data.strip() == b"{}":  # how an empty request is written
         return
     try:
-        signal, payload = from_json(data, signal)
+        request = from_json(data, signal)
     except ValueError as error:
         if first_line and isinstance(error, JSONDecodeError):
             yield Fault(f"line {first_line + error.lineno - 1}, column {error.colno}", error.msg)
         else:
             yield Fault(place, str(error))
     else:
-        yield Request(place, signal, payload, _native.survey(signal, payload))
+        yield from _found(place, request)
 
 
 class _Document:

@@ -1,13 +1,14 @@
 """From a request's body to a valid serialized request, within limits of size and memory."""
 
 import io
+import math
 from typing import NamedTuple
 
 from isal import isal_zlib
 
 from batchproc.daemon.refusals import Reason, Refusal
 from batchproc.otlp.from_json import from_json
-from batchproc.otlp.requests import validate
+from batchproc.otlp.repair import ValidRequest, repair
 from batchproc.otlp.signals import Signal
 
 WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
@@ -29,8 +30,11 @@ def too_large(limit: int) -> Refusal:
     return Refusal(Reason.TOO_LARGE, f"the request is over the limit of {limit} bytes, decompressed")
 
 
-def decode(body: Body, max_bytes: int, max_memory: int) -> tuple[bytes, tuple[int, int, int]]:
-    """The request and its records by lane. Raises `Refusal`."""
+def decode(body: Body, max_bytes: int, max_memory: int, max_repair_bytes: float = math.inf) -> ValidRequest:
+    """Raises `Refusal` if the body is too large, or cannot be read as a request at all.
+
+    Invalid protobuf of more than *max_repair_bytes* raises `TooLargeToRepair`.
+    """
     signal, data, window_bits, is_json = body
     if window_bits and data:
         data = _inflate(data, window_bits, max_bytes)
@@ -39,11 +43,12 @@ def decode(body: Body, max_bytes: int, max_memory: int) -> tuple[bytes, tuple[in
     if is_json and _would_swell(data, max_memory):
         raise Refusal(Reason.TOO_LARGE, "the JSON needs too much memory; send smaller requests, or protobuf")
     try:
-        if is_json and data:
-            data = from_json(data, signal)[1]
-        return data, validate(signal, data)
+        request = from_json(data, signal) if is_json and data else repair(signal, data, max_repair_bytes)
     except ValueError as error:
         raise Refusal(Reason.INVALID, f"invalid {signal.label}: {error}") from None
+    if len(request.payload) > max_bytes:  # repaired text grows, and so do JSON's lists of numbers
+        raise too_large(max_bytes)
+    return request
 
 
 def _would_swell(data: bytes, limit: int) -> bool:

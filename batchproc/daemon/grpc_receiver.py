@@ -8,10 +8,10 @@ from typing import Any
 import grpc
 
 from batchproc.daemon.decoding import WINDOW_BITS, Body
-from batchproc.daemon.http import HANDSHAKE_SECONDS, IDLE_SECONDS, SWEEP_SECONDS
+from batchproc.daemon.http import HANDSHAKE_SECONDS, SWEEP_SECONDS
 from batchproc.daemon.listening import Certificates, Pems, address_of, listen
-from batchproc.daemon.reception import QUICK_PROTOBUF, Reception, busy
-from batchproc.daemon.refusals import Reason, Refusal
+from batchproc.daemon.reception import QUICK_PROTOBUF, Outcome, Reception, busy
+from batchproc.daemon.refusals import Reason, Refusal, partial_success
 from batchproc.daemon.settings import Settings, SettingsError
 from batchproc.otlp.requests import request_type
 from batchproc.otlp.signals import Signal
@@ -20,6 +20,10 @@ MAX_STREAMS = 64
 WINDOW_BYTES = 256 << 10
 """What a call may send before its turn."""
 TURN_SECONDS = 2.0
+IDLE_SECONDS = 5.0
+"""grpcio cannot close a chosen connection to make room for a new one, so idle ones are not kept for long.
+It sends GOAWAY, which fails no call, and the client connects again for its next.
+"""
 
 # No request starts with these, so they tell its compression, which grpcio does not pass on.
 _MAGIC = {b"\x1f\x8b": WINDOW_BITS[b"gzip"]} | {
@@ -163,12 +167,12 @@ class GrpcReceiver:
 
     async def _export(self, signal: Signal, _: object, context: Any) -> bytes:
         reception = self._reception
-        answer: asyncio.Future[Refusal | None] = self._loop.create_future()
+        answer: asyncio.Future[Outcome] = self._loop.create_future()
 
-        def done(refusal: Refusal | None) -> None:
-            reception.count(refusal)
+        def done(outcome: Outcome) -> None:
+            reception.count(outcome)
             if not answer.done():
-                answer.set_result(refusal)
+                answer.set_result(outcome)
 
         try:
             tenant = reception.door.admit(_headers(context)) if reception.door.reads_headers else ()
@@ -177,12 +181,12 @@ class GrpcReceiver:
             del data
         except Refusal as error:
             done(error.bare())
-        if refusal := await answer:
-            context.set_code(grpc.StatusCode[refusal.grpc])
-            context.set_details(refusal.message)
-            context.set_trailing_metadata(
-                (("grpc-status-details-bin", refusal.status().SerializeToString()),)
-            )
+        outcome = await answer
+        if not isinstance(outcome, Refusal):
+            return partial_success(outcome).SerializeToString() if outcome else b""
+        context.set_code(grpc.StatusCode[outcome.grpc])
+        context.set_details(outcome.message)
+        context.set_trailing_metadata((("grpc-status-details-bin", outcome.status().SerializeToString()),))
         return b""
 
 

@@ -18,6 +18,8 @@ from batchproc.daemon.refusals import Reason, Refusal
 MAX_HEAD_BYTES = 64 << 10
 IDLE_SECONDS = 300.0
 """Longer than clients keep an idle connection, so that they are the ones to close it."""
+FIRST_REQUEST_SECONDS = 1.0
+"""A new connection does not count as idle for this long, since its first request is probably on its way."""
 LINGER_SECONDS = 5.0
 HANDSHAKE_SECONDS = 10.0
 SWEEP_SECONDS = 0.25
@@ -137,6 +139,16 @@ class Server:
         if not self.connections:
             self._emptied.set()
 
+    def evict_idle(self) -> bool:
+        """Close the connection that has been idle longest, to make room for a new one. False if none is."""
+        idle = (one for one in self.connections if one.is_idle())
+        oldest = min(idle, key=lambda one: one.idle_since, default=None)
+        if oldest is None:
+            return False
+        self.remove(oldest)
+        oldest.abort()
+        return True
+
     def _expire(self) -> None:
         """One timer for all, so that a request sets none."""
         loop, now = asyncio.get_running_loop(), time.monotonic()
@@ -152,6 +164,7 @@ class Connection(asyncio.Protocol):
         self.server = server
         self.deadline = time.monotonic() + server.read_timeout
         self.cut_off = math.inf
+        self.idle_since = time.monotonic() + FIRST_REQUEST_SECONDS
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._request: Request | None = None  # the one being read
         self._reader: Reader | None = None
@@ -166,6 +179,9 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         server = self.server
         surplus = len(server.connections) - server.max_connections
+        if surplus >= 0 and not server.stopping and server.evict_idle():
+            server.add(self)
+            return
         if server.stopping or surplus >= server.max_connections:
             self._transport.abort()
             return
@@ -262,7 +278,8 @@ class Connection(asyncio.Protocol):
             return
         self._request = self._reader = self._refusal = None
         self._head_bytes = 0
-        self.deadline = time.monotonic() + IDLE_SECONDS
+        self.idle_since = now = time.monotonic()
+        self.deadline = now + IDLE_SECONDS
         request.complete = True
         if reader:
             reader.end()
@@ -283,6 +300,15 @@ class Connection(asyncio.Protocol):
         elif self._paused and not self._congested and not (unanswered and unanswered[0].complete):
             self._paused = False
             transport.resume_reading()
+
+    def is_idle(self) -> bool:
+        """Whether it waits for a next request, with every answer written."""
+        if self._request or self._unanswered or self._lingering or self._transport.is_closing():
+            return False
+        return self.idle_since <= time.monotonic() and not self._transport.get_write_buffer_size()
+
+    def abort(self) -> None:
+        self._transport.abort()
 
     def wind_down(self, deadline: float) -> None:
         self.cut_off = deadline

@@ -4,11 +4,13 @@ import io
 import json
 from functools import lru_cache
 
+from google.protobuf.json_format import MessageToJson
+
 from batchproc.daemon import http
 from batchproc.daemon.decoding import WINDOW_BITS, Body, too_large
 from batchproc.daemon.listening import Certificates, address_of, listen
-from batchproc.daemon.reception import Reception
-from batchproc.daemon.refusals import RETRY_SECONDS, Reason, Refusal
+from batchproc.daemon.reception import Outcome, Reception
+from batchproc.daemon.refusals import RETRY_SECONDS, Reason, Refusal, partial_success
 from batchproc.daemon.settings import Settings
 from batchproc.otlp.sender import Tenant
 from batchproc.otlp.signals import Signal
@@ -129,12 +131,15 @@ class _Upload:
         self._receiver.reception.held -= self._held
         self._first, self._whole, self._held = b"", None, 0
 
-    def _done(self, refusal: Refusal | None) -> None:
-        if refusal:
-            self._receiver.refuse(self._request, refusal)
+    def _done(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Refusal):
+            self._receiver.refuse(self._request, outcome)
             return
-        self._receiver.reception.count(None)
+        self._receiver.reception.count(outcome)
         if self._form[2]:
-            self._request.answer(200, JSON, b"{}")
+            body = MessageToJson(partial_success(outcome), indent=None).encode() if outcome else b"{}"
+            self._request.answer(200, JSON, body)
         else:
-            self._request.answer(200, PROTOBUF, b"")
+            self._request.answer(
+                200, PROTOBUF, partial_success(outcome).SerializeToString() if outcome else b""
+            )

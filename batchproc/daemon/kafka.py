@@ -19,6 +19,7 @@ from batchproc.daemon.settings import Settings, SettingsError
 from batchproc.daemon.stores import largest_request
 from batchproc.host import diagnostics
 from batchproc.host.threads import Latch, spawn
+from batchproc.otlp.json_text import is_json
 from batchproc.otlp.requests import request_type
 from batchproc.otlp.sender import Tenant
 from batchproc.otlp.signals import Signal
@@ -30,7 +31,7 @@ TOPICS = {"traces": "otlp_spans", "logs": "otlp_logs", "metrics": "otlp_metrics"
 POLL_SECONDS, STORE_SECONDS, FAULT_PAUSE = 0.1, 5.0, 1.0
 BURST = 256
 KEPT_BYTES = 1 << 20
-"""The most that a dead letter keeps of a message."""
+"""The most that a dead letter keeps of a message that cannot be read at all."""
 
 _USUAL = {
     "client.id": "batchproc",
@@ -176,16 +177,25 @@ class KafkaIntake:
         try:
             headers = message.headers() if self._settings.forward_header else None
             tenant = self._door.admit({name.lower().encode(): value or b"" for name, value in headers or ()})
-            request, lanes = decode(Body(signal, data, 0, False), self._max_bytes, 0)
+            body = Body(signal, data, 0, is_json(data))
+            _, payload, lanes, rejection = decode(body, self._max_bytes, self._settings.max_reading_bytes)
         except (Refusal, ValueError) as error:
-            return self._bury(message, tenant, getattr(error, "message", "a header's name is not UTF-8"))
-        return self._relay.take(signal, request, lanes, tenant, lambda _: None)
+            cause = getattr(error, "message", "a header's name is not UTF-8")
+            return self._bury(message, tenant, f"was refused: {cause}", KEPT_BYTES)
+        # The rejected records may be anywhere in the message, so all of it is kept. Waiting for room first
+        # keeps a full store from getting the same dead letter at each try.
+        if rejection and not (
+            self._relay.has_room(signal, len(payload))
+            and self._bury(message, tenant, f"was rejected in part: {rejection.message}", len(data))
+        ):
+            return False
+        return self._relay.take(signal, payload, lanes, tenant, lambda _: None)
 
-    def _bury(self, message: Any, tenant: Tenant, cause: str) -> bool:
+    def _bury(self, message: Any, tenant: Tenant, fate: str, most_bytes: int) -> bool:
         """A store holds only valid requests, so the message is kept as the body of a log record."""
         place = f"{message.topic()}, partition {message.partition()}, offset {message.offset()}"
-        reason = diagnostics.printable(f"the Kafka message at {place} was refused: {cause}", 1000)
-        kept = (message.value() or b"")[: min(KEPT_BYTES, self._settings.options.max_spool_bytes // 32)]
+        reason = diagnostics.printable(f"the Kafka message at {place} {fate}", 1000)
+        kept = (message.value() or b"")[: min(most_bytes, self._settings.options.max_spool_bytes // 32)]
         record = {
             "observed_time_unix_nano": (now := time.time_ns()),
             "body": {"bytes_value": kept},

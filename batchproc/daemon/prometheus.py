@@ -73,6 +73,10 @@ class Exposition:
         for outcome, count in {"accepted": self._reception.accepted, **self._reception.refused}.items():
             requests.add_sample("batchproc_requests_total", {"outcome": outcome}, count)
         yield requests
+        rejected = Family("batchproc_rejected_records", "Invalid records in accepted requests", "counter")
+        for signal, count in self._reception.rejected.items():
+            rejected.add_sample("batchproc_rejected_records_total", {"signal": signal.label}, count)
+        yield rejected
 
     def _on_attempt(self, pipeline: Pipeline, seconds: float, answer: Answer) -> None:
         labels = _labels(pipeline, metrics.attempt_attributes(self._identities[pipeline], answer))

@@ -1,6 +1,7 @@
 """What becomes of a request, whichever protocol brought it. All but the decoder runs on the event loop."""
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,13 +15,16 @@ from batchproc.daemon.relay import Relay
 from batchproc.daemon.settings import Settings
 from batchproc.daemon.stores import largest_request
 from batchproc.host import diagnostics
+from batchproc.otlp.repair import Rejection, TooLargeToRepair
 from batchproc.otlp.sender import Tenant
 from batchproc.otlp.signals import Signal
 
-Done = Callable[[Refusal | None], None]
+Outcome = Refusal | Rejection | None
+"""The request was refused, or stored without some of its records, or stored whole."""
+Done = Callable[[Outcome], None]
 
 # The most that is decoded on the event loop: a few milliseconds' worth.
-QUICK_PROTOBUF, QUICK_JSON = 4 << 20, 32 << 10
+QUICK_PROTOBUF, QUICK_REPAIR, QUICK_JSON = 4 << 20, 128 << 10, 32 << 10
 LEAST_JOB = 256 << 10
 """What waiting for the decoder is charged at least, so that its queue is short."""
 
@@ -31,6 +35,8 @@ class Reception:
         self.max_bytes = largest_request(settings)
         self.accepted = 0
         self.refused: Counter[str] = Counter()
+        self.rejected = dict.fromkeys(Signal, 0)
+        """Records that were left out of accepted requests."""
         self.held = 0
         """Bytes of requests that are being read, or wait for the decoder."""
         self._max_held = settings.max_reading_bytes
@@ -54,23 +60,22 @@ class Reception:
             raise busy()
         self.held += size
 
-    def count(self, refusal: Refusal | None) -> None:
-        if refusal is None:
-            self.accepted += 1
+    def count(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Refusal):
+            self.refused[outcome.label] += 1
+            if outcome.reason is not Reason.STORE_FULL:  # the relay says which store
+                self._log.warn(outcome.label, f"refused a request: {diagnostics.printable(outcome.message)}")
             return
-        self.refused[refusal.label] += 1
-        if refusal.reason is not Reason.STORE_FULL:  # the relay says which store
-            self._log.warn(refusal.label, f"refused a request: {diagnostics.printable(refusal.message)}")
+        self.accepted += 1
+        if outcome:
+            self.rejected[outcome.signal] += outcome.records
+            line = f"rejected part of a request: {diagnostics.printable(outcome.message, 1000)}"
+            self._log.warn(f"rejected {outcome.signal.label}", line)
 
     def receive(self, body: Body, tenant: Tenant, done: Done) -> None:
         """Call *done* on the loop, perhaps at once, when the request is stored or refused."""
-        quick = QUICK_JSON if body.is_json else QUICK_PROTOBUF
         try:
-            try:
-                self._take(body, tenant, done, min(quick, self.max_bytes))
-            except Refusal as refusal:
-                if refusal.reason is not Reason.TOO_LARGE or quick >= self.max_bytes:
-                    raise
+            if not self._take_quickly(body, tenant, done):
                 self.expect(body.signal, len(body.data))
                 self.hold(size := max(len(body.data), LEAST_JOB))
                 self._decoder.submit(self._take_slowly, [body], tenant, done, size)
@@ -80,17 +85,28 @@ class Reception:
     def close(self) -> None:
         self._decoder.shutdown(wait=False, cancel_futures=True)
 
-    def _take(self, body: Body, tenant: Tenant, done: Done, max_bytes: int) -> None:
-        request, lanes = decode(body, max_bytes, self._max_held)
-        if len(request) > max_bytes:  # JSON's lists of numbers grow
-            raise too_large(max_bytes)
-        if not self._relay.take(body.signal, request, lanes, tenant, partial(self._stored, done)):
+    def _take(self, body: Body, tenant: Tenant, done: Done, max_bytes: int, max_repair_bytes: float) -> None:
+        signal, payload, lanes, rejection = decode(body, max_bytes, self._max_held, max_repair_bytes)
+        if not self._relay.take(signal, payload, lanes, tenant, partial(self._stored, done, rejection)):
             raise _full()
+
+    def _take_quickly(self, body: Body, tenant: Tenant, done: Done) -> bool:
+        """False if the request is too much work for the event loop."""
+        quick = QUICK_JSON if body.is_json else QUICK_PROTOBUF
+        try:
+            self._take(body, tenant, done, min(quick, self.max_bytes), QUICK_REPAIR)
+        except TooLargeToRepair:
+            return False
+        except Refusal as refusal:
+            if refusal.reason is not Reason.TOO_LARGE or quick >= self.max_bytes:
+                raise
+            return False
+        return True
 
     def _take_slowly(self, box: list[Body], tenant: Tenant, done: Done, size: int) -> None:
         """The body comes in a *box* so that the executor does not keep it past its release."""
         try:
-            self._take(box.pop(), tenant, done, self.max_bytes)
+            self._take(box.pop(), tenant, done, self.max_bytes, math.inf)
         except Refusal as refusal:
             self._loop.call_soon_threadsafe(done, refusal.bare())
         except Exception as error:
@@ -101,12 +117,14 @@ class Reception:
     def _release(self, size: int) -> None:
         self.held -= size
 
-    def _stored(self, done: Done, safe: bool) -> None:
-        refusal = None if safe else Refusal(Reason.STORE_FULL, "the store cannot be written; try again later")
+    def _stored(self, done: Done, rejection: Rejection | None, safe: bool) -> None:
+        outcome: Outcome = rejection
+        if not safe:
+            outcome = Refusal(Reason.STORE_FULL, "the store cannot be written; try again later")
         if get_ident() == self._thread:
-            done(refusal)
+            done(outcome)
         else:
-            self._loop.call_soon_threadsafe(done, refusal)
+            self._loop.call_soon_threadsafe(done, outcome)
 
 
 def busy() -> Refusal:

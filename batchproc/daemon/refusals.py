@@ -1,8 +1,13 @@
-"""The ways to say no to a client, in both protocols."""
+"""The ways to refuse a client's request or some of its records, in both protocols."""
 
 from enum import Enum
+from typing import Any
 
+from google.protobuf.message_factory import GetMessageClass
 from google.rpc import code_pb2, error_details_pb2, status_pb2  # type: ignore[import-untyped]
+
+from batchproc.otlp.repair import Rejection
+from batchproc.otlp.requests import request_type
 
 RETRY_SECONDS = 1
 
@@ -14,7 +19,7 @@ class Reason(Enum):
     UNAUTHENTICATED = "unauthenticated", 401, "UNAUTHENTICATED"
     NOT_FOUND = "not_found", 404, "UNIMPLEMENTED"
     WRONG_METHOD = "wrong_method", 405, "UNIMPLEMENTED"
-    TOO_SLOW = "too_slow", 408, "UNAVAILABLE"
+    TOO_SLOW = "too_slow", 503, "UNAVAILABLE"  # OTLP clients do not retry a 408
     TOO_LARGE = "too_large", 413, "RESOURCE_EXHAUSTED"
     UNSUPPORTED = "unsupported", 415, "UNIMPLEMENTED"
     HEADERS_TOO_LARGE = "headers_too_large", 431, "RESOURCE_EXHAUSTED"
@@ -41,3 +46,12 @@ class Refusal(Exception):
         if self.retryable:
             status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": RETRY_SECONDS}))
         return status
+
+
+def partial_success(rejection: Rejection) -> Any:
+    """The export response, as a protobuf message, that reports the rejected records."""
+    request: Any = request_type(rejection.signal).DESCRIPTOR
+    count = "rejected_" + rejection.signal.noun.replace(" ", "_")
+    name = request.name.replace("Request", "Response")
+    response: Any = GetMessageClass(request.file.message_types_by_name[name])
+    return response(partial_success={count: rejection.records, "error_message": rejection.message})

@@ -21,9 +21,11 @@ MAX_NESTING = 100
 ID_SIZES = {"trace_id": 16, "span_id": 8, "parent_span_id": 8}
 """The bytes fields that hold ids, in whichever message. The schema does not mark them."""
 
-# The layout of the table that schema.c reads.
+RETIRED_FIELD = 1000
+"""A resource's scopes before OTLP 0.19, as in `instrumentation_library_spans`."""
+
+# The layout of the table that schema.h describes.
 _ROW_SIZE = 32
-_RETIRED_FIELD = 1000
 _Rule = IntEnum(
     "_Rule", "VARINT FIXED32 FIXED64 BYTES TEXT SPAN_ID TRACE_ID VARINTS FIXED32S FIXED64S MESSAGE"
 )
@@ -59,17 +61,21 @@ def validate(signal: Signal, payload: ReadableBuffer) -> tuple[int, int, int]:
 
     The text names the cause and the place, and quotes nothing from the request. Unknown fields pass.
     """
-    fault = _native.find_fault(_schema(signal), payload)
+    fault = _native.find_fault(schema_table(signal), payload)
     if fault is None:
         return _native.survey(signal, payload)
-    cause, steps = fault
+    raise locate_fault(signal, *fault)
+
+
+def locate_fault(signal: Signal, cause: str, steps: list[tuple[int, int]]) -> ValueError:
+    """The error for a fault at the end of these (field number, index) steps."""
     message: Any = request_type(signal).DESCRIPTOR
     names = []
     for number, index in steps:
-        field = _fields(message)[number]
+        field = fields_of(message)[number]
         names.append(f"{field.name}[{index}]" if is_repeated(field) else field.name)
         message = field.message_type
-    raise fault_at(names, cause)
+    return fault_at(names, cause)
 
 
 def fault_at(names: list[str], cause: str) -> ValueError:
@@ -78,10 +84,11 @@ def fault_at(names: list[str], cause: str) -> ValueError:
     return ValueError(f"{path}: {cause}" if path else cause)
 
 
-def _fields(message: Any) -> dict[int, Any]:
+def fields_of(message: Any) -> dict[int, Any]:
+    """A message descriptor's fields by number, the retired one included."""
     fields = {field.number: field for field in message.fields}
     if message.name in ("ResourceSpans", "ResourceLogs", "ResourceMetrics"):
-        fields[_RETIRED_FIELD] = fields[2]  # the Collector reads it as one more list of scopes
+        fields[RETIRED_FIELD] = fields[2]  # the Collector reads it as one more list of scopes
     return fields
 
 
@@ -98,17 +105,26 @@ def _scalar_rule(field: Any) -> int:
 
 
 @cache
-def _schema(signal: Signal) -> bytes:
+def message_types(signal: Signal) -> list[Any]:
+    """The descriptors of the request and of every message in it, in the order of the schema table's rows."""
     messages: list[Any] = [request_type(signal).DESCRIPTOR]
-    table = bytearray()
     for message in messages:  # it grows as types are met
+        for field in message.fields:
+            if field.message_type is not None and field.message_type not in messages:
+                messages.append(field.message_type)
+    return messages
+
+
+@cache
+def schema_table(signal: Signal) -> bytes:
+    messages = message_types(signal)
+    table = bytearray()
+    for message in messages:
         rules = {}
-        for number, field in _fields(message).items():
+        for number, field in fields_of(message).items():
             inner = field.message_type
-            if inner is not None and inner not in messages:
-                messages.append(inner)
             rules[number] = _scalar_rule(field) if inner is None else _Rule.MESSAGE + messages.index(inner)
-        table += bytes(rules.get(number or _RETIRED_FIELD, 0) for number in range(_ROW_SIZE))
+        table += bytes(rules.get(number or RETIRED_FIELD, 0) for number in range(_ROW_SIZE))
     return bytes(table)
 
 

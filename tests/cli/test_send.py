@@ -100,6 +100,25 @@ def test_bad_lines_are_named_and_the_rest_is_sent(backend):
     assert "standard input, line 5: resourceSpans[0].scopeSpans[0].spans[0].traceId" in result.err
 
 
+@pytest.mark.parametrize("form", ["json", "protobuf"])
+def test_a_bad_record_is_named_and_the_rest_of_its_request_is_repaired_and_sent(backend, form):
+    names = "bad", "caf?", "good"
+    if form == "json":
+        data = line(*names).replace(b'"74', b'"zz', 1)
+    else:
+        data = request_of(names).replace(b"\x12\x08s", b"\x0a\x08s", 1)  # a trace id of 8 bytes
+    result = run("send", *to(backend), "--json", stdin=data.replace(b"caf?", b"caf\xe9"))
+    assert (result.code, backend.names) == (1, ["caf\ufffd", "good"])
+    (fault,) = result.json["faults"]
+    assert re.search(r"spans\[0\].trace_?[iI]d: .*1 span rejected", fault["cause"])
+
+
+@pytest.mark.parametrize("kind", Signal)
+def test_protobuf_that_needs_repair_is_still_taken_for_its_own_signal(backend, kind):
+    result = run("send", *to(backend), stdin=request_of(["caf?"], kind).replace(b"caf?", b"caf\xe9"))
+    assert (result.code, backend.names, backend.requests[0].signal) == (0, ["caf\ufffd"], kind)
+
+
 def test_a_mistake_in_a_pretty_request_is_named_by_its_line_in_the_file(backend):
     data = b"\n".join([pretty("a"), pretty("bad").replace(b'"bad"', b"bad"), pretty("cut")[:70], pretty("b")])
     number = next(n for n, text in enumerate(data.splitlines(), 1) if b"bad" in text)

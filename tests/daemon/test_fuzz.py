@@ -67,7 +67,7 @@ def test_joined_gzip_of_any_size_decodes_up_to_exactly_the_limit(size, compressi
     parts = [b"\x7a" + length + filler, BODY, b"\x7a" + length + filler]  # an unknown field, twice
     whole = b"".join(parts)
     body = Body(Signal.TRACES, b"".join(gzip.compress(part, 1) for part in parts), 31, False)
-    assert decode(body, len(whole), 0)[0] == whole
+    assert decode(body, len(whole), 0).payload == whole
     with pytest.raises(Refusal, match="over the limit"):
         decode(body, len(whole) - 1, 0)
 
@@ -76,7 +76,7 @@ def test_mangled_gzip_is_refused_or_gives_the_original():
     chance, refused = random.Random(3), 0
     for _ in range(5000):
         try:
-            assert decode(Body(Signal.TRACES, mangled(ZIPPED, chance), 31, False), 1 << 20, 0)[0] == BODY
+            assert decode(Body(Signal.TRACES, mangled(ZIPPED, chance), 31, False), 1 << 20, 0).payload == BODY
         except Refusal:
             refused += 1
     assert 2000 < refused < 5000

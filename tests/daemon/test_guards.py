@@ -74,12 +74,13 @@ def test_bytes_being_read_are_bounded_and_given_back(serve, backend, size):
     daemon.wait_for_stats(lambda _: daemon.post(large).status == 200)
 
 
-def test_slow_and_silent_clients_are_cut_off(serve):
+def test_slow_clients_get_a_status_that_they_retry_and_silent_ones_are_cut_off(serve):
     daemon = serve("--read-timeout-millis", 300)
     with RawClient(daemon) as silent, RawClient(daemon) as in_head, RawClient(daemon) as in_body:
         in_head.send(head(10)[:20])
         in_body.send(head(10), b"half")
-        assert in_head.status() == in_body.status() == 408
+        assert in_head.status() == in_body.status() == 503
+        assert in_body.headers["Retry-After"] == "1"
         assert [client.is_closed() for client in (silent, in_head, in_body)] == [True] * 3
 
 
@@ -141,20 +142,59 @@ def test_endless_headers_are_refused(serve):
         assert client.status() == 431
 
 
-def test_connections_past_the_limit_are_told_to_come_back(serve, backend):
-    daemon = serve("--to", backend.url, "--max-connections", 2)
+def test_connections_past_the_limit_are_told_to_come_back_while_none_is_idle(serve, backend):
+    hook = "from batchproc.daemon import grpc_receiver; grpc_receiver.IDLE_SECONDS = 600"
+    daemon = serve("--to", backend.url, "--max-connections", 2, command=hooked(hook))
     with RawClient(daemon) as one, RawClient(daemon) as two:
+        for client in (one, two):
+            client.send(head(len(SMALL), "Expect: 100-continue"))
+            assert client.status() == 100
         response = daemon.post(SMALL)
         assert (response.status, response.headers["Retry-After"]) == (503, "1")
         for client in (one, two):
-            client.send(head(len(SMALL)), SMALL)
+            client.send(SMALL)
             assert client.status() == 200
     daemon.wait_for_stats(lambda _: daemon.post(SMALL).status == 200)
-    with contextlib.ExitStack() as stack:
-        for _ in range(2):
-            channel = stack.enter_context(grpc.insecure_channel(daemon.address("grpc"), OWN_CONNECTION))
-            channel.unary_unary(method_of(Signal.TRACES))(SMALL, timeout=30)
+    with idle_channels(daemon, 2):
         assert daemon.export(SMALL).code() is CODE.UNAVAILABLE
+
+
+@contextlib.contextmanager
+def idle_channels(daemon, count):
+    """Gives each one's export method, which has been called once."""
+    with contextlib.ExitStack() as stack:
+        exports = []
+        for _ in range(count):
+            channel = stack.enter_context(grpc.insecure_channel(daemon.address("grpc"), OWN_CONNECTION))
+            exports.append(channel.unary_unary(method_of(Signal.TRACES)))
+            exports[-1](SMALL, timeout=30)
+        yield exports
+
+
+def test_the_longest_idle_keep_alive_connection_gives_way_to_a_new_client(serve):
+    daemon = serve("--max-connections", 2)
+    with RawClient(daemon) as recent, RawClient(daemon) as oldest:
+        for client in (oldest, recent):
+            client.send(head(0))
+            assert client.status() == 200
+        assert daemon.post(b"").status == 200
+        assert oldest.is_closed()
+        recent.send(head(0))
+        assert recent.status() == 200
+
+
+def test_a_connection_that_never_sends_gives_way_too(serve):
+    daemon = serve("--max-connections", 1, "--read-timeout-millis", 600_000)
+    with RawClient(daemon) as silent:
+        daemon.wait_for_stats(lambda _: daemon.post(b"").status == 200)
+        assert silent.is_closed()
+
+
+def test_idle_grpc_connections_give_way_and_their_clients_connect_again(serve):
+    daemon = serve("--max-connections", 2)
+    with idle_channels(daemon, 2) as exports:
+        daemon.wait_for_stats(lambda _: daemon.export(b"").code() is CODE.OK)
+        assert exports[0](b"", timeout=30, wait_for_ready=True) == b""
 
 
 def test_the_bearer_token_is_required_and_never_shown(serve, backend, tmp_path):

@@ -34,7 +34,7 @@ def test_with_no_destination_it_prints_json_lines_and_nothing_else(serve):
         assert daemon.post(body, kind).status == 200
     daemon.wait_for_printed(3)
     assert daemon.stop() == 0
-    assert sorted(map(from_json, daemon.printed)) == sorted(sent)
+    assert sorted(from_json(line)[:2] for line in daemon.printed) == sorted(sent)
     assert all(line[:-1].isprintable() for line in daemon.printed)
 
 

@@ -123,7 +123,6 @@ def test_an_empty_request_is_a_success(daemon):
     assert daemon.export(b"").code() is grpc.StatusCode.OK
 
 
-BAD_TEXT = request_of(["name"]).replace(b"name", b"\xff\xfe\xfd\xfc")
 GZIP = {"Content-Encoding": "gzip"}
 
 
@@ -131,14 +130,12 @@ GZIP = {"Content-Encoding": "gzip"}
     ("body", "headers", "cause"),
     [
         (request_of(["a"])[:-3], {}, "invalid traces"),
-        (BAD_TEXT, {}, "spans[0].name"),
-        (b"\n\x05\xc2\x3e\x02\x12\x00", {}, "retired instrumentation_library field"),
         (b"not gzip at all", GZIP, "decompressed"),
         (gzip.compress(request_of(["a"]))[:-6], GZIP, "cut short"),
         (gzip.compress(request_of(["a"]))[:-8] + b"\0" * 8, GZIP, "decompressed"),
         (gzip.compress(b"") * 2000, GZIP, "parts"),
     ],
-    ids=range(7),
+    ids=range(5),
 )
 def test_bad_protobuf_is_refused_with_its_cause_and_costs_no_neighbour(
     daemon, delivered, body, headers, cause
@@ -161,10 +158,17 @@ def test_bad_json_is_refused_in_json(daemon, body, cause):
     assert cause.lower() in json.loads(response.body)["message"].lower()
 
 
-def test_bad_data_over_grpc_is_an_invalid_argument(daemon):
-    call = daemon.export(BAD_TEXT)
+@pytest.mark.parametrize("body", ['{"spans":[{"name":"a"}]}', '{"ResourceSpans":[]}', '{"batches":null}'])
+def test_json_with_no_known_top_level_key_is_refused_with_the_key_that_it_needs(daemon, body):
+    response = daemon.post(body, headers=JSON)
+    assert response.status == 400
+    assert "expected resourceSpans at the top level" in json.loads(response.body)["message"]
+
+
+def test_unreadable_framing_over_grpc_is_an_invalid_argument(daemon):
+    call = daemon.export(request_of(["a"])[:-3])
     assert call.code() is grpc.StatusCode.INVALID_ARGUMENT
-    assert "spans[0].name" in call.details()
+    assert "truncated field" in call.details()
 
 
 def test_wrong_paths_methods_and_types_get_their_own_statuses(daemon):

@@ -7,6 +7,7 @@ import pytest
 from batchproc.cli.selection import open_backlog
 from batchproc.otlp.requests import parse
 from batchproc.otlp.signals import Signal
+from batchproc.otlp.to_json import to_json
 from batchproc.stores.backlog import State
 from tests.fleet.servers import Kafka, Redis
 from tests.support.app import eventually
@@ -99,6 +100,32 @@ def test_a_malformed_message_is_dead_lettered_and_passed(topic, backend, daemons
         assert f"{topic.name}, partition 0, offset 1 was refused: invalid traces" in item.reason
         logs = parse(Signal.LOGS, backlog.read(item)[0].payload)
         assert logs.resource_logs[0].scope_logs[0].log_records[0].body.bytes_value == b"\xff not protobuf"
+
+
+def test_messages_in_otlp_json_are_read_beside_protobuf_and_their_text_is_repaired(topic, backend, daemons):
+    like_json = next(n for n in range(1, 123) if request_of(["n" * n]).startswith(b"\n{"))
+    as_json = to_json(Signal.TRACES, request_of(["caf?"])).encode()
+    messages = [as_json, b"\n " + as_json, request_of(["caf?"]), request_of(["n" * like_json])]
+    topic.produce(*(message.replace(b"caf?", b"caf\xe9") for message in messages))
+    daemon = daemons("--to", backend.url, *topic.flags)
+    backend.wait_for(4, 60)
+    assert sorted(backend.names) == ["caf\ufffd"] * 3 + ["n" * like_json]
+    assert daemon.stats(Signal.LOGS)["dead_lettered"] == 0
+
+
+def test_a_message_with_a_bad_record_is_delivered_without_it_and_kept_as_a_dead_letter(
+    topic, backend, daemons
+):
+    message = to_json(Signal.TRACES, request_of(["bad", "good"])).encode().replace(b'"74', b'"zz', 1)
+    topic.produce(message)
+    daemon = daemons("--to", backend.url, *topic.flags)
+    backend.wait_for(1, 60)
+    assert (daemon.stop(), topic.committed(), backend.names) == (0, 1, ["good"])
+    backlog = open_backlog(daemon.store)
+    (item,) = backlog.items()
+    assert re.search(r"offset 0 was rejected in part: .*spans\[0\].traceId", item.reason)
+    logs = parse(Signal.LOGS, backlog.read(item)[0].payload)
+    assert logs.resource_logs[0].scope_logs[0].log_records[0].body.bytes_value == message
 
 
 def test_a_message_that_could_never_fit_the_store_is_passed(topic, backend, daemons):
