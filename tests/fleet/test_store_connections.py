@@ -1,9 +1,11 @@
 """Starting on a shared store that is down, read-only or restricted, and losing idle connections to it."""
 
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from batchproc.otlp.signals import Signal
 from batchproc.stores.contract import StoreError
 from batchproc.stores.shared_server import StoreUnavailable, connect
 from tests.fleet.servers import PASSWORD, Postgres, Redis
@@ -106,6 +108,25 @@ def test_idle_session_timeout_costs_no_client_a_503(backend, daemons):
             eventually(lambda wanted=wanted: timeouts() >= wanted)
             assert daemon.post(request_of(["a"])).status == 200
         backend.wait_for(4)
+        assert "cannot use" not in "".join(daemon.log)
+
+
+def test_redis_timeout_costs_no_client_a_503(backend, daemons):
+    """The daemon's own polls keep one connection in use, so a pause of Redis has it open more first."""
+    with Redis("--timeout", "1") as server, server.client() as client:
+        daemon = daemons("--to", backend.url, store=server.url)
+
+        def post_each_signal():
+            with ThreadPoolExecutor(len(Signal)) as threads:
+                client.client_pause(200)
+                return set(
+                    threads.map(lambda kind: daemon.post(request_of(["a"], kind), kind).status, Signal)
+                )
+
+        assert post_each_signal() == {200}
+        opened = {one["id"] for one in client.client_list()}
+        eventually(lambda: opened - {one["id"] for one in client.client_list()})
+        assert post_each_signal() == {200}
         assert "cannot use" not in "".join(daemon.log)
 
 
