@@ -20,9 +20,10 @@ MAX_STREAMS = 64
 WINDOW_BYTES = 256 << 10
 """What a call may send before its turn."""
 TURN_SECONDS = 2.0
-IDLE_SECONDS = 5.0
-"""grpcio cannot close a chosen connection to make room for a new one, so idle ones are not kept for long.
-It sends GOAWAY, which fails no call, and the client connects again for its next.
+CONNECTION_SECONDS = 15.0
+"""grpcio cannot close a chosen connection to admit a new one, so each gets a GOAWAY at this age. Its calls
+finish, and its client connects again for the next. grpcio's idle limit would not do: that GOAWAY carries
+an error, which clients print.
 """
 
 # No request starts with these, so they tell its compression, which grpcio does not pass on.
@@ -128,7 +129,7 @@ class GrpcReceiver:
             "http2.lookahead_bytes": WINDOW_BYTES,
             "http2.max_frame_size": WINDOW_BYTES,
             "server_handshake_timeout_ms": min(HANDSHAKE_SECONDS, timeout) * 1000,
-            "max_connection_idle_ms": IDLE_SECONDS * 1000,
+            "max_connection_age_ms": CONNECTION_SECONDS * 1000,
             "keepalive_permit_without_calls": 1,
             "http2.min_ping_interval_without_data_ms": 5000,
             "enable_channelz": 0,

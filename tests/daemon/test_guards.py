@@ -143,7 +143,7 @@ def test_endless_headers_are_refused(serve):
 
 
 def test_connections_past_the_limit_are_told_to_come_back_while_none_is_idle(serve, backend):
-    hook = "from batchproc.daemon import grpc_receiver; grpc_receiver.IDLE_SECONDS = 600"
+    hook = "from batchproc.daemon import grpc_receiver; grpc_receiver.CONNECTION_SECONDS = 600"
     daemon = serve("--to", backend.url, "--max-connections", 2, command=hooked(hook))
     with RawClient(daemon) as one, RawClient(daemon) as two:
         for client in (one, two):
@@ -191,7 +191,8 @@ def test_a_connection_that_never_sends_gives_way_too(serve):
 
 
 def test_idle_grpc_connections_give_way_and_their_clients_connect_again(serve):
-    daemon = serve("--max-connections", 2)
+    hook = "from batchproc.daemon import grpc_receiver; grpc_receiver.CONNECTION_SECONDS = 2"
+    daemon = serve("--max-connections", 2, command=hooked(hook))
     with idle_channels(daemon, 2) as exports:
         daemon.wait_for_stats(lambda _: daemon.export(b"").code() is CODE.OK)
         assert exports[0](b"", timeout=30, wait_for_ready=True) == b""
