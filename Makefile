@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 NATIVE := $(wildcard batchproc/_native/*.[ch])
 PYTEST := $(abspath $(BIN))/python -m pytest -q -n $(JOBS) --dist worksteal
 MATRIX := $(CACHE)/matrix-$(firstword $(shell pwd | cksum))
-WITHOUT_PEERS := -m "not collector and not fleet"
+WITHOUT_PEERS := -m "not collector and not fleet and not backends"
 
 
 # ---- Build and lint
@@ -50,7 +50,7 @@ lint-platforms: build
 
 # ---- Tests
 
-.PHONY: test test-collector test-fleet test-crashes test-sanitizers test-tsan test-mutants
+.PHONY: test test-collector test-fleet test-backends test-crashes test-sanitizers test-tsan test-mutants
 
 test: build
 	$(PYTEST) $(WITHOUT_PEERS)
@@ -60,6 +60,9 @@ test-collector: build collector web build/node/.installed build/go-client
 
 test-fleet: build kafka
 	$(PYTEST) --dist loadgroup -m fleet tests/fleet tests/test_manual_commands.py
+
+test-backends: nginx build backends
+	$(PYTEST) -m backends tests/backends
 
 test-crashes: export CRASHES ?= 1000
 test-crashes: build
@@ -103,7 +106,7 @@ test-mutants: build build/matrix/3.14t-newest
 
 # A pair is PYTHON-SDK, and `make matrix-3.12-1.39` tests one. Each SDK here changed something that we read.
 PAIRS := 3.10-1.30 3.11-1.35 3.12-1.39 3.13-1.41 3.14-1.43 3.10-1.44 3.12-1.45 3.14-newest 3.14t-newest
-MATRIX_TESTS ?= tests --ignore=tests/fleet --ignore=tests/applications --ignore-glob='tests/test_manual*'
+MATRIX_TESTS ?= tests $(addprefix --ignore=tests/,applications backends fleet) --ignore-glob='tests/test_manual*'
 pair_python = $(firstword $(subst -, ,$*))
 pair_sdk = $(patsubst %,==%.*,$(filter-out newest,$(lastword $(subst -, ,$*))))
 free_threaded = $(filter %t,$(pair_python))
@@ -162,7 +165,7 @@ soak: build
 
 # ---- Peers, for the tests and the benchmarks
 
-.PHONY: collector kafka web
+.PHONY: collector backends nginx kafka web
 
 # The binary is named after its sources, so that every checkout shares one build. build/otelcol links to it.
 COLLECTOR := $(CACHE)/otelcol-$(firstword $(shell cat $(addprefix tests/collector/,main.go go.mod go.sum) | cksum))
@@ -174,6 +177,25 @@ $(COLLECTOR):
 
 collector: $(COLLECTOR)
 	@mkdir -p build && ln -sf $(COLLECTOR) build/otelcol
+
+# Each backend is the one `tool` in its folder's go.mod, and is cached and linked as the Collector is.
+BACKENDS := prometheus jaeger victoria-logs
+backend_binary = $(CACHE)/$(1)-$(firstword $(shell cat $(addprefix tests/backends/$(1)/,go.mod go.sum) | cksum))
+
+backends: $(addprefix backend-,$(BACKENDS))
+
+backend-%:
+	@binary=$(call backend_binary,$*) && mkdir -p $(CACHE) build && if ! test -x $$binary; then \
+		echo "Building $*; the first time takes a few minutes" && \
+		go build -C tests/backends/$* -trimpath -buildvcs=false -ldflags="-s -w" -o $$binary.$$$$ tool && \
+		mv $$binary.$$$$ $$binary; \
+	fi && ln -sf $$binary build/$*
+
+# Debian installs nginx in /usr/sbin, which is not on an ordinary user's PATH.
+nginx:
+	@program=$$(PATH="$$PATH:/usr/sbin" && command -v nginx) || \
+		{ echo "nginx is missing. Install it, on Debian with: apt-get install nginx" >&2; exit 1; }; \
+		mkdir -p build && ln -sf $$program build/nginx
 
 # The tests start Redis and PostgreSQL from the system's programs, and Kafka from these jars.
 KAFKA := $(CACHE)/kafka-$(firstword $(shell cksum < tests/fleet/kafka/pom.xml))
