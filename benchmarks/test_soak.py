@@ -182,8 +182,8 @@ def audit(made, ledgers, tally):
         "pending": 0,
         "exported": tally["accepted"] - tally["rejected"],
         "rejected": tally["rejected"],
-        "dead_lettered": tally["refused"],
-        "shed": made - tally["accepted"] - tally["refused"],
+        "dead_lettered": 0,
+        "shed": made - tally["accepted"],
     }
     return total, [f"{name} is {total[name]}, not {n}" for name, n in expected.items() if total[name] != n]
 

@@ -2,8 +2,10 @@ import os
 
 import pytest
 
-from tests.support.app import App, assert_balanced
-from tests.support.backend import PROTOCOLS, Backend
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.app import App, assert_balanced  # noqa: E402
+from tests.support.backend import PROTOCOLS, Backend  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

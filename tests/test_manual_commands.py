@@ -12,7 +12,7 @@ from batchproc.otlp.signals import Signal
 from batchproc.otlp.to_json import to_json
 from tests.cli.running import fill, numbered, stored
 from tests.fleet.servers import Kafka, Postgres, Redis
-from tests.support.backend import Backend, Reply, Tls
+from tests.support.backend import Backend, Reply, Tls, refusing
 from tests.support.daemon import Daemon, request_of
 from tests.support.manual import PAGES, Shell, blocks, runs, script, untested
 from tests.support.sending import write_roots
@@ -202,9 +202,9 @@ def test_send_delivers_a_file_as_it_grows(shell, example):
 
 @pytest.fixture
 def waiting_and_dead(app, backend, default_spool):
-    backend.reply = lambda _: Reply.unauthorized()
+    backend.reply = refusing("span-1", "span-2", reply=Reply.bad_request("invalid span"))
     refused = app(backend.destination(), service="shop")
-    refused.burst(2)
+    refused.burst(3)
     refused.shutdown()
     backend.reply = None
     fill(default_spool, backend.destination(), "abc")
@@ -225,7 +225,7 @@ def test_purge_deletes_only_the_dead_letters(shell, waiting_and_dead, example):
 @runs("commands.md", "replay$")
 def test_replay_sends_an_application_s_spool(shell, backend, waiting_and_dead, example):
     shell.run(example)
-    assert (sorted(backend.names), stored()) == (["a", "b", "c", "span-0", "span-1"], {})
+    assert (sorted(backend.names), stored()) == (["a", "b", "c", "span-0", "span-1", "span-2"], {})
 
 
 @runs("commands.md", "--redirect")
@@ -240,13 +240,13 @@ def test_replay_redirects_a_queue(shell, backend, default_spool, example):
 
 @runs("commands.md", "replay --config")
 def test_replay_sends_a_running_daemon_s_dead_letters(shell, daemon, backend, example):
-    backend.reply = lambda _: Reply.bad_request()
+    backend.reply = refusing("refused")
     daemon.follow(shell, SERVE_WITH_A_FILE)
-    daemon.post(request_of(["refused"]))
+    daemon.post(request_of(["fine", "refused"]))
     daemon.wait_for_stats(lambda stats: stats["dead_lettered"])
     backend.reply = None
     shell.run(example)
-    assert backend.names == ["refused"]
+    assert backend.names == ["fine", "refused"]
 
 
 @runs("commands.md", "--state damaged")

@@ -87,6 +87,8 @@ class Reception:
 
     def _take(self, body: Body, tenant: Tenant, done: Done, max_bytes: int, max_repair_bytes: float) -> None:
         signal, payload, lanes, rejection = decode(body, max_bytes, self._max_held, max_repair_bytes)
+        if self._relay.holds_back(signal, payload, tenant):
+            raise Refusal(Reason.STORE_FULL, "the backend is not taking this client's data; try again later")
         if not self._relay.take(signal, payload, lanes, tenant, partial(self._stored, done, rejection)):
             raise _full()
 

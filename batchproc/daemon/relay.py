@@ -60,6 +60,10 @@ class Relay:
                 return False
         return not self._closed
 
+    def holds_back(self, signal: Signal, request: bytes, tenant: Tenant) -> bool:
+        """Whether a backend is refusing this request's source, whose backlog must leave room for others."""
+        return any(pipeline.holds_back(tenant, request) for pipeline in self._by_signal[signal])
+
     def take(
         self, signal: Signal, request: bytes, lanes: tuple[int, int, int], tenant: Tenant, stored: Stored
     ) -> bool:

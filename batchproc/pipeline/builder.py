@@ -18,6 +18,7 @@ from batchproc.stores.sealing import batches_of
 # A request costs more than the records in it, and takes the GIL from the application several times. So a full
 # batch goes on growing until this long after the previous one, and for longer while no worker could take it.
 LINGER, LINGER_BEHIND = 0.1, 1.0
+SOON_SECONDS = 0.02
 SMALLEST_LIMIT = 64 << 10
 PUT_RETRY_SECONDS = 0.5
 
@@ -97,7 +98,7 @@ class Builder:
             if self._timer == math.inf:
                 self._timer = now + self._delay()
             urgent = state.first < min(wanted, end)
-            free = pool.sending + self.usage.batches < limits.workers
+            free = self._worker_is_free()
             full = state.items >= limits.seal_items
             due = self._timer if free else max(self._timer, self.sealed_at + LINGER_BEHIND)
             if full:
@@ -123,9 +124,15 @@ class Builder:
         self.mark()
         end = self.state().next
         while (state := self.state()).first < end:
-            self._seal(state, behind=self._pool.sending + self._store.usage().batches >= self._limits.workers)
+            self._seal(state, behind=not self._worker_is_free())
+            self.account()
         self._place()
         self.account()
+
+    def _worker_is_free(self) -> bool:
+        """Batches that are held back, such as a throttled tenant's, keep no worker busy."""
+        idle = self._limits.workers - self._pool.sending
+        return idle > self.usage.batches or (idle > 0 and self._store.due_in() > SOON_SECONDS)
 
     def _delay(self) -> float:
         """Records that no mapped file holds are crash-safe only once stored, so they wait less."""

@@ -22,6 +22,7 @@ from batchproc.pipeline.keeper import TICK_SECONDS, Keeper
 from batchproc.pipeline.ledger import REASONS, Ledger, Stats
 from batchproc.pipeline.limits import UNLIMITED, Limits
 from batchproc.pipeline.options import Options
+from batchproc.pipeline.policy.outages import likely_cause
 from batchproc.pipeline.settling import Settler
 from batchproc.pipeline.workers import Pool
 from batchproc.stores.contract import Lane, Store
@@ -330,15 +331,19 @@ class Pipeline:
             self.pool.join(min(stop.deadline, time.monotonic() + HARD_STOP_SECONDS / 5))
         for step in (self._take_back, self.keeper.persist, self._close_store):
             self._guarded(step)
+        failure = self.policy.last_failure
+        why = self.policy.failing_since is not None and failure.detail
+        if why and self.limits.encodes:
+            why += f". {likely_cause(failure)}"
         if (kept := self.ledger.counts().get("handed_over")) and not self.store.shared:
             records = diagnostics.counted(kept, f"undelivered {self.signal.noun}")
             folder = diagnostics.printable(self.store.location or "")
             diagnostics.warn(
                 f"kept {records} for {self.target.name} in {folder}; "
-                "the next process with this destination sends them"
+                "the next process with this destination sends them" + (f". {why}" if why else "")
             )
-        if self.policy.failing_since is not None and self.ledger.last_error:
-            self.ledger.explain("abandoned", self.ledger.last_error)
+        if why:
+            self.ledger.explain("abandoned", why)
         self.ledger.report(final=True)
         self._flushes.fail_all()
         # A cancelled send returns soon. An exporter that hangs may need its own shutdown to free it.

@@ -185,8 +185,8 @@ def test_requests_are_retried_and_split_and_metrics_keep_their_order(each_backen
 )
 def test_a_refusal_is_counted_and_its_reason_stays_text(backend, reply, summary):
     backend.reply = lambda _: reply
-    result = run("send", *to(backend), stdin=line("a", "b"))
-    assert (result.code, len(backend.requests)) == (1, 1)
+    result = run("send", *to(backend), "--patience-millis", 300, stdin=line("a", "b"))
+    assert result.code == 1
     assert summary in result.out
     assert_plain(result)
 

@@ -40,7 +40,7 @@ def replay(backend, *arguments):
 def bury(app, backend, reason="bad data"):
     """Leave an application's dead letter of two spans."""
     backend.reply = lambda _: Reply.bad_request(reason)
-    one = app(backend.destination())
+    one = app(backend.destination(), max_attempts=1)
     one.burst(2, "dead")
     one.shutdown()
     backend.reply = None
@@ -145,7 +145,9 @@ def test_a_living_process_is_listed_but_neither_replayed_nor_purged(app, backend
     assert (len(backend.requests), stored()) == (1, {"live": 3})
 
 
-@pytest.mark.parametrize(("reply", "code"), [(Reply.unavailable(), 3), (Reply.unauthorized(), 1)])
+@pytest.mark.parametrize(
+    ("reply", "code"), [(Reply.unavailable(), 3), (Reply.unauthorized(), 3), (Reply.bad_request(), 1)]
+)
 def test_what_is_not_delivered_stays_as_it_was(backend, default_spool, reply, code):
     fill(default_spool, backend.destination(), *"abcdefghijklmnopqrst")
     before = snapshot(default_spool)
@@ -166,17 +168,17 @@ def test_of_a_split_batch_only_the_undelivered_part_stays(backend, default_spool
     assert (backend.names[3:], backend.requests[-1].headers["x-org"]) == (["c"], "one")
 
 
-def test_a_dead_letter_is_tried_once_in_each_replay(app, backend):
+def test_a_dead_letter_that_is_refused_again_stays_with_no_wait(app, backend):
     bury(app, backend)
     backend.reply = lambda _: Reply.bad_request()
-    assert (replay(backend).code, len(backend.requests), stored()) == (1, 1, {"dead": 2})
+    assert (replay(backend).code, len(backend.requests), stored()) == (1, 3, {"dead": 2})
     backend.reply = None
     assert (replay(backend).code, backend.names, stored()) == (0, ["dead-0", "dead-1"], {})
 
 
 def test_dead_letters_replayed_into_the_daemon_that_buries_them_do_not_loop(backend, tmp_path):
     backend.reply = lambda _: Reply.bad_request()
-    with Daemon(tmp_path, *to(backend)) as daemon:
+    with Daemon(tmp_path, *to(backend), "--max-attempts=1") as daemon:
         daemon.post(request_of("a"))
         daemon.wait_for_stats(lambda stats: stats["dead_lettered"] == 1)
         (row,) = run("spool", "list", daemon.store, "--json").json["queues"]

@@ -36,7 +36,7 @@ def test_a_backlog_that_is_not_moving_is_a_failure(backend, tmp_path):
 
 def test_a_quiet_daemon_is_failing_from_a_refusal_until_the_next_delivery(backend, tmp_path):
     backend.reply = lambda _: Reply.bad_request()
-    with Daemon(tmp_path, *to(backend)) as daemon:
+    with Daemon(tmp_path, *to(backend), "--max-attempts=1") as daemon:
         daemon.post(request_of("a"))
         daemon.wait_for_stats(lambda stats: stats["dead_lettered"])
         assert run(*status(daemon)).code == 1

@@ -232,15 +232,14 @@ def test_a_full_disk_refuses_new_data_but_still_empties_and_recovers(serve, back
 @pytest.mark.parametrize(
     ("limit", "padding"), [("--max-batch-bytes=64KiB", 40_000), ("--max-export-batch-size=1", 0)]
 )
-def test_after_an_outage_a_new_error_overtakes_the_backlog(serve, backend, limit, padding):
+def test_after_an_outage_a_new_error_span_overtakes_the_backlog(serve, backend, limit, padding):
     backend.stop()
     daemon = serve("--to", backend.url, "--workers", 1, limit, *QUICK)
-    backlog = request_of([f"old {n}" for n in range(100)], Signal.LOGS, padding=padding)
-    assert daemon.post(backlog, Signal.LOGS).status == 200
-    daemon.wait_for_stats(lambda stats: stats["retried"], Signal.LOGS)
+    assert daemon.post(request_of([f"old {n}" for n in range(100)], padding=padding)).status == 200
+    daemon.wait_for_stats(lambda stats: stats["retried"])
     backend.reply = lambda _: time.sleep(0 if "error" in backend.names else 0.2)
     backend.start()
-    assert daemon.post(request_of(["error"], Signal.LOGS, severity=17), Signal.LOGS).status == 200
+    assert daemon.post(request_of(["error"], severity=17)).status == 200
     backend.wait_for(101)
     assert backend.names.index("error") < 80
 

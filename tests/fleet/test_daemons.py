@@ -94,7 +94,7 @@ def test_a_batch_that_keeps_killing_its_holders_is_dead_lettered_and_can_be_repl
     assert daemon.stop() == 0
     victim = join(url, identity=b"named:main", lease_seconds=0.01)
     for _ in range(5):
-        eventually(lambda: victim.lease(Pick(early=True)))
+        eventually(lambda: victim.lease(Pick()))
     backend.reply = None
     daemon.start()
     daemon.wait_for_stats(lambda stats: stats["dead_lettered"] == 1)

@@ -47,7 +47,7 @@ def test_one_daemon_is_notified_of_what_another_puts(url, join, monkeypatch):
 def test_other_destinations_signals_and_prefixes_see_nothing(url, join):
     join(url).put(batch_of("a"))
     for other in (join(url, identity=b"other"), join(url, Signal.LOGS), join(url + "_other")):
-        assert other.lease(Pick(early=True)) is None
+        assert other.lease(Pick()) is None
     assert drain(join(url)) == ["a"]
 
 
@@ -82,7 +82,7 @@ def test_a_former_holder_is_fenced_off(url, join, settle):
     fresh = eventually(lambda: heir.lease(Pick()))
     with pytest.raises(LeaseLost):
         settle(slow, stale)
-    assert heir.lease(Pick(early=True)) is None
+    assert heir.lease(Pick()) is None
     heir.release(fresh, 0)
     assert (drain(heir), heir.dead_letters()) == (["a"], [])
 
@@ -112,7 +112,7 @@ def test_metrics_are_leased_one_at_a_time_in_the_order_accepted(url, join):
     one.put(batch_of("a", created=time.time_ns() + 10**8))
     other.put(batch_of("b", created=time.time_ns() - 10**8))
     batch = one.lease(Pick(any_lane=True))
-    assert other.lease(Pick(any_lane=True, early=True)) is None
+    assert other.lease(Pick(any_lane=True)) is None
     assert other.due_in() > 60
     one.release(batch, 0)
     assert drain(other, Pick(any_lane=True)) == ["a", "b"]
@@ -157,11 +157,12 @@ def test_a_queue_that_no_daemon_serves_is_expired_by_its_own_limit(url, join, ca
     assert drain(join(url, identity=b"long")) == ["a"]
 
 
-def test_the_oldest_dead_letters_give_way_at_an_eighth_of_the_limit(url, join):
-    store = join(url, max_bytes=batch_of("a").size * 2 * 8)
+def test_the_oldest_dead_letters_give_way_only_when_live_data_needs_the_room(url, join):
+    store = join(url, max_bytes=batch_of("a").size * 3)
     for name in "abc":
         store.put(batch_of(name))
         store.bury(store.lease(Pick()), "refused")
+    store.put(batch_of("d"))
     eventually(lambda: store.observer.counts["discarded"])
     assert [names_in(letter.batch) for letter in store.dead_letters()] == [["b"], ["c"]]
 
@@ -172,7 +173,7 @@ def test_a_full_store_has_no_room_for_any_daemon_and_sheds_nothing(url, join):
     one.put(batch_of("a", lane=Lane.LOW))
     one.put(batch_of("b", lane=Lane.LOW))
     eventually(lambda: not other.has_room(size))
-    assert one.shed(in_memory=False) is None
+    assert one.lease_to_shed(in_memory=False) is None
     assert drain(one) == ["a", "b"]
     eventually(lambda: other.has_room(size))
 
@@ -345,7 +346,7 @@ def test_an_operator_sees_every_batch_and_takes_only_what_is_free(url, join):
     with pytest.raises(Busy):
         backlog.take(live)
     assert all(map(backlog.take, [dead, *waiting]))
-    assert store.lease(Pick(early=True)) is None
+    assert store.lease(Pick()) is None
     with pytest.raises(Busy):
         SharedBacklog(url).take(dead)
     backlog.remove(waiting[0])

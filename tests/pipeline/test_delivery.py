@@ -124,18 +124,6 @@ def test_an_odd_partial_success_cannot_unbalance_the_ledger(app, backend, reject
     assert (one.stats().exported, one.stats().pending) == (exported, 0)
 
 
-@pytest.mark.parametrize(
-    "reply", [Reply.bad_request(), Reply(http=302, grpc="UNIMPLEMENTED"), Reply(500, "INTERNAL")]
-)
-def test_a_final_refusal_is_dead_lettered_without_a_resend(app, each_backend, caplog, reply):
-    each_backend.reply = script(reply)
-    one = app(each_backend.destination())
-    one.burst(4)
-    assert not one.flush()
-    assert (one.stats().dead_lettered, one.stats().pending, len(each_backend.requests)) == (4, 0, 1)
-    eventually(lambda: "dead-lettered 4 spans" in caplog.text)
-
-
 def test_an_oversize_batch_is_split_and_the_size_remembered(app, each_backend):
     each_backend.max_bytes = 1 << 20
     one = app(each_backend.destination(), workers=1)

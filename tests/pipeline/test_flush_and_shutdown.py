@@ -9,7 +9,7 @@ import pytest
 from opentelemetry.sdk.trace.export import SpanExportResult
 
 from tests.support.app import App, Recorder, assert_balanced, eventually
-from tests.support.backend import Reply
+from tests.support.backend import Reply, refusing
 
 pytestmark = pytest.mark.native
 
@@ -171,11 +171,11 @@ def test_concurrent_flushes_share_requests(app, backend):
 
 
 def test_flush_tells_of_a_loss_once(app, each_backend):
-    each_backend.reply = lambda request: Reply.unauthorized()
+    each_backend.reply = refusing("span-1")
     one = app(each_backend.destination())
     one.burst(3)
     assert not one.flush()
-    assert (one.stats().exported, one.stats().dead_lettered, one.stats().pending) == (0, 3, 0)
+    assert (one.stats().exported, one.stats().dead_lettered, one.stats().pending) == (2, 1, 0)
     each_backend.reply = None
     one.end()
     assert one.flush()
@@ -183,7 +183,7 @@ def test_flush_tells_of_a_loss_once(app, each_backend):
 
 def test_flush_tells_of_a_loss_from_before_it_was_called(app, backend):
     backend.reply = lambda request: Reply.bad_request()
-    one = app(backend.destination(), schedule_delay_millis=0)
+    one = app(backend.destination(), schedule_delay_millis=0, max_attempts=1)
     one.end()
     eventually(lambda: one.stats().dead_lettered)
     assert not one.flush()

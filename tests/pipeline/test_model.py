@@ -25,19 +25,16 @@ class Model:
         }
         self.apps = [App(backend.destination(), **self.options)]
         self.ended = []
-        self.refused = collections.Counter()
+        self.bad = set()
         self.faults = collections.deque()
         self.since_flush = []
         backend.reply = self.reply
 
     def reply(self, request):
         try:
-            reply = self.faults.popleft()
+            return self.faults.popleft()
         except IndexError:
-            return None
-        if reply.http == 400:
-            self.refused.update(request.names)
-        return reply
+            return Reply.bad_request() if self.bad.intersection(request.names) else None
 
     def produce(self):
         names = [
@@ -45,6 +42,8 @@ class Model:
             for thread in range(3)
         ]
         errors = self.random.random() < 0.3
+        if self.random.random() < 0.2:
+            self.bad.update(names[0][3:4])
 
         def end(some):
             for number, name in enumerate(some):
@@ -60,7 +59,11 @@ class Model:
             self.since_flush += some
 
     def fault(self):
-        self.faults.append(self.random.choice([Reply.unavailable(), Reply.bad_request(), Reply.too_large()]))
+        self.faults.append(
+            self.random.choice(
+                [Reply.unavailable(), Reply.unauthorized(), Reply.bad_request(), Reply.too_large()]
+            )
+        )
 
     def flush(self):
         if self.apps[-1].flush(self.random.choice([0, 5, 30_000])):
@@ -93,7 +96,7 @@ def test_the_ledger_agrees_with_the_backend(seed, tmp_path):
         model.restart()
         model.apps[-1].end("last")
         model.ended.append("last")
-        eventually(lambda: model.apps[-1].flush())
+        eventually(lambda: model.apps[-1].flush() and not model.apps[-1].stats().pending)
         model.stop(30_000)
 
     arrived = collections.Counter(backend.names)
@@ -104,7 +107,7 @@ def test_the_ledger_agrees_with_the_backend(seed, tmp_path):
     assert model.total("exported") + model.total("dead_lettered") + dropped == len(model.ended)
     assert arrived.keys() <= set(model.ended)
     assert 0 <= arrived.total() - model.total("exported") <= unanswered
-    assert 0 <= model.refused.total() - model.total("dead_lettered") <= unanswered
-    assert len(set(model.ended) - arrived.keys() - model.refused.keys()) <= dropped
+    assert model.total("dead_lettered") <= len(model.bad)
+    assert len(set(model.ended) - arrived.keys() - model.bad) <= dropped
     if model.options["spool"] != "off" and model.options["max_memory_bytes"] > 30_000:
         assert dropped == 0

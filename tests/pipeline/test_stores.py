@@ -13,11 +13,11 @@ class TestMemory(StoreContract):
     def make_store(self):
         return lambda: MemoryStore(1 << 20)
 
-    def test_dead_letters_are_bounded_and_give_way_to_live_data(self, store):
+    def test_dead_letters_give_way_only_to_live_data_that_needs_the_room(self, store):
         for _ in range(50):
             store.put(batch_of("x" * 10_000))
             store.bury(store.lease(Pick()), "refused")
-        assert 0 < sum(letter.batch.size for letter in store.dead_letters()) <= (1 << 20) // 8
+        assert len(store.dead_letters()) == 50
         store.put(batch_of("x" * (1 << 20)))
         assert store.dead_letters() == []
         assert store.observer.counts["discarded"] == 50

@@ -1,4 +1,4 @@
-"""The real policy, settler and memory store, run by simulated workers against a model backend in virtual time."""
+"""The real policy, settler and memory store, run against a model backend in virtual time."""
 
 import collections
 import heapq

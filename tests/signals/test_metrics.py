@@ -93,7 +93,7 @@ def test_a_refused_collection_makes_the_flush_false(backend, make):
     app = make(backend.destination())
     app.collect()
     assert not app.exporter.force_flush()
-    assert (app.stats().exported, app.stats().pending, app.stats().dead_lettered) == (0, 0, 1)
+    assert (app.stats().exported, app.stats().pending, app.stats().dead_lettered) == (0, 1, 0)
 
 
 def test_the_variables_set_destination_temporality_and_aggregation(backend, make, monkeypatch):

@@ -49,16 +49,16 @@ def test_nothing_is_reported_without_the_stock_switch(app, backend):
 
 
 def test_exports_are_counted_and_timed_with_the_conventional_attributes(app, each_backend, meters):
-    replies = iter([Reply.unavailable(0.01), Reply.partial(1), Reply.bad_request()])
-    each_backend.reply = lambda _: next(replies)
-    one = app(each_backend.destination(), meter_provider=meters.provider)
-    for count in (3, 4):
+    replies = iter([Reply.unavailable(0.01), Reply.partial(1)])
+    each_backend.reply = lambda _: next(replies, Reply.bad_request())
+    one = app(each_backend.destination(), meter_provider=meters.provider, max_attempts=2)
+    for count in (3, 1):
         one.burst(count)
         assert not one.flush()
     one.shutdown()
-    assert meters.by_error("otel.sdk.exporter.span.exported") == {None: 2, "rejected": 1, "dead_lettered": 4}
-    assert meters.by_error("otel.sdk.processor.span.processed") == {None: 7}
-    assert (meters.value("batchproc.dead_lettered"), meters.value("batchproc.retried")) == (4, 3)
+    assert meters.by_error("otel.sdk.exporter.span.exported") == {None: 2, "rejected": 1, "dead_lettered": 1}
+    assert meters.by_error("otel.sdk.processor.span.processed") == {None: 4}
+    assert (meters.value("batchproc.dead_lettered"), meters.value("batchproc.retried")) == (1, 4)
     grpc = each_backend.protocol == "grpc"
     status = "rpc.response.status_code" if grpc else "http.response.status_code"
     attempts = meters.points("otel.sdk.exporter.operation.duration")
@@ -66,8 +66,8 @@ def test_exports_are_counted_and_timed_with_the_conventional_attributes(app, eac
         ["UNAVAILABLE", "OK", "INVALID_ARGUMENT"] if grpc else [503, 200, 400]
     )
     kind = f"otlp_{each_backend.protocol[:4]}_span_exporter"
+    assert [point.count for point in attempts] == [1, 1, 3]  # one of the last is an empty request
     for point in attempts:
-        assert point.count == 1
         assert point.attributes["otel.component.type"] == kind
         assert (point.attributes["server.address"], point.attributes["server.port"]) == (
             "127.0.0.1",

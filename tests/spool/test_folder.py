@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from tests.support.app import Recorder, eventually
-from tests.support.backend import Backend, Reply
+from tests.support.backend import Backend, Reply, refusing
 from tests.support.spools import data_files, leave_backlog, run, size_of, start
 
 pytestmark = pytest.mark.native
@@ -23,7 +23,7 @@ def test_the_default_folder_is_private_and_holds_no_secret(app, backend, default
         destination = backend.destination(headers={"authorization": "Bearer hunter2"})
         leave_backlog(app, backend, 3, destination=destination)
         backend.reply = lambda request: Reply.unauthorized("Bearer hunter2 is not valid")
-        one = app(destination)
+        one = app(destination, max_attempts=1)
         one.end()
         assert not one.flush()
         eventually(lambda: one.stats().pending == 0)
@@ -138,11 +138,11 @@ def test_a_span_larger_than_the_spool_costs_no_other(app, backend, tmp_path):
 def test_live_data_displaces_dead_letters_and_then_abandoned_destinations(app, backend, tmp_path):
     options = {"spool": tmp_path, "max_spool_bytes": 4 << 20}
     leave_backlog(app, backend, 200, size=10_000, service="abandoned", **options)
-    backend.reply = lambda request: Reply.bad_request()
+    backend.reply = refusing(*(f"span-{number}" for number in range(20)))
     one = app(backend.destination(), **options)
-    one.burst(20, size=10_000)
+    one.end("fine"), one.burst(20, size=10_000)
     assert not one.flush()
-    assert list(tmp_path.glob("v1/*/dead/*"))
+    eventually(lambda: one.stats().dead_lettered == 20)
     backend.stop()
     one.burst(250, size=10_000)
     one.shutdown()
@@ -175,16 +175,19 @@ def test_live_data_does_not_displace_what_a_living_process_is_to_adopt(app, back
     eventually(lambda: "span-19" in backend.names)
 
 
-def test_dead_letters_keep_their_reason_and_an_eighth_of_the_folder(app, backend, tmp_path):
-    backend.reply = lambda request: Reply.bad_request("no such tenant")
+def test_dead_letters_keep_their_reason_and_give_way_only_when_the_folder_is_full(
+    app, backend, tmp_path, caplog
+):
+    backend.reply = refusing("bad", reply=Reply.bad_request("no such tenant"))
     one = app(backend.destination(), spool=tmp_path, max_spool_bytes=1 << 20)
-    for _ in range(20):
-        one.end(size=20_000)
+    while not one.stats().dead_letters_discarded:
+        one.end("fine"), one.end("bad", size=20_000)
         assert not one.flush()
+    eventually(lambda: "their room was needed" in caplog.text)
     one.shutdown()
-    letters = data_files(tmp_path)
-    assert letters and all(b"no such tenant" in path.read_bytes() for path in letters)
-    assert size_of(tmp_path) <= 1 << 17
+    letters = list(tmp_path.glob("v1/*/dead/*"))
+    assert len(letters) * 20_000 > 700_000 and all(b"no such tenant" in path.read_bytes() for path in letters)
+    assert size_of(tmp_path) <= 1 << 20
 
 
 @pytest.mark.parametrize("service", ["test", "abandoned"])

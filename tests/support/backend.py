@@ -16,7 +16,7 @@ from batchproc.otlp.signals import Signal
 from tests.support.servers import GrpcServer, HttpServer, Tls
 from tests.support.service import reserve_port
 
-__all__ = ["PROTOCOLS", "Backend", "Reply", "Request", "Tls"]
+__all__ = ["PROTOCOLS", "Backend", "Reply", "Request", "Tls", "refusing"]
 
 PROTOCOLS = ("grpc", "http/protobuf")
 
@@ -67,6 +67,11 @@ class Reply:
             return b""
         partial = {"rejected_spans": self.rejected, "error_message": self.message}
         return trace_service_pb2.ExportTraceServiceResponse(partial_success=partial).SerializeToString()
+
+
+def refusing(*names, reply=None):
+    """A `Backend.reply` that refuses, whole, each request that has a record with one of these names."""
+    return lambda request: (reply or Reply.bad_request()) if set(names) & set(request.names) else None
 
 
 @dataclass
@@ -222,7 +227,7 @@ class Backend:
         if self.max_bytes is not None and len(body) > self.max_bytes:
             return Reply.too_large()
         reply = (self.reply and self.reply(request)) or Reply()
-        if reply.grpc == "OK" if self.protocol == "grpc" else reply.http // 100 == 2:
+        if reply.grpc == "OK" if self.protocol == "grpc" else reply.http in range(200, 208):
             count = len(request.records)
             with self._changed:
                 request.accepted = True

@@ -14,12 +14,16 @@ COMMAND = (sys.executable, "-m", "batchproc")
 PROTOBUF = "application/x-protobuf"
 
 
-def request_of(names, kind=Signal.TRACES, *, padding=0, severity=9):
-    """A serialized request whose records have these `Backend.names`, and *padding* bytes more each."""
+def request_of(names, kind=Signal.TRACES, *, padding=0, severity=9, service=None):
+    """A serialized request whose records have these `Backend.names`, and *padding* bytes more each.
+
+    A *severity* of 17 or more makes a span an error too.
+    """
     attributes = [{"key": "padding", "value": {"string_value": "x" * padding}}] if padding else []
     if kind is Signal.TRACES:
         ids = {"trace_id": b"t" * 16, "span_id": b"s" * 8}
-        records = [{"name": name, "attributes": attributes, **ids} for name in names]
+        status = {"status": {"code": 2}} if severity >= 17 else {}
+        records = [{"name": name, "attributes": attributes, **ids, **status} for name in names]
         fields = {"resource_spans": [{"scope_spans": [{"spans": records}]}]}
     elif kind is Signal.LOGS:
         common = {"severity_number": severity, "attributes": attributes}
@@ -32,6 +36,9 @@ def request_of(names, kind=Signal.TRACES, *, padding=0, severity=9):
                 {"scope_metrics": [{"metrics": [{"name": n, "gauge": gauge} for n in names]}]}
             ]
         }
+    if service:
+        ((entry,),) = fields.values()
+        entry["resource"] = {"attributes": [{"key": "service.name", "value": {"string_value": service}}]}
     return request_type(kind)(**fields).SerializeToString()
 
 

@@ -92,7 +92,7 @@ class StoreContract:
     def test_a_leased_batch_is_not_leased_again(self, store, put):
         put(batch_of("a"))
         assert store.lease(Pick()) is not None
-        assert store.lease(Pick(early=True)) is None
+        assert store.lease(Pick()) is None
 
     def test_acknowledging_frees_the_room(self, store, put):
         put(batch_of("a"), batch_of("b"))
@@ -126,13 +126,18 @@ class StoreContract:
         again = store.lease(Pick())
         assert (names_in(again), again.attempts) == (["a"], 3)
 
-    def test_a_delayed_batch_lets_others_pass_and_can_be_taken_early(self, store, put):
+    def test_a_delayed_batch_lets_others_pass(self, store, put):
         put(batch_of("a"), batch_of("b"))
         store.release(store.lease(Pick()), 600)
         assert drain(store) == ["b"]
         assert 0 < store.due_in() <= 600
-        put(batch_of("c"))
-        assert drain(store, Pick(early=True)) == ["a", "c"]
+
+    def test_a_released_batch_comes_back_with_its_history(self, store, put):
+        put(batch_of("a"))
+        batch = store.lease(Pick())
+        batch.history = history = object()
+        store.release(batch, 0)
+        assert store.lease(Pick()).history is history
 
     def test_a_delayed_batch_falls_due(self, store, put):
         put(batch_of("a"))
@@ -148,13 +153,16 @@ class StoreContract:
         ]
         store.release(whole, 0, parts)
         put()
-        assert drain(store) == ["a", "b", "c"]
+        first = store.lease(Pick(most_bytes=1 << 20, most_items=9))
+        assert names_in(first) == ["a"]  # parts are not joined again
+        store.acknowledge(first)
+        assert drain(store) == ["b", "c"]
         assert store.usage().size == 0
 
     def test_a_buried_batch_keeps_its_reason_and_is_never_leased(self, store, put):
         put(batch_of("a"))
         store.bury(store.lease(Pick()), 'HTTP 400: it\'s "bad"')
-        assert store.lease(Pick(early=True)) is None
+        assert store.lease(Pick()) is None
         assert [(names_in(batch), reason) for batch, reason in store.dead_letters()] == [
             (["a"], 'HTTP 400: it\'s "bad"')
         ]
@@ -167,7 +175,8 @@ class StoreContract:
         put(batch_of("1", lane=Lane.HIGH), batch_of("1", "2"), batch_of("1", "2", "3"))
         put(batch_of("1", "2", "3", "4", lane=Lane.LOW))
         in_memory = store.usage().memory_items > 0
-        assert [batch.count for batch in iter(lambda: store.shed(in_memory=in_memory), None)] == [4, 2, 3, 1]
+        victims = iter(lambda: store.lease_to_shed(in_memory=in_memory), None)
+        assert [batch.count for batch in victims] == [4, 2, 3, 1]
 
     def test_expiry_takes_only_old_batches_that_are_waiting(self, store, put):
         if store.shared:

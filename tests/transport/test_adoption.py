@@ -230,7 +230,7 @@ def test_options_that_reroute_a_channel_hold_and_change_its_identity():
             )
         )
         assert [send_once(target).verdict for target in (plain, rerouted)] == [
-            Verdict.RETRY,
+            Verdict.UNREACHABLE,
             Verdict.DELIVERED,
         ]
     assert len(proxy.heads) == 1
@@ -242,7 +242,7 @@ def test_retryable_codes_hold(rpc):
     target = adopted(rpc, retryable_error_codes=[grpc.StatusCode.INTERNAL])
     assert [send_once(target, code).verdict for code in ("INTERNAL", "ABORTED")] == [
         Verdict.RETRY,
-        Verdict.REFUSED,
+        Verdict.DENIED,
     ]
 
 

@@ -12,7 +12,7 @@ from batchproc.otlp.sender import Verdict
 from tests.support.backend import Backend, Reply
 from tests.support.sending import answering, send_once
 
-DELIVERED, RETRY, TIMED_OUT, TOO_LARGE, REFUSED = Verdict
+DELIVERED, UNREACHABLE, RETRY, THROTTLED, TIMED_OUT, DENIED, TOO_LARGE, REFUSED = Verdict
 
 
 def answer_to(reply, protocol="http/protobuf", **options):
@@ -36,13 +36,13 @@ def answer_to_bytes(*pieces):
         (Reply.partial(0, "deprecated"), DELIVERED, None, 0, "deprecated"),
         (Reply.unavailable(), RETRY, None, 0, "try later"),
         (Reply.unavailable(0), RETRY, 0, 0, "try later"),
-        (Reply.throttled(1.5), RETRY, 1.5, 0, "slow down"),
+        (Reply.throttled(1.5), THROTTLED, 1.5, 0, "slow down"),
         (Reply.too_large(), TOO_LARGE, None, 0, "too large"),
-        (Reply.unauthorized(), REFUSED, None, 0, "bad credentials"),
+        (Reply.unauthorized(), DENIED, None, 0, "bad credentials"),
         (Reply.bad_request("naïve 100%"), REFUSED, None, 0, "naïve 100%"),
-        (Reply(body=b"\xff\xff\xff"), REFUSED, None, 0, "not OTLP"),
-        (Reply.partial(1, "x" * (5 << 20)), REFUSED, None, 0, "larger than 4 MiB"),
-        (Reply(body=bytes(20 << 20)), REFUSED, None, 0, "larger than 4 MiB"),
+        (Reply(body=b"\xff\xff\xff"), DENIED, None, 0, "not OTLP"),
+        (Reply.partial(1, "x" * (5 << 20)), DENIED, None, 0, "larger than 4 MiB"),
+        (Reply(body=bytes(20 << 20)), DENIED, None, 0, "larger than 4 MiB"),
     ],
     ids=lambda value: "" if isinstance(value, Reply) else None,
 )
@@ -58,11 +58,13 @@ def test_both_protocols_are_judged_alike(backend, reply, verdict, retry_after, r
     ("verdict", "statuses"),
     [
         (DELIVERED, [200, 202, 204]),
-        (RETRY, [429, 502, 503, 504]),
-        (REFUSED, [301, 302, 307, 308, 400, 403, 404, 500, 501]),
+        (RETRY, [502, 503, 504]),
+        (THROTTLED, [429]),
+        (DENIED, [260, 301, 302, 307, 308, 401, 402, 403, 404, 405, 408, 500, 501, 522]),
+        (REFUSED, [400, 409, 422]),
     ],
 )
-def test_http_statuses_follow_the_specification(verdict, statuses):
+def test_http_statuses_are_classified(verdict, statuses):
     answers = [answer_to(Reply(http=status)) for status in statuses]
     assert [(a.verdict, a.code) for a in answers] == [(verdict, str(status)) for status in statuses]
 
@@ -72,10 +74,12 @@ def test_http_statuses_follow_the_specification(verdict, statuses):
     [
         (RETRY, ["CANCELLED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS"]),
         (TIMED_OUT, ["DEADLINE_EXCEEDED"]),
-        (REFUSED, ["UNKNOWN", "NOT_FOUND", "PERMISSION_DENIED", "UNIMPLEMENTED", "INTERNAL"]),
+        (THROTTLED, ["RESOURCE_EXHAUSTED"]),
+        (DENIED, ["UNKNOWN", "NOT_FOUND", "PERMISSION_DENIED", "UNIMPLEMENTED", "INTERNAL"]),
+        (REFUSED, ["INVALID_ARGUMENT", "FAILED_PRECONDITION"]),
     ],
 )
-def test_grpc_statuses_follow_the_specification(verdict, codes):
+def test_grpc_statuses_are_classified(verdict, codes):
     answers = [answer_to(Reply(grpc=code), "grpc") for code in codes]
     assert [(a.verdict, a.code) for a in answers] == [(verdict, code) for code in codes]
 
@@ -84,14 +88,14 @@ def test_a_variable_replaces_the_retryable_grpc_codes(env):
     env("OTEL_PYTHON_EXPORTER_OTLP_", GRPC_RETRYABLE_ERROR_CODES=" internal, UNKNOWN,")
     assert [answer_to(Reply(grpc=code), "grpc").verdict for code in ("INTERNAL", "ABORTED")] == [
         RETRY,
-        REFUSED,
+        DENIED,
     ]
 
 
 def test_retry_info_is_also_read_where_the_stock_exporter_looks():
     trailers = {"google.rpc.retryinfo-bin": RetryInfo(retry_delay={"seconds": 7}).SerializeToString()}
     answer = answer_to(Reply(grpc="RESOURCE_EXHAUSTED", headers=trailers), "grpc")
-    assert (answer.verdict, answer.retry_after) == (RETRY, 7)
+    assert (answer.verdict, answer.retry_after) == (THROTTLED, 7)
 
 
 def test_retry_after_may_be_a_date():
@@ -118,8 +122,8 @@ def test_a_redirect_names_its_target_without_the_query():
 @pytest.mark.parametrize(
     ("kind", "body", "verdict", "rejected"),
     [
-        ("text/html", b"", REFUSED, 0),
-        ("text/plain", b"\n<!doctype html>", REFUSED, 0),
+        ("text/html", b"", DENIED, 0),
+        ("text/plain", b"\n<!doctype html>", DENIED, 0),
         ("text/plain", b"OK", DELIVERED, 0),
         ("application/json", b"{}", DELIVERED, 0),
         ("application/json", b'{"partialSuccess": {"rejectedSpans": "3"}}', DELIVERED, 3),

@@ -229,4 +229,4 @@ assert set(sys.modules) == before, set(sys.modules) - before
 assert ("grpc" in before) == {backend.protocol == "grpc"}
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (result.stdout.strip(), result.stderr) == ("['DELIVERED', 'RETRY']", "")
+    assert (result.stdout.strip(), result.stderr) == ("['DELIVERED', 'UNREACHABLE']", "")

@@ -31,7 +31,7 @@ def http_status(status):
         (frame(7, 0, 0, bytes(8)), Verdict.RETRY),
         (http_status(503), Verdict.RETRY),
         (http_status(413), Verdict.TOO_LARGE),
-        (http_status(200), Verdict.REFUSED),
+        (http_status(200), Verdict.DENIED),
     ],
     ids=["refused-stream", "reset", "calm-down", "garbage", "goaway", "503", "413", "200"],
 )

@@ -14,7 +14,7 @@ from tests.support.backend import PROTOCOLS, Backend, Reply
 from tests.support.sending import SETTINGS, Proxy, cancel_while_held, opened, payload, read_head, send_once
 from tests.support.servers import Listener
 
-DELIVERED, RETRY, TIMED_OUT, TOO_LARGE, REFUSED = Verdict
+DELIVERED, UNREACHABLE, RETRY, THROTTLED, TIMED_OUT, DENIED, TOO_LARGE, REFUSED = Verdict
 
 
 @pytest.mark.parametrize("compression", ["none", "gzip", "deflate"])
@@ -51,7 +51,9 @@ def test_the_first_attempt_after_a_restart_succeeds(backend):
         assert sender.send(payload("stale"), ()).verdict is DELIVERED
         backend.stop()
         answers = {sender.send(payload(), ()) for _ in range(10)}
-        assert {(answer.verdict, answer.code) for answer in answers} == {(RETRY, "ConnectionRefusedError")}
+        assert {(answer.verdict, answer.code) for answer in answers} == {
+            (UNREACHABLE, "ConnectionRefusedError")
+        }
         backend.start()
         assert sender.send(payload("after"), ()).verdict is DELIVERED
     assert backend.names == ["before", "stale", "after"]
@@ -87,7 +89,7 @@ def test_a_timeout_while_connecting_does_not_blame_the_batch(protocol):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         url = f"https://127.0.0.1:{mute.getsockname()[1]}"
         answer = send_once(Destination(url, protocol=protocol, timeout_millis=100))
-    assert (answer.verdict, answer.detail) == (RETRY, "cannot connect within the timeout")
+    assert (answer.verdict, answer.detail) == (UNREACHABLE, "cannot connect within the timeout")
 
 
 def test_the_timeout_bounds_a_stuck_resolver(monkeypatch):
@@ -106,7 +108,7 @@ def test_the_timeout_bounds_a_stuck_resolver(monkeypatch):
 
 def test_cancel_interrupts_a_send_and_fails_later_ones(backend):
     answers = cancel_while_held(backend, backend.destination(timeout_millis=600_000))
-    assert [(answer.verdict, answer.code) for answer in answers] == [(RETRY, "CANCELLED")] * 2
+    assert [(answer.verdict, answer.code) for answer in answers] == [(UNREACHABLE, "CANCELLED")] * 2
     assert len(backend.requests) == 1
 
 
@@ -122,7 +124,7 @@ def test_a_refusal_sent_before_the_body_was_read_is_still_heard():
 def test_the_wrong_protocol_for_a_port_is_explained(backend):
     [other] = set(PROTOCOLS) - {backend.protocol}
     answer = send_once(Destination(backend.url, protocol=other))
-    assert answer.verdict is RETRY
+    assert answer.verdict in (RETRY, UNREACHABLE)
     assert "is this" in answer.detail
 
 
@@ -130,7 +132,7 @@ def test_a_headers_function_is_asked_each_time_and_once_more_after_a_401(backend
     tokens = iter(range(100))
     backend.reply = lambda request: None if request.headers["token"] in "02" else Reply.unauthorized()
     with opened(backend.destination(headers=lambda: {"token": str(next(tokens))})) as sender:
-        assert [sender.send(payload(), ()).verdict for _ in range(3)] == [DELIVERED, DELIVERED, REFUSED]
+        assert [sender.send(payload(), ()).verdict for _ in range(3)] == [DELIVERED, DELIVERED, DENIED]
     assert [request.headers["token"] for request in backend.requests] == list("01234")
 
 
@@ -145,7 +147,7 @@ def test_a_headers_function_is_asked_each_time_and_once_more_after_a_401(backend
 )
 def test_a_faulty_headers_function_sends_nothing(backend, function, detail):
     answer = send_once(backend.destination(headers=function))
-    assert answer.verdict is RETRY
+    assert answer.verdict is UNREACHABLE
     assert detail in answer.detail and "hunter2" not in answer.detail
     assert not backend.requests
 
@@ -190,4 +192,4 @@ def test_a_proxy_that_refuses_a_tunnel_is_named(backend):
         answer = send_once(
             Destination(f"https://127.0.0.1:{backend.port}", protocol=backend.protocol, proxy=proxy.url)
         )
-    assert (answer.verdict, answer.detail) == (RETRY, "cannot connect: the proxy answered 407")
+    assert (answer.verdict, answer.detail) == (UNREACHABLE, "cannot connect: the proxy answered 407")

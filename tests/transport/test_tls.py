@@ -39,7 +39,7 @@ def mutual(request):
 def test_nothing_goes_to_a_server_with_the_wrong_certificate(protocol, tls, roots):
     with Backend(protocol, tls=tls) as backend:
         answers = [send_once(backend.destination(**options)) for options in ({}, {"certificate_file": roots})]
-    assert {(a.verdict, a.code) for a in answers} == {(Verdict.RETRY, "SSLCertVerificationError")}
+    assert {(a.verdict, a.code) for a in answers} == {(Verdict.UNREACHABLE, "SSLCertVerificationError")}
     assert not backend.requests
 
 
@@ -47,7 +47,10 @@ def test_a_client_certificate_from_variables_is_shown_only_to_their_endpoint(mut
     files = write_identity(tmp_path, CLIENTS)
     env(ENDPOINT=mutual.url, PROTOCOL=mutual.protocol, CERTIFICATE=roots)
     env(CLIENT_CERTIFICATE=files["client_certificate_file"], TRACES_CLIENT_KEY=files["client_key_file"])
-    assert send_once(mutual.destination(certificate_file=roots)).verdict is Verdict.RETRY
+    assert send_once(mutual.destination(certificate_file=roots)).verdict in (
+        Verdict.UNREACHABLE,
+        Verdict.RETRY,
+    )
     assert send_once(target_for(None), "x" * (1 << 20)).verdict is Verdict.DELIVERED
 
 
@@ -83,7 +86,7 @@ def test_a_live_connection_is_replaced_after_a_rotation(mutual, roots, tmp_path)
 
 def test_files_that_are_not_certificates_are_explained(mutual):
     answer = send_once(mutual.destination(certificate_file=__file__))
-    assert answer.verdict is Verdict.RETRY
+    assert answer.verdict is Verdict.UNREACHABLE
     assert "cannot load the TLS certificates" in answer.detail
 
 

@@ -49,7 +49,7 @@ class FaultyBackend(Backend):
             self.start()
 
     def tally(self, signal):
-        """How many distinct records were accepted, refused, and rejected in a partial success."""
+        """How many distinct records were accepted, and rejected in a partial success."""
         return self._counts[signal]
 
     def _handle(self, path, headers, body, peer):
@@ -59,6 +59,8 @@ class FaultyBackend(Backend):
             return None
         if fault == "unavailable":
             return Reply.unavailable()
+        if fault == "refusing":
+            return Reply.bad_request()
         if fault == "throttled":
             return Reply.throttled()
         if fault == "small" and len(body) > 20_000:
@@ -72,6 +74,6 @@ class FaultyBackend(Backend):
                 counts["unexplained"] += all(abs(when - stop) > 1 for stop in self._stops)
             answered.update(dict.fromkeys(names, time.monotonic()))
             counts["repeated"] += len(names) - len(fresh)
-            counts["refused" if fault == "refusing" else "accepted"] += len(fresh)
+            counts["accepted"] += len(fresh)
             counts["rejected"] += fault == "partial"
-        return {"refusing": Reply.bad_request(), "partial": Reply.partial(1)}.get(fault, Reply())
+        return Reply.partial(1) if fault == "partial" else Reply()

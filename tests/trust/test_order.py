@@ -33,7 +33,10 @@ def assert_all_survive(app, backend):
 @pytest.mark.parametrize("answer", [Reply.unavailable(), Reply.bad_request()], ids=["retry", "dead_letter"])
 def test_spans_survive_a_kill_while_their_file_is_being_written(app, backend, answer):
     backend.reply = lambda request: answer
-    with start(backend, STUCK_DISK + "app.burst(20); app.flush(0); input()") as process:
+    attempts = 1 if answer.http == 400 else None
+    with start(
+        backend, STUCK_DISK + "app.burst(20); app.flush(0); input()", max_attempts=attempts
+    ) as process:
         process.stdout.readline()
         process.kill()
     assert_all_survive(app, backend)

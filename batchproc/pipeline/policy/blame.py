@@ -43,7 +43,7 @@ class Blame:
         return self._tolerance.of(history.answer, self._clock.now())
 
     def is_suspect(self, history: History) -> bool:
-        """Whether there is enough evidence against a batch that its failing says nothing of the destination."""
+        """Whether there is so much evidence against a batch that its failing is no sign of an outage."""
         strikes = history.strikes or int(history.family.has_strike and not history.family.accepted)
         return strikes > self.tolerated_strikes(history)
 

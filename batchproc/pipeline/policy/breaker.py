@@ -6,7 +6,7 @@ from batchproc.otlp.sender import Answer, Verdict
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.policy.clock import Clock
 from batchproc.pipeline.policy.control import Control
-from batchproc.pipeline.policy.history import REFUSALS, History
+from batchproc.pipeline.policy.history import REFUSALS, Family, History
 
 FIRST_BACKOFF, HURRIED_BACKOFF = 0.1, 1.0
 USUAL_BACKOFF, LONGEST_BACKOFF = 5.0, 30.0
@@ -93,7 +93,7 @@ class Breaker:
         self.answer, self.failed_at = answer, self._clock.now()
 
     def pause(self, started: float) -> bool:
-        """Back off after `fail`. False if the attempt was in flight with one that has already caused a pause."""
+        """Back off after `fail`. False if the attempt was in flight with one that has caused a pause."""
         now, answer = self._clock.now(), self.answer
         if answer.retry_after:
             self.held_until = max(self.held_until, now + min(answer.retry_after, MAX_RETRY_AFTER))
@@ -120,6 +120,9 @@ class Breaker:
     def await_confirmation(self, history: History) -> None:
         history.unconfirmed = True
         self._unconfirmed.add(history)
+
+    def doubts(self, family: Family) -> bool:
+        return any(history.family is family for history in self._unconfirmed)
 
     def forget_unconfirmed(self) -> None:
         self.control.cancel()

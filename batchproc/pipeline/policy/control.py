@@ -1,7 +1,7 @@
 """Choosing the control: a small request with other data, sent straight after a failed probe.
 
 If the control passes, the destination is up, and the probe's data is suspect. If the outage ends between the
-two, the control has overtaken older data. So for logs and metrics it is taken from as near the oldest as can be.
+two, the control has overtaken older data. So for logs and metrics it is taken from near the oldest.
 """
 
 import math
@@ -68,11 +68,15 @@ class Control:
         """The store has offered a batch that will not do."""
         self._skips += 1
         self.skipped_until = self._clock.now() + STEP_ASIDE_SECONDS
-        if self.by_source and batch.created >= self._source_since:
+        if batch.created < self.since:  # the store had nothing newer
+            if self._skips >= MOST_SKIPS:
+                self.find_none()
+            return
+        if self.by_source:
             self._source_since = batch.created
-            self.pending = self._skips < MOST_SKIPS
         elif self._skips >= MOST_SKIPS:
-            self.find_none()
+            self._since = batch.created + 1
+        self.pending = self._skips < MOST_SKIPS
 
     def find_none(self) -> None:
         """Nothing newer is waiting. Start again from the oldest, unless only the newer has been passing."""

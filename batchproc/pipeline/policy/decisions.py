@@ -55,7 +55,9 @@ class Policy:
         """When the first attempt began of those that have failed since data was last accepted."""
         self.last_failure = Answer(Verdict.DELIVERED)
         self.failed_at = self._empty_after = -math.inf
-        self._has_accepted = self._knows_several = False
+        self._newest_accepted = 0
+        """The creation time of the newest batch that the backend has taken."""
+        self._knows_several = False
 
     # When and what to lease
 
@@ -69,7 +71,7 @@ class Policy:
             self._knows_several = True  # the throttling so far may have been the first source's alone
             if destination.failing and destination.answer.verdict is Verdict.THROTTLED:
                 destination.control.request(by_source=True)
-        return destination.opens_at(hurried_since)
+        return max(destination.opens_at(hurried_since), self.sources.settled_at())
 
     def pick(self, *, closing: bool) -> Pick:
         if self.destination.control.pending:
@@ -97,11 +99,14 @@ class Policy:
         if (wait := self.sources.wait(batch, own)) is not None:
             return Requeue(wait)
         breaker, history = governing(breakers), batch.history
+        if history and history.failures and not history.refused and breaker.pauses:
+            _move(history, breaker, batch)
         if history and (reason := self._exhausted(batch, history)):
             return GiveUp(reason)
         if history and breaker.pauses and self._blame.is_suspect(history) and not history.stepped_aside:
             history.stepped_aside, batch.group = True, None
             return Requeue(STEP_ASIDE_SECONDS)  # other data makes a better probe
+        step: Attempt | Requeue | GiveUp | None
         if history and history.unconfirmed:
             if step := self._seek_control(batch, history, breakers):
                 return step
@@ -168,10 +173,13 @@ class Policy:
         breaker, now = governing(breakers), self._clock.now()
         source = breaker if isinstance(breaker, SourceBreaker) else None
         alone = breaker.new_failures <= {batch.created} and not (source and source.has_others_than(batch))
-        family = history.family
-        others_pass = family.has_strike or family.accepted or (source and source.fails_alone)
-        throttled = history.answer.verdict is Verdict.THROTTLED and batch.size <= self.sizes.bytes.accepted
-        suspicious = self._has_accepted if history.refused else others_pass and not throttled
+        if history.refused:
+            suspicious = self._newest_accepted > 0
+        else:  # an outage behind a gateway also fails data and passes an empty request
+            throttled = (
+                history.answer.verdict is Verdict.THROTTLED and batch.size <= self.sizes.bytes.accepted
+            )
+            suspicious = self._newest_accepted >= batch.created and not throttled
         if alone and suspicious and now >= self._empty_after:
             return self._attempt(batch, breakers, empty=True)
         breaker.control.find_none()
@@ -188,7 +196,10 @@ class Policy:
     def _vet_control(self, batch: Batch, breaker: Breaker) -> Requeue | None:
         """None if the batch may be the control, which should differ from all that has failed."""
         control = breaker.control
-        if batch.created >= control.since and not (batch.history and batch.history.family.seems_all_bad):
+        family = batch.history and batch.history.family
+        if batch.created >= control.since and not (
+            family and family.seems_all_bad and breaker.doubts(family)
+        ):
             untried, tried = by_failure(batch, control.failed_sources) if control.by_source else ([], [])
             if not tried:
                 return None
@@ -261,7 +272,7 @@ class Policy:
         self._reset(attempt)
         for breaker in attempt.breakers:
             breaker.new_failures.clear()
-        self.failing_since, self._has_accepted = None, True
+        self.failing_since, self._newest_accepted = None, max(self._newest_accepted, batch.created)
         quickly = self._clock.now() - attempt.started < self._target.timeout / 4
         self.sizes.accept(batch.size, batch.count, quickly=quickly)
         if history := batch.history:
@@ -274,6 +285,8 @@ class Policy:
         for breaker in attempt.breakers:
             if breaker.failing:
                 self._log.recovered(breaker)
+            if breaker.pauses:
+                self.order.recovered()
             breaker.accept(attempt.started, failed_before=failed_before)
 
     def _settle_empty(self, attempt: Attempt, answer: Answer) -> Requeue:
@@ -300,9 +313,8 @@ class Policy:
                 breaker is not self.destination and history.failed_at < self.destination.accepted_at
             )
             known_bad, breaker = breaker.sends_bad_data, self.destination
-        elif breaker not in attempt.breakers:
-            history.clear()
-        if history.family.first_failed_at == math.inf or breaker not in attempt.breakers:
+        _move(history, breaker, batch)
+        if history.family.first_failed_at == math.inf:
             breaker.note_new_failure(batch.created)
         # The backend has accepted something since this data last failed, so this failure is no news.
         expected = history.failed_at < breaker.accepted_at and not breaker.pauses
@@ -315,7 +327,8 @@ class Policy:
             return Requeue(parts=parts)
         if self._blame.is_suspect(history):
             return self._retry_later(batch, history, breaker)
-        control = expected and _can_sample(batch, history) and not breaker.usual_pauses(answer)
+        overtakes = self.order.oldest_first and not _can_sample(batch, history)
+        control = expected and not overtakes and not breaker.usual_pauses(answer)
         self._back_off(breaker, attempt, history, with_control=control)
         return Requeue()
 
@@ -382,6 +395,14 @@ class Policy:
             self.order.failed()
         self._log.failed(breaker)
         return paused
+
+
+def _move(history: History, breaker: Breaker, batch: Batch) -> None:
+    """Strikes that other sources' successes gave a batch are void once its own source is in question."""
+    if isinstance(breaker, SourceBreaker) and history.breaker not in (None, breaker):
+        history.clear()
+        breaker.note_new_failure(batch.created)
+    history.breaker = breaker
 
 
 def _can_sample(batch: Batch, history: History) -> bool:

@@ -56,6 +56,8 @@ class History:
         """When it last failed, or else the batch that it was part of."""
         self.was_dead_letter: bool = parent.was_dead_letter if parent else False
         """It is being replayed, so a refusal needs no more evidence."""
+        self.breaker: object = parent.breaker if parent else None
+        """The one that its last failure counted against."""
         self.answer = Answer(Verdict.DELIVERED)
         self.failures = self.strikes = self._other_strikes = 0
         self.earlier_strikes = 0

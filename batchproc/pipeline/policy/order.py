@@ -4,6 +4,11 @@ from batchproc.otlp.signals import Signal
 from batchproc.pipeline.policy.clock import Clock
 from batchproc.stores.contract import Batch, Pick
 
+SERIAL_TURNS = 3
+"""A backlog is over after this many newer batches in a row: one source's gets only every other turn."""
+UNSEALED_NS = 2 * 10**9
+"""The end of a backlog is still in the ring at recovery, and is sealed within this time."""
+
 
 class Order:
     """Logs and metrics go oldest first, since backends refuse what falls behind its stream or series.
@@ -15,14 +20,20 @@ class Order:
         self._clock = clock
         self.oldest_first = oldest_first
         self._drains_serially = signal is Signal.LOGS
-        self.one_at_a_time = self._drains_serially
-        """Concurrent requests overtake each other, and a backlog's can be hours apart."""
         self._turn = 0
-        self._fresh_since = clock.wall_ns()
+        self._fresh_since = self._backlog_until = clock.wall_ns()
+        self._serial_turns = SERIAL_TURNS
+
+    @property
+    def one_at_a_time(self) -> bool:
+        """Concurrent requests overtake each other, and those of a backlog of logs can be hours apart."""
+        return self._drains_serially and self._serial_turns > 0
 
     def failed(self) -> None:
-        """All that waits now is backlog."""
-        self._fresh_since, self.one_at_a_time = self._clock.wall_ns(), self._drains_serially
+        self._fresh_since = self._clock.wall_ns()
+
+    def recovered(self) -> None:
+        self._backlog_until, self._serial_turns = self._clock.wall_ns() + UNSEALED_NS, SERIAL_TURNS
 
     def pick(self, *, probing: bool, closing: bool) -> Pick:
         if self.oldest_first or (self._turn % 8 == 7 and not closing and not probing):
@@ -31,4 +42,4 @@ class Order:
 
     def taken(self, batch: Batch, *, more_waiting: bool) -> None:
         self._turn = self._turn + 1 if more_waiting else 0
-        self.one_at_a_time = self._drains_serially and batch.created <= self._fresh_since
+        self._serial_turns = SERIAL_TURNS if batch.created <= self._backlog_until else self._serial_turns - 1

@@ -55,8 +55,8 @@ class OutageLog:
             return
         self._reported[breaker] = now + min(max(now - breaker.failing_since, FIRST_REPEAT), LONGEST_REPEAT)
         self._warn(
-            f"{self._subject(breaker)} is failing, and will be retried: {answer.detail}. {likely_cause(answer)}. "
-            f"The failure began at {self._time_of(breaker.failing_since)}"
+            f"{self._subject(breaker)} is failing, and will be retried: {answer.detail}. "
+            f"{likely_cause(answer)}. The failure began at {self._time_of(breaker.failing_since)}"
         )
 
     def recovered(self, breaker: Breaker) -> None:
@@ -65,9 +65,8 @@ class OutageLog:
             seconds = now - breaker.failing_since
             if seconds < FIRST_REPEAT:
                 self._quiet_until = now + 5.0
-            self._warn(
-                f"{self._subject(breaker)} recovered at {self._time_of(now)}, after failing for {seconds:.0f} s"
-            )
+            ended = f"recovered at {self._time_of(now)}, after failing for {seconds:.0f} s"
+            self._warn(f"{self._subject(breaker)} {ended}")
 
     def _subject(self, breaker: Breaker) -> str:
         if not isinstance(breaker, SourceBreaker) or not breaker.fails_alone:

@@ -18,7 +18,7 @@ RECOVERED_SECONDS = 60.0
 """How long a source stays isolated after its last failure, in case it is at the edge of a rate limit."""
 MOST_THROTTLED = 3
 """If more sources than this are throttled with no success between, the limit is the destination's."""
-PROBE_WAIT, SECONDS_PER_BATCH = 0.25, 0.01
+PROBE_WAIT, SECONDS_PER_BATCH, DUE_SPREAD = 0.25, 0.01, 0.05
 
 
 class Source(NamedTuple):
@@ -35,7 +35,7 @@ class SourceBreaker(Breaker):
         self.suspected_at = clock.now()
         self.data_failed_at = math.inf
         """When the data that it is failing with had failed before that."""
-        self._waits_until = -math.inf
+        self.waits_until = -math.inf
         self._waiting = 0
         self._newest_waiting = self._newest_sent = 0
         """Creation times. While the first is later, new batches queue behind the source's backlog."""
@@ -59,17 +59,17 @@ class SourceBreaker(Breaker):
         A batch that is not *in_turn* first takes its place in the source's group.
         """
         now = self._clock.now()
-        if now >= self._waits_until:
+        if now >= self.waits_until:
             until = now + PROBE_WAIT if self.failing and self.in_flight else self.opens_at()
             if until > now:
                 # A shared store offers all of them again each time, so a long backlog is seen less often.
-                self._waits_until, self._waiting = max(until, now + self._waiting * SECONDS_PER_BATCH), 0
+                self.waits_until, self._waiting = max(until, now + self._waiting * SECONDS_PER_BATCH), 0
             elif in_turn:
                 self._newest_sent = max(self._newest_sent, batch.created)
                 return None
         self._waiting += 1
         self._newest_waiting = max(self._newest_waiting, batch.created)
-        return max(self._waits_until - now, 0.0)
+        return max(self.waits_until - now, 0.0)
 
 
 class Sources:
@@ -134,12 +134,21 @@ class Sources:
             failed.add(source)
 
     def wait(self, batch: Batch, breakers: list[SourceBreaker]) -> float | None:
-        """Put the batch in its source's group. Returns how long it must wait there, or None if it need not."""
+        """Put the batch in its source's group. Returns how long it must wait there, if at all."""
         # A shared store has no groups, and offers a source's batches oldest first.
         in_turn = self._shared or batch.group is not None or bool(batch.history and batch.history.failures)
         batch.group = breakers[-1].source if breakers else None
         waits = (breaker.wait(batch, in_turn=in_turn) for breaker in breakers)
         return next((seconds for seconds in waits if seconds is not None), None)
+
+    def settled_at(self) -> float:
+        """When a shared store has made all of a source's batches due, if it is doing so now.
+
+        It dates each release by itself, so for a moment it could offer a later batch before an earlier one.
+        """
+        now = self._clock.now()
+        moments = (breaker.waits_until for breaker in self.isolated.values()) if self._shared else ()
+        return max((moment + DUE_SPREAD for moment in moments if moment <= now), default=-math.inf)
 
     def breakers_of(self, tenant: Tenant, payload: bytes) -> list[SourceBreaker]:
         """The tenant's and then the resource's, where they have one. Any thread may call it."""
