@@ -207,6 +207,27 @@ static PyObject *py_fork_generation(PyObject *Py_UNUSED(module), PyObject *Py_UN
     return PyLong_FromUnsignedLong(fork_generation);
 }
 
+/* The clocks of the time module, read where freezegun and time-machine cannot replace them. */
+#if PY_VERSION_HEX >= 0x030D0000
+#define READ_CLOCK(nanoseconds, public, private) (void)public(&(nanoseconds))
+#else
+#define READ_CLOCK(nanoseconds, public, private) (nanoseconds) = private()
+#endif
+
+static PyObject *py_monotonic(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    int64_t nanoseconds = 0;
+    READ_CLOCK(nanoseconds, PyTime_MonotonicRaw, _PyTime_GetMonotonicClock);
+    return PyFloat_FromDouble((double)nanoseconds / 1e9);
+}
+
+static PyObject *py_time_ns(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    int64_t nanoseconds = 0;
+    READ_CLOCK(nanoseconds, PyTime_TimeRaw, _PyTime_GetSystemClock);
+    return PyLong_FromLongLong(nanoseconds);
+}
+
 #ifndef _WIN32
 static void after_fork(void)
 {
@@ -222,6 +243,8 @@ int threads_init(PyObject *module)
         {"call_on_main_thread", call_on_main_thread, METH_O, NULL},
         {"on_own_thread", py_on_own_thread, METH_NOARGS, NULL},
         {"fork_generation", py_fork_generation, METH_NOARGS, NULL},
+        {"monotonic", py_monotonic, METH_NOARGS, NULL},
+        {"time_ns", py_time_ns, METH_NOARGS, NULL},
         {0},
     };
 #ifndef _WIN32

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import queue
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ from functools import partial
 
 from batchproc.cli import output
 from batchproc.daemon.routes import options_for
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.host.diagnostics import counted
 from batchproc.otlp.sender import Answer, Target, Verdict
 from batchproc.otlp.signals import Signal
@@ -140,13 +139,13 @@ class Courier:
         self._pipeline.pool.wake()
 
     def drain(self) -> None:
-        self._pipeline.begin_flush(time.monotonic() + LOOK_SECONDS)  # it seals the last batch
+        self._pipeline.begin_flush(clock.monotonic() + LOOK_SECONDS)  # it seals the last batch
         self._wait_until(lambda: self._outstanding == 0)
 
     def close(self) -> None:
         """Stop at once. What is left counts as refused if the last answer was a refusal, else as not sent."""
-        self._pipeline.begin_stop(time.monotonic())
-        self._pipeline.wait_stopped(time.monotonic() + 10)
+        self._pipeline.begin_stop(clock.monotonic())
+        self._pipeline.wait_stopped(clock.monotonic() + 10)
         self._collect(0)
         policy = self._pipeline.policy
         failing = policy.failing_since is not None
@@ -170,7 +169,7 @@ class Courier:
         policy = self._pipeline.policy
         while not condition():
             # An attempt is not cut short, since the backend may be about to accept it.
-            now = policy.failed_at if self._pipeline.pool.sending else time.monotonic()
+            now = policy.failed_at if self._pipeline.pool.sending else clock.monotonic()
             if (since := policy.failing_since) is not None and now > since + self._patience:
                 raise Unreachable(self._pipeline.target, policy.last_failure)
             self._collect(LOOK_SECONDS)

@@ -1,10 +1,10 @@
 """Trying a destination with an empty request, and saying what a failure means."""
 
 import contextlib
-import time
 from importlib.util import find_spec
 from typing import NamedTuple
 
+from batchproc.host import clock
 from batchproc.otlp.destination import Destination, resolve
 from batchproc.otlp.sender import Answer, Target, Verdict
 from batchproc.otlp.target import OtlpTarget
@@ -44,9 +44,9 @@ APPLICATION = Spelling(
 
 
 def diagnose(target: OtlpTarget, spelling: Spelling) -> Finding:
-    started = time.monotonic()
+    started = clock.monotonic()
     answer = _try(target)
-    millis = round((time.monotonic() - started) * 1000, 1)
+    millis = round((clock.monotonic() - started) * 1000, 1)
     if answer.verdict is Verdict.DELIVERED:
         return Finding(None, answer.detail, "", millis)
     problem, advice = (

@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from dataclasses import asdict
 from typing import Any
 
@@ -12,6 +11,7 @@ from batchproc.daemon.reception import Reception
 from batchproc.daemon.refusals import Refusal
 from batchproc.daemon.relay import Relay
 from batchproc.daemon.settings import Settings
+from batchproc.host import clock
 
 TEXT = b"text/plain; charset=utf-8"
 MAX_CONNECTIONS, READ_SECONDS = 64, 10.0
@@ -25,7 +25,7 @@ class Admin:
         self._settings = settings
         self._relay = relay
         self._reception = reception
-        self._started = time.monotonic()
+        self._started = clock.monotonic()
         self._metrics = prometheus.Exposition(relay.pipelines, reception)
         self._server = http.Server(self, MAX_CONNECTIONS, READ_SECONDS)
         self.stop = self._server.stop
@@ -61,7 +61,7 @@ class Admin:
         return {
             "pid": os.getpid(),
             "ready": self.ready,
-            "uptime_seconds": time.monotonic() - self._started,
+            "uptime_seconds": clock.monotonic() - self._started,
             "requests": {
                 "received": accepted + refused.total(),
                 "refused": refused.total(),

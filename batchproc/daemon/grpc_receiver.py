@@ -1,7 +1,6 @@
 """OTLP over gRPC, on grpcio's server with raw bytes."""
 
 import asyncio
-import time
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from batchproc.daemon.listening import Certificates, Pems, address_of, listen
 from batchproc.daemon.reception import QUICK_PROTOBUF, Outcome, Reception, busy
 from batchproc.daemon.refusals import Reason, Refusal, partial_success
 from batchproc.daemon.settings import Settings, SettingsError
+from batchproc.host import clock
 from batchproc.otlp.requests import request_type
 from batchproc.otlp.signals import Signal
 
@@ -55,7 +55,7 @@ class _Turns:
             self._free -= 1
         else:
             await self._wait(loop.create_future())
-        self._reading[task], data = time.monotonic(), None
+        self._reading[task], data = clock.monotonic(), None
         try:
             if not isinstance(data := await context.read(), bytes):
                 raise Refusal(Reason.INVALID, "the call has no message, or one over the size limit")
@@ -76,7 +76,7 @@ class _Turns:
             if not (oldest := next(iter(self._waiting))).done():
                 oldest.set_result(False)
             del self._waiting[oldest]
-        self._waiting[turn] = time.monotonic()
+        self._waiting[turn] = clock.monotonic()
         try:
             if not await turn:
                 raise busy()
@@ -95,7 +95,7 @@ class _Turns:
         self._free += 1
 
     def _expire(self) -> None:
-        now = time.monotonic()
+        now = clock.monotonic()
         wanted = len(self._waiting)
         for task, since in list(self._reading.items()):
             if now - since > (min(TURN_SECONDS, self._timeout) if wanted > 0 else self._timeout):
@@ -158,7 +158,7 @@ class GrpcReceiver:
         return f"gRPC on {addresses[0]}"
 
     async def stop(self, deadline: float) -> None:
-        await self._server.stop(max(deadline - time.monotonic(), 0.0))
+        await self._server.stop(max(deadline - clock.monotonic(), 0.0))
 
     def _service(self, signal: Signal) -> grpc.GenericRpcHandler:
         (service,) = request_type(signal).DESCRIPTOR.file.services_by_name.values()

@@ -5,7 +5,6 @@ import contextlib
 import math
 import socket
 import ssl
-import time
 from collections import deque
 from functools import lru_cache
 from http import HTTPStatus
@@ -14,6 +13,7 @@ from typing import Protocol, cast
 import httptools
 
 from batchproc.daemon.refusals import Reason, Refusal
+from batchproc.host import clock
 
 MAX_HEAD_BYTES = 64 << 10
 IDLE_SECONDS = 300.0
@@ -151,7 +151,7 @@ class Server:
 
     def _expire(self) -> None:
         """One timer for all, so that a request sets none."""
-        loop, now = asyncio.get_running_loop(), time.monotonic()
+        loop, now = asyncio.get_running_loop(), clock.monotonic()
         self._sweep = loop.call_later(SWEEP_SECONDS, self._expire) if self.connections else None
         for connection in [one for one in self.connections if one.deadline < now or one.cut_off < now]:
             connection.expire(now)
@@ -162,9 +162,9 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, server: Server) -> None:
         self.server = server
-        self.deadline = time.monotonic() + server.read_timeout
+        self.deadline = clock.monotonic() + server.read_timeout
         self.cut_off = math.inf
-        self.idle_since = time.monotonic() + FIRST_REQUEST_SECONDS
+        self.idle_since = clock.monotonic() + FIRST_REQUEST_SECONDS
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._request: Request | None = None  # the one being read
         self._reader: Reader | None = None
@@ -234,7 +234,7 @@ class Connection(asyncio.Protocol):
 
     def on_message_begin(self) -> None:
         self._request = Request(self)
-        self.deadline = time.monotonic() + self.server.read_timeout
+        self.deadline = clock.monotonic() + self.server.read_timeout
 
     def on_url(self, part: bytes) -> None:
         if self._request:
@@ -278,7 +278,7 @@ class Connection(asyncio.Protocol):
             return
         self._request = self._reader = self._refusal = None
         self._head_bytes = 0
-        self.idle_since = now = time.monotonic()
+        self.idle_since = now = clock.monotonic()
         self.deadline = now + IDLE_SECONDS
         request.complete = True
         if reader:
@@ -305,7 +305,7 @@ class Connection(asyncio.Protocol):
         """Whether it waits for a next request, with every answer written."""
         if self._request or self._unanswered or self._lingering or self._transport.is_closing():
             return False
-        return self.idle_since <= time.monotonic() and not self._transport.get_write_buffer_size()
+        return self.idle_since <= clock.monotonic() and not self._transport.get_write_buffer_size()
 
     def abort(self) -> None:
         self._transport.abort()
@@ -314,7 +314,7 @@ class Connection(asyncio.Protocol):
         self.cut_off = deadline
         if self._lingering or not (self._request or self._unanswered):
             self._transport.close()
-            self.cut_off = min(deadline, time.monotonic())
+            self.cut_off = min(deadline, clock.monotonic())
 
     def expire(self, now: float) -> None:
         if self._parser and self._request and now < self.cut_off:
@@ -327,7 +327,7 @@ class Connection(asyncio.Protocol):
         request = self._request or Request(self)
         if self._parser is not None:
             self._stop_reading()
-            self.deadline = time.monotonic() + LINGER_SECONDS
+            self.deadline = clock.monotonic() + LINGER_SECONDS
             if request not in self._unanswered:
                 self._unanswered.append(request)
             self.server.handler.refuse(request, refusal)
@@ -343,7 +343,7 @@ class Connection(asyncio.Protocol):
         self._stop_reading()
         self._unanswered.clear()
         self._lingering = True
-        self.deadline = time.monotonic() + LINGER_SECONDS
+        self.deadline = clock.monotonic() + LINGER_SECONDS
         if not unread:
             self._transport.close()
         elif self._transport.can_write_eof():

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import math
 import re
-import time
 from collections import deque
 from dataclasses import replace
 from queue import Empty, SimpleQueue
@@ -17,7 +16,7 @@ from batchproc.daemon.relay import Relay
 from batchproc.daemon.routes import routes
 from batchproc.daemon.settings import Settings, SettingsError
 from batchproc.daemon.stores import largest_request
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch, spawn
 from batchproc.otlp.json_text import is_json
 from batchproc.otlp.requests import request_type
@@ -89,8 +88,8 @@ class KafkaIntake:
 
     async def stop(self, deadline: float) -> None:
         self._deadline = min(self._deadline, deadline)
-        while self._ended and not self._ended.is_set and time.monotonic() < self._deadline:
-            await asyncio.to_thread(self._ended.wait, time.monotonic() + POLL_SECONDS)
+        while self._ended and not self._ended.is_set and clock.monotonic() < self._deadline:
+            await asyncio.to_thread(self._ended.wait, clock.monotonic() + POLL_SECONDS)
 
     def _run(self) -> None:
         while self._deadline == math.inf:
@@ -102,7 +101,7 @@ class KafkaIntake:
                 self._log.warn(
                     "fault", f"the Kafka consumer failed, and will start again: {self._cause(error)}"
                 )
-                Latch().wait(time.monotonic() + FAULT_PAUSE)
+                Latch().wait(clock.monotonic() + FAULT_PAUSE)
             if self._consumer is not None:
                 with contextlib.suppress(Exception):
                     self._consumer.close()
@@ -197,7 +196,7 @@ class KafkaIntake:
         reason = diagnostics.printable(f"the Kafka message at {place} {fate}", 1000)
         kept = (message.value() or b"")[: min(most_bytes, self._settings.options.max_spool_bytes // 32)]
         record = {
-            "observed_time_unix_nano": (now := time.time_ns()),
+            "observed_time_unix_nano": (now := clock.time_ns()),
             "body": {"bytes_value": kept},
             "attributes": [{"key": "error.message", "value": {"string_value": reason}}],
         }
@@ -220,12 +219,12 @@ class KafkaIntake:
         """
         signals = {self._signals[topic] for topic, _ in self._taken}
         pipelines = [pipeline for pipeline in self._relay.pipelines if pipeline.signal in signals]
-        deadline = min(time.monotonic() + STORE_SECONDS, self._deadline)
+        deadline = min(clock.monotonic() + STORE_SECONDS, self._deadline)
         answers: SimpleQueue[bool] = SimpleQueue()
         for pipeline in pipelines:
             pipeline.when_stored(answers.put)
         try:
-            stored = all(answers.get(timeout=max(deadline - time.monotonic(), 0)) for _ in pipelines)
+            stored = all(answers.get(timeout=max(deadline - clock.monotonic(), 0)) for _ in pipelines)
         except Empty:
             return
         if pipelines and stored:

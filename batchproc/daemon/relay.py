@@ -1,13 +1,12 @@
 """The daemon's pipelines, and the one way into them."""
 
-import time
 from collections.abc import Callable
 from typing import Protocol
 
 from batchproc.daemon.routes import Route, options_for
 from batchproc.daemon.settings import Settings
 from batchproc.daemon.stores import store_maker
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Mutex
 from batchproc.otlp.sender import Tenant
 from batchproc.otlp.signals import Signal
@@ -110,7 +109,7 @@ class Relay:
     def wait_stopped(self, deadline: float) -> None:
         """Past the deadline, a pipeline may still be writing out what it has not delivered."""
         for pipeline in self.pipelines:
-            pipeline.wait_stopped(max(deadline, time.monotonic()) + 1.0)
+            pipeline.wait_stopped(max(deadline, clock.monotonic()) + 1.0)
 
     def lost(self) -> int:
         """Records that were accepted, and are neither delivered nor in a store that outlives us."""

@@ -5,7 +5,6 @@ import contextlib
 import gc
 import signal
 import sys
-import time
 from importlib.util import find_spec
 
 from batchproc.daemon import folder
@@ -19,7 +18,7 @@ from batchproc.daemon.relay import Intake, Relay
 from batchproc.daemon.routes import routes
 from batchproc.daemon.settings import Settings, SettingsError
 from batchproc.daemon.stores import spool_of
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.otlp.signals import Signal
 
 SYNC_SECONDS = 1.0
@@ -119,7 +118,7 @@ class Daemon:
 
     async def _shut_down(self, drain: float) -> None:
         """The admin port answers to the end."""
-        started = time.monotonic()
+        started = clock.monotonic()
         deadline = started + drain
         if self._admin:
             self._admin.ready = False
@@ -132,7 +131,7 @@ class Daemon:
         self._relay.begin_stop(deadline)
         pipelines = asyncio.ensure_future(asyncio.to_thread(self._relay.wait_stopped, deadline))
         await self._either(pipelines, hard_stop, deadline)
-        self._relay.begin_stop(time.monotonic())
+        self._relay.begin_stop(clock.monotonic())
         await pipelines
         last = [intake.stop(0.0) for intake in self._intakes if not intakes.done()]
         last += [self._admin.stop(0.0)] if self._admin else []
@@ -140,5 +139,5 @@ class Daemon:
 
     @staticmethod
     async def _either(work: asyncio.Future, hard_stop: asyncio.Future, deadline: float) -> None:  # type: ignore[type-arg]
-        timeout = max(deadline - time.monotonic(), 0.0)
+        timeout = max(deadline - clock.monotonic(), 0.0)
         await asyncio.wait([work, hard_stop], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

@@ -6,10 +6,10 @@ So the pipeline's threads and `on_end` never log: they queue a line for a short-
 
 import contextlib
 import logging
-import time
 from collections import deque
 
 from batchproc import _native
+from batchproc.host import clock
 from batchproc.host.threads import Latch, spawn
 
 logger = logging.getLogger("batchproc")
@@ -63,7 +63,7 @@ def wait_until_written(deadline: float, *, exclusive: bool = False) -> None:
     """Wait for the lines queued so far, but briefly: the caller may be what blocks the log."""
     latest = _reporter().latest
     if latest is not None and not latest.is_set:
-        latest.wait(min(deadline, time.monotonic() + 0.25), exclusive=exclusive)
+        latest.wait(min(deadline, clock.monotonic() + 0.25), exclusive=exclusive)
 
 
 def printable(text: str, limit: int = 300) -> str:
@@ -84,7 +84,7 @@ class Throttle:
         self._quiet_until: dict[str, float] = {}
 
     def warn(self, kind: str, line: str) -> None:
-        now = time.monotonic()
+        now = clock.monotonic()
         if now >= self._quiet_until.get(kind, 0.0):
             self._quiet_until[kind] = now + REPEAT_SECONDS
             warn(line)

@@ -2,7 +2,6 @@
 
 import sys
 import threading
-import time
 from _thread import RLock as Mutex  # the one lock type that gevent leaves alone
 from collections.abc import Callable
 
@@ -10,6 +9,7 @@ from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, attach, set_val
 
 from batchproc import _native
 from batchproc._native import Bell
+from batchproc.host import clock
 
 __all__ = ["Latch", "Mutex", "spawn"]
 
@@ -37,7 +37,7 @@ class Latch:
         self._bells.append(bell)
         pause = bell.wait if exclusive or not _in_greenlet() else _yield_to_hub
         try:
-            while not self.is_set and (remaining := deadline - time.monotonic()) > 0:
+            while not self.is_set and (remaining := deadline - clock.monotonic()) > 0:
                 pause(remaining)
         finally:
             self._bells.remove(bell)

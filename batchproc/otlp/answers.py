@@ -7,7 +7,6 @@ import contextlib
 import json
 import math
 import re
-import time
 from collections.abc import Collection, Mapping
 from email.utils import mktime_tz, parsedate_tz
 
@@ -15,6 +14,7 @@ from google.protobuf.message import DecodeError
 from google.rpc import code_pb2, error_details_pb2, status_pb2  # type: ignore[import-untyped]
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
+from batchproc.host import clock
 from batchproc.otlp.sender import Answer, Verdict
 
 MAX_RESPONSE_BYTES = 4 << 20
@@ -171,7 +171,7 @@ def _retry_after(value: str) -> float | None:
         return max(seconds, 0.0) if math.isfinite(seconds := float(value)) else None
     with contextlib.suppress(ValueError, OverflowError):
         if date := parsedate_tz(value):
-            return max(mktime_tz((*date[:9], date[9] or 0)) - time.time(), 0.0)
+            return max(mktime_tz((*date[:9], date[9] or 0)) - clock.time_ns() / 1e9, 0.0)
     return None
 
 

@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import re
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,7 @@ import grpc
 from grpc._channel import Channel, _UnaryUnaryMultiCallable
 from grpc._cython.cygrpc import SendMessageOperation  # type: ignore[import-not-found]
 
+from batchproc.host import clock
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp import answers
 from batchproc.otlp.forks import gate, poll
@@ -108,7 +108,7 @@ class _ChannelTransport:
             if name not in ("host", "user-agent")
         ]
         while not self._cancelled.is_set:
-            if (now := time.monotonic()) >= deadline:
+            if (now := clock.monotonic()) >= deadline:
                 raise TimeoutError
             if not gate.is_open or not self._released.is_set:
                 self._cancelled.wait(now + 0.002, exclusive=True)
@@ -124,7 +124,7 @@ class _ChannelTransport:
         self._release()
 
     def close(self) -> None:
-        self.release().wait(time.monotonic() + 2, exclusive=True)
+        self.release().wait(clock.monotonic() + 2, exclusive=True)
 
     def release(self) -> Latch:
         return self.idle if self._channels.borrowed else self._release()
@@ -135,7 +135,7 @@ class _ChannelTransport:
                 # The worker may be opening a channel, which it will not use.
                 while self._channel or (self._await_idle() and self._channel):
                     # A connect that is cut short would go on without its channel, and keep the core running.
-                    poll(lambda: self.idle.is_set or _ready(self._channel), time.monotonic() + 1)
+                    poll(lambda: self.idle.is_set or _ready(self._channel), clock.monotonic() + 1)
                     channel, self._channel = self._channel, None
                     # A spare channel keeps the core running until the cancelled call has left it.
                     with gate.closing(), open_channel("unix:unused", None, _DIRECT, "none"):
@@ -156,7 +156,7 @@ class _ChannelTransport:
         return released
 
     def _await_idle(self) -> bool:
-        return self.idle.wait(time.monotonic() + 1, exclusive=True)
+        return self.idle.wait(clock.monotonic() + 1, exclusive=True)
 
     def _knock(self, deadline: float) -> None:
         """See that the backend is there before the core tries to connect.
@@ -178,7 +178,7 @@ class _ChannelTransport:
                         raise answers.ProtocolError("the peer does not speak gRPC; is this an HTTP port?")
             finally:
                 self._wire.disconnect()
-        self._heard = time.monotonic()
+        self._heard = clock.monotonic()
 
     def _enter(self, metadata: Any, body: bytes, deadline: float) -> Answer | None:
         self.idle = Latch()
@@ -192,7 +192,7 @@ class _ChannelTransport:
     def _call(self, metadata: Any, body: bytes, deadline: float) -> Answer | None:
         """None means that the call should be made again, on a new channel."""
         if reused := (channel := self._channel) is not None:
-            quiet = time.monotonic() > self._heard + _FRESH_SECONDS
+            quiet = clock.monotonic() > self._heard + _FRESH_SECONDS
             if not self._channels.borrowed and not (
                 self._upkeep.trusted() and (not quiet or _ready(channel))
             ):
@@ -209,14 +209,14 @@ class _ChannelTransport:
         if self._cancelled.is_set or not self._released.is_set:
             return None
         try:
-            response = self._export(body, deadline - time.monotonic(), metadata)
+            response = self._export(body, deadline - clock.monotonic(), metadata)
         except ValueError:
             if self._channel is not channel:
                 return self._drop()
             return Answer(Verdict.UNREACHABLE, "gRPC does not allow one of the headers", "HeaderError")
         except grpc.RpcError as error:
             return self._judge(error, channel, reused)
-        self._heard = self._upkeep.used = time.monotonic()
+        self._heard = self._upkeep.used = clock.monotonic()
         return answers.from_grpc("OK", "", {}, response, ()) if response else answers.GRPC_OK
 
     def _judge(self, error: Any, channel: Any, reused: bool) -> Answer | None:

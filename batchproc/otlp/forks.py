@@ -11,13 +11,13 @@ import os
 import re
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import FrameType
 from typing import Protocol
 
 from batchproc import _native
+from batchproc.host import clock
 from batchproc.host.threads import Latch
 
 _BRIEF_SECONDS = 0.05  # what a fork gives the calls in flight,
@@ -59,10 +59,10 @@ class Gate:
     @property
     def is_open(self) -> bool:
         """Join `holders` and clear `idle` before asking, so that no fork slips in between."""
-        return time.monotonic() >= max([self._rest_until, *self._shut_until.copy().values()])
+        return clock.monotonic() >= max([self._rest_until, *self._shut_until.copy().values()])
 
     def opening(self, holder: Holder) -> None:
-        if self.holders == {holder} and time.monotonic() > self._closed_at + _LONGEST_SECONDS:
+        if self.holders == {holder} and clock.monotonic() > self._closed_at + _LONGEST_SECONDS:
             self._shared = bool(self._core_threads())
 
     @contextlib.contextmanager
@@ -73,16 +73,16 @@ class Gate:
             return any(thread[1] == b"lifeguard" for thread in self._core_threads().values())
 
         if os.path.isdir(_TASKS):
-            poll(shown, time.monotonic() + 0.1)
+            poll(shown, clock.monotonic() + 0.1)
         yield
-        self._closed_at = time.monotonic()
+        self._closed_at = clock.monotonic()
 
     def before_fork(self) -> None:
         """The application's signal handlers run while this waits. They may flush, fork or raise."""
-        me, start = threading.get_ident(), time.monotonic()
+        me, start = threading.get_ident(), clock.monotonic()
         for lease in (_LEASE_SECONDS, math.inf):
             try:
-                self._shut_until[me] = time.monotonic() + lease
+                self._shut_until[me] = clock.monotonic() + lease
                 self._empty(start, partial(self._hold, me, lease))
                 self._renew(me, math.inf)
                 break
@@ -90,7 +90,7 @@ class Gate:
                 pass
             except BaseException as error:  # Python would swallow it here
                 self._raised[me] = error
-        now = time.monotonic()
+        now = clock.monotonic()
         if start < self._forked_at + _RECENT_SECONDS:
             self._rest_until = max(self._rest_until, now + _REST_FACTOR * min(now - start, _PATIENT_SECONDS))
         self._forked_at = now
@@ -102,8 +102,8 @@ class Gate:
 
     def _renew(self, thread: int, lease: float) -> None:
         until = self._shut_until.get(thread, -math.inf)
-        self._shut_until[thread] = time.monotonic() + lease
-        if time.monotonic() >= until:
+        self._shut_until[thread] = clock.monotonic() + lease
+        if clock.monotonic() >= until:
             raise _Lapsed
 
     def _hold(self, thread: int, lease: float, condition: Callable[[], bool], deadline: float) -> bool:
@@ -122,15 +122,15 @@ class Gate:
         patience = _PATIENT_SECONDS if patient else _BRIEF_SECONDS
         if not wait(lambda: all(holder.idle.is_set for holder in holders), start + patience) and patient:
             self._vain_at = start
-        if holders and time.monotonic() >= start + _BRIEF_SECONDS:
+        if holders and clock.monotonic() >= start + _BRIEF_SECONDS:
             self._slow_at = start
         releases = [holder.release() for holder in holders]
-        wait(lambda: all(released.is_set for released in releases), time.monotonic() + _LONGEST_SECONDS)
+        wait(lambda: all(released.is_set for released in releases), clock.monotonic() + _LONGEST_SECONDS)
         self._await_core(wait)
 
     def _await_core(self, wait: _Wait) -> None:
         closed_at = self._closed_at
-        if time.monotonic() > closed_at + _LONGEST_SECONDS:
+        if clock.monotonic() > closed_at + _LONGEST_SECONDS:
             return
         if self._shared or not os.path.isdir(_TASKS):
             wait(lambda: False, closed_at + _SETTLE_SECONDS)
@@ -139,7 +139,7 @@ class Gate:
 
         def settled() -> bool:
             threads = self._core_threads()
-            overdue = time.monotonic() > closed_at + _CORE_SECONDS
+            overdue = clock.monotonic() > closed_at + _CORE_SECONDS
             return not threads or (overdue and all(thread[2] == b"S" for thread in threads.values()))
 
         wait(settled, closed_at + _LONGEST_SECONDS)
@@ -173,7 +173,7 @@ def _raise_in(caller: FrameType, instruction: int, thread: int, error: BaseExcep
 
 
 def poll(condition: Callable[[], bool], deadline: float) -> bool:
-    while not (met := condition()) and time.monotonic() < deadline:
+    while not (met := condition()) and clock.monotonic() < deadline:
         _native.Bell().wait(0.001)  # unlike `time.sleep`, it never runs a greenlet
     return met
 

@@ -2,7 +2,6 @@
 
 import http.client
 import io
-import time
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +10,7 @@ from urllib3 import HTTPHeaderDict, HTTPResponse
 from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
 from urllib3.util.ssltransport import SSLTransport
 
+from batchproc.host import clock
 from batchproc.otlp import answers
 from batchproc.otlp.headers import Headers
 from batchproc.otlp.sender import Answer
@@ -63,7 +63,7 @@ class HttpTransport:
                 error = answers.ProtocolError("the peer does not speak HTTP/1.1; is this a gRPC or TLS port?")
             return answers.from_error(error, connected=connected)
         finally:
-            self._upkeep.used = time.monotonic()
+            self._upkeep.used = clock.monotonic()
 
     def cancel(self) -> None:
         self._wire.cancel()

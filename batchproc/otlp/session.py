@@ -7,7 +7,6 @@ belong to the thread that made them. So one thread makes all its requests, and w
 import contextlib
 import encodings.idna  # noqa: F401  (requests imports these two on first use)
 import netrc  # noqa: F401
-import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +15,7 @@ import requests
 from urllib3.exceptions import ReadTimeoutError
 
 from batchproc import _native
+from batchproc.host import clock
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp import answers
 from batchproc.otlp.headers import Headers, checked, redact
@@ -158,7 +158,7 @@ class _SessionTransport:
         self._thread.submit(job, self)
         # Time spent behind other workers is not the backend's: a request gets its whole timeout.
         if self._wait(job.started, deadline):
-            self._wait(job.done, time.monotonic() + self._target.timeout)
+            self._wait(job.done, clock.monotonic() + self._target.timeout)
         answer = job.answer
         self._thread.withdraw(job)
         return answer

@@ -1,11 +1,11 @@
 """A resolved OTLP destination, and the part of an attempt that is the same on every transport."""
 
-import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
+from batchproc.host import clock
 from batchproc.host.diagnostics import printable
 from batchproc.otlp import answers
 from batchproc.otlp.headers import HeaderInput, Headers, checked, redact
@@ -107,13 +107,13 @@ class Upkeep:
 
     def renew(self) -> "Certificates | None":
         """The certificates for a new connection."""
-        self.used = self._checked = self._opened = time.monotonic()
+        self.used = self._checked = self._opened = clock.monotonic()
         certificates = self._tls.load() if self._tls else None
         self._stamp = certificates and certificates.stamp
         return certificates
 
     def trusted(self) -> bool:
-        now = time.monotonic()
+        now = clock.monotonic()
         if self._tls and now - self._checked > _CERTIFICATE_CHECK_SECONDS:
             self._checked = now
             if self._tls.load().stamp != self._stamp:
@@ -134,7 +134,7 @@ class _Sender:
 
     def send(self, payload: Any, tenant: Tenant = (), /) -> Answer:
         target = self._target
-        deadline = time.monotonic() + target.timeout
+        deadline = clock.monotonic() + target.timeout
         if target.max_request_bytes and len(payload) > target.max_request_bytes:
             detail = f"the request is over the exporter's limit of {target.max_request_bytes} bytes"
             return Answer(Verdict.TOO_LARGE, detail, "RequestTooLarge")

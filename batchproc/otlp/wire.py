@@ -11,11 +11,11 @@ import io
 import os
 import struct
 import sys
-import time
 import weakref
 from socket import SocketIO
 from typing import Any
 
+from batchproc.host import clock
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp.route import Url
 
@@ -113,7 +113,7 @@ class Wire:
     def _remaining(self) -> float:
         if self._cancelled:
             raise InterruptedError("cancelled")
-        if (seconds := self.deadline - time.monotonic()) <= 0:
+        if (seconds := self.deadline - clock.monotonic()) <= 0:
             raise TimeoutError
         return seconds
 

@@ -1,13 +1,12 @@
 """When the ring's records become a batch."""
 
 import math
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
 from batchproc._native import Ring
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.pipeline.ledger import Ledger
 from batchproc.pipeline.limits import UNLIMITED, Limits
 from batchproc.pipeline.settling import Settler
@@ -88,11 +87,11 @@ class Builder:
         limits, pool = self._limits, self._pool
         if self.unplaced and not self._place():
             self.account()
-            return time.monotonic() + PUT_RETRY_SECONDS
+            return clock.monotonic() + PUT_RETRY_SECONDS
         state = self.account()
         end = state.next + state.objects  # or producers could keep us here
         while True:
-            now = time.monotonic()
+            now = clock.monotonic()
             if state.items == 0:
                 return self._idle(now)
             if self._timer == math.inf:
@@ -161,7 +160,7 @@ class Builder:
     def _seal(self, state: State, *, behind: bool) -> None:
         """A backlog is kept in large batches, which the workers cut to size."""
         limits = self._limits
-        self._created = created = max(self._created + 1, time.time_ns())
+        self._created = created = max(self._created + 1, clock.time_ns())
         if limits.encodes:
             if self.encode_held and state.objects:
                 self.encode_held(state.objects)
@@ -179,7 +178,7 @@ class Builder:
             self._ledger.sealed(state.first, batch.count)
         self.unplaced += batches
         self._place()
-        self.sealed_at = time.monotonic()
+        self.sealed_at = clock.monotonic()
         self._timer = self.sealed_at + self._delay()
         self._busy_until = self.sealed_at + self._linger * (state.items > 2 * limits.seal_items)
 

@@ -1,9 +1,9 @@
 """Callers that wait for what they handed us, and when they stop waiting."""
 
 import math
-import time
 from collections import deque
 
+from batchproc.host import clock
 from batchproc.host.threads import Latch
 from batchproc.otlp.sender import Verdict
 from batchproc.pipeline.builder import Builder
@@ -24,7 +24,7 @@ class Flush:
         self.deadline = deadline
         self.patience = patience
         self.final = final
-        self.started = time.monotonic()
+        self.started = clock.monotonic()
         self.mark: int | None = None
         self.done = Latch()
         self.drained = False
@@ -64,7 +64,7 @@ class Flushes:
         """Wake the callers that are done. Returns when to look again."""
         if not self._waiting:
             return math.inf
-        now = time.monotonic()
+        now = clock.monotonic()
         settled_below = min(self._builder.state().first, self._ledger.oldest_ticket())
         # A shared backlog is the fleet's to drain: we only finish the attempts that we have begun.
         adopted = self._store.adopting or (self._ledger.adopted > 0 and not self._store.shared)

@@ -1,11 +1,10 @@
 """Keeping the backlog within its limits, and safe. It runs on the builder thread."""
 
 import math
-import time
 from collections.abc import Callable
 
 from batchproc._native import Ring
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline import splitting
 from batchproc.pipeline.builder import State
@@ -42,7 +41,7 @@ class Keeper:
 
     def tend(self, sealed_at: float) -> float:
         """Returns when to call again."""
-        now = time.monotonic()
+        now = clock.monotonic()
         wake = now + self._store.maintain()
         self._relieve_memory()
         usage = self._store.usage()
@@ -50,7 +49,7 @@ class Keeper:
             if now >= self._tick:
                 self._tick = now + TICK_SECONDS
                 self._expire()
-                self.persist(time.time_ns() - int(TICK_SECONDS * 1e9))
+                self.persist(clock.time_ns() - int(TICK_SECONDS * 1e9))
                 if usage.batches and self._store.grow:  # records queued behind a backlog are backlog too
                     self.sync_ring()
             wake = min(wake, self._tick)
@@ -111,5 +110,5 @@ class Keeper:
 
     def _expire(self) -> None:
         if self._limits.age < math.inf:
-            for batch in self._store.expire(time.time_ns() - int(self._limits.age * 1e9)):
+            for batch in self._store.expire(clock.time_ns() - int(self._limits.age * 1e9)):
                 self._ledger.dropped(batch, "expired")

@@ -1,12 +1,11 @@
 """Where every record went."""
 
 import math
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from batchproc._native import Ring
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Mutex
 from batchproc.stores.contract import Batch
 
@@ -145,7 +144,7 @@ class Ledger:
 
     def report(self, *, final: bool = False) -> float:
         """Log each kind of new loss, unless it was logged lately. Returns when to call again."""
-        now = time.monotonic()
+        now = clock.monotonic()
         if now >= max(self._quiet_until.values(), default=0.0):
             self.ring.watch_for_loss()
         counts = self.counts()

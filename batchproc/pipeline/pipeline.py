@@ -5,14 +5,13 @@ or finalizer may flush or stop while its thread is in the middle of doing so.
 """
 
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from typing import NamedTuple
 
 from batchproc import _native
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp.sender import Target, Tenant
 from batchproc.otlp.signals import Signal
@@ -156,11 +155,11 @@ class Pipeline:
     def wait_for_room(self, wait: _Wait | None) -> _Wait | None:
         """Call it with its last result each time that a blocking ring is full. None means give up."""
         if wait is None:  # look at the latch before the ring, or the room could come and go unseen
-            return _Wait(time.monotonic() + self.limits.age, self._room)
+            return _Wait(clock.monotonic() + self.limits.age, self._room)
         self._blocked = True
         self._bell.ring()
-        wait.room.wait(min(wait.deadline, time.monotonic() + 1.0))
-        return _Wait(wait.deadline, self._room) if time.monotonic() < wait.deadline else None
+        wait.room.wait(min(wait.deadline, clock.monotonic() + 1.0))
+        return _Wait(wait.deadline, self._room) if clock.monotonic() < wait.deadline else None
 
     # For callers
 
@@ -228,7 +227,7 @@ class Pipeline:
             dropped={reason: counts[reason] for reason in REASONS if counts.get(reason)},
             in_flight=min(self.pool.in_flight, counts["pending"]),
             backlog_bytes=usage.size + self.builder.state().size,
-            backlog_age_millis=max(time.time_ns() - usage.oldest, 0) / 1e6 if usage.oldest else 0.0,
+            backlog_age_millis=max(clock.time_ns() - usage.oldest, 0) / 1e6 if usage.oldest else 0.0,
             last_error=self.ledger.last_error,
             spool=self.store.location,
             path=path,
@@ -242,11 +241,11 @@ class Pipeline:
         while not self.pool.halted:
             self._wakes_at = math.inf
             wake = self._guarded(self._round)
-            if self._stops and time.monotonic() > self._stops[None].deadline:
+            if self._stops and clock.monotonic() > self._stops[None].deadline:
                 break
-            self._wakes_at = wake = time.monotonic() + FAULT_PAUSE if wake is None else wake
+            self._wakes_at = wake = clock.monotonic() + FAULT_PAUSE if wake is None else wake
             if not self.pool.halted:
-                self._bell.wait(wake - time.monotonic())
+                self._bell.wait(wake - clock.monotonic())
         self._finish(self._stops[None])
 
     def _guarded(self, step: Callable[[], float | None]) -> float | None:
@@ -284,7 +283,7 @@ class Pipeline:
         wake = self._advance() if not self.pool.halted else 0.0
         self._made_room()
         if self.builder.usage.batches:
-            wake = min(wake, time.monotonic() + TICK_SECONDS)
+            wake = min(wake, clock.monotonic() + TICK_SECONDS)
         if min(wake, self.ledger.report()) < self._wakes_at or self.pool.halted:
             self._bell.ring()
 
@@ -327,8 +326,8 @@ class Pipeline:
         self.pool.halt()
         self._made_room()
         # An attempt that is cut short may be delivered twice. The deadline can be shortened meanwhile.
-        while self.store.shared and self.pool.sending and time.monotonic() < stop.deadline:
-            self.pool.join(min(stop.deadline, time.monotonic() + HARD_STOP_SECONDS / 5))
+        while self.store.shared and self.pool.sending and clock.monotonic() < stop.deadline:
+            self.pool.join(min(stop.deadline, clock.monotonic() + HARD_STOP_SECONDS / 5))
         for step in (self._take_back, self.keeper.persist, self._close_store):
             self._guarded(step)
         failure = self.policy.last_failure
@@ -348,17 +347,17 @@ class Pipeline:
         self._flushes.fail_all()
         # A cancelled send returns soon. An exporter that hangs may need its own shutdown to free it.
         self.pool.join(
-            time.monotonic() + HARD_STOP_SECONDS * (2 if self.limits.encodes or stop.drained else 0.2)
+            clock.monotonic() + HARD_STOP_SECONDS * (2 if self.limits.encodes or stop.drained else 0.2)
         )
         if self.on_stopped:
             self._guarded(lambda: self.on_stopped and self.on_stopped(stop.deadline))
-            self.pool.join(time.monotonic() + HARD_STOP_SECONDS / 5)
+            self.pool.join(clock.monotonic() + HARD_STOP_SECONDS / 5)
         self.stopped.set()
         self._flushes.fail_all()
         self._answer_stored(len(self._to_store), False)
 
     def _take_back(self) -> None:
-        self.ledger.add(abandoned_in_flight=self.pool.abandon(time.monotonic() + HARD_STOP_SECONDS))
+        self.ledger.add(abandoned_in_flight=self.pool.abandon(clock.monotonic() + HARD_STOP_SECONDS))
         with self._mutex:
             self.builder.seal_all()
 

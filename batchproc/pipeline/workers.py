@@ -2,12 +2,11 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Callable
 from functools import partial
 
 from batchproc._native import Bell
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp.sender import Answer, Sender, Target, Verdict
 from batchproc.pipeline.limits import UNLIMITED, Limits
@@ -98,7 +97,7 @@ class Pool:
         """Cancel the attempts in flight and release their batches. Returns how many records they held."""
         count = 0
         for worker in self._workers:
-            if not worker.mutex.acquire(timeout=min(max(deadline - time.monotonic(), 0.0), 60.0)):
+            if not worker.mutex.acquire(timeout=min(max(deadline - clock.monotonic(), 0.0), 60.0)):
                 continue
             try:
                 batch, worker.batch = worker.batch, None
@@ -141,14 +140,14 @@ class Pool:
     def _work(self, worker: _Worker) -> float:
         """Make one attempt if there is one to make. Returns how long to wait for the next."""
         policy, hurried_since = self._settler.policy, self.hurried_since
-        gathering = self._gather_until - time.monotonic()
+        gathering = self._gather_until - clock.monotonic()
         if gathering > 0 and hurried_since is None and self._store.usage().size < GATHER_BYTES:
             return gathering
         with self._mutex:
             if policy.one_at_a_time and self._claims:
                 self._turned_away = True
                 return math.inf
-            if (pause := policy.opens_at(hurried_since) - time.monotonic()) > 0:
+            if (pause := policy.opens_at(hurried_since) - clock.monotonic()) > 0:
                 return pause
             self._claims += 1
         batch = attempt = None
@@ -177,7 +176,7 @@ class Pool:
             return None
         more_waiting = self._store.usage().batches > 0
         if self._store.shared and not more_waiting and batch.count < self._limits.seal_items:
-            self._gather_until = time.monotonic() + min(self._limits.delay, GATHER_SECONDS)
+            self._gather_until = clock.monotonic() + min(self._limits.delay, GATHER_SECONDS)
         with self._mutex:
             self.sending += 1
             worker.batch, worker.started = batch, attempt.started
@@ -205,4 +204,4 @@ class Pool:
                 self.last_attempt_failed = answer.verdict is not Verdict.DELIVERED
             self._settler.settle(attempt, answer)
         if self.on_attempt:
-            self.on_attempt(time.monotonic() - attempt.started, answer)
+            self.on_attempt(clock.monotonic() - attempt.started, answer)

@@ -2,26 +2,20 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
 from batchproc import _native
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch
-from batchproc.otlp.destination import Destination, resolve
-from batchproc.otlp.sender import Target
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.options import Options
 from batchproc.pipeline.pipeline import HARD_STOP_SECONDS, Pipeline
 from batchproc.sdk import endings, exporters
-from batchproc.sdk.adoption import adopt
 from batchproc.sdk.exporters import ExporterTarget
-from batchproc.stores.contract import Store
-from batchproc.stores.disk import DiskStore
-from batchproc.stores.memory import MemoryStore
-from batchproc.stores.spool import Spool, default_folder, service_identity
+from batchproc.sdk.spooling import Spooling
+from batchproc.sdk.targets import choose_target
 
 DEFAULT_TIMEOUT_MILLIS = 30_000
 
@@ -30,7 +24,7 @@ def deadline_after(timeout_millis: float | None) -> float:
     """Flush and shutdown never raise, so a timeout that is not a number means the default."""
     if not isinstance(timeout_millis, int | float) or timeout_millis != timeout_millis:
         timeout_millis = DEFAULT_TIMEOUT_MILLIS
-    return time.monotonic() + min(max(timeout_millis, 0), 1e15) / 1000
+    return clock.monotonic() + min(max(timeout_millis, 0), 1e15) / 1000
 
 
 class Delivery:
@@ -40,19 +34,9 @@ class Delivery:
         """*exporter* is an SDK exporter, a `Destination`, or None for OTLP as the variables say."""
         self.signal = signal
         self.options = options
-        timeout = options.export_timeout_millis / 1000 if options.export_timeout_millis else None
-        self.target: Target
-        if exporter is None or isinstance(exporter, Destination):
-            self.exporter, self.target = None, resolve(exporter, signal, timeout=timeout)
-        elif callable(getattr(exporter, "export", None)):
-            adopted = adopt(exporter, signal, timeout=timeout) if adopts else None
-            self.exporter, self.target = exporter, adopted or ExporterTarget(exporter, timeout)
-        else:
-            raise TypeError(f"expected an exporter, a Destination or None, not {type(exporter).__name__}")
+        self.exporter, self.target = choose_target(signal, exporter, options, adopts=adopts)
         self.encodes = not isinstance(self.target, ExporterTarget)
-        self._spool = None
-        if self.encodes and options.spool != "off":
-            self._spool = default_folder() if options.spool == "on" else options.spool
+        self._spooling = Spooling(signal, self.target, options, encodes=self.encodes)
         self._generation = _native.fork_generation()
         self._pipelines: dict[int, Pipeline] = {}
         self._exporter_closed: dict[int, Latch] = {}
@@ -73,7 +57,11 @@ class Delivery:
         pipeline = self.pipeline
         if pipeline is None:
             ours = Pipeline(
-                self.signal, self.target, self._store(service), self.options, encodes=self.encodes
+                self.signal,
+                self.target,
+                self._spooling.new_store(service, closed=self.closed),
+                self.options,
+                encodes=self.encodes,
             )
             ours.on_stopped = self._close_exporter
             ours.keeper.on_tidy.append(endings.refresh)
@@ -86,21 +74,9 @@ class Delivery:
         pipeline.start()
         return pipeline
 
-    def _store(self, service: str) -> Store:
-        options = self.options
-        if self._spool and not self.closed:
-            identity = self.target.identity()
-            # If we cannot tell whose data it is, only a folder that the user chose keeps tenants apart.
-            if identity is not None or options.spool != "on":
-                about = {"endpoint": self.target.name, "service": service}
-                spool = Spool(self._spool, options.max_spool_bytes, options.max_age_millis / 1000)
-                key = service_identity(service, identity or self.target.name.encode())
-                return DiskStore(spool, self.signal, key, about, options.max_memory_bytes)
-        return MemoryStore(options.max_memory_bytes)
-
     def stats(self, path: str) -> Stats:
         pipeline = self.pipeline
-        return pipeline.stats(path) if pipeline else Stats(path=path)
+        return pipeline.stats(path) if pipeline else Stats(path=path, spool=self._spooling.expected_folder())
 
     def begin_flush(self, deadline: float) -> Callable[..., bool]:
         """Start a flush. The result waits for it, taking `Latch.wait`'s keywords, and says how it went."""
@@ -134,7 +110,7 @@ class Delivery:
             if closed := self._exporter_closed.get(_native.fork_generation()):
                 closed.wait(-math.inf if _native.on_own_thread() else deadline, exclusive=exclusive)
             diagnostics.wait_until_written(deadline + HARD_STOP_SECONDS, exclusive=exclusive)
-            if not pipeline or pipeline.stopped.is_set or time.monotonic() >= self._deadlines[None]:
+            if not pipeline or pipeline.stopped.is_set or clock.monotonic() >= self._deadlines[None]:
                 endings.release(self)
 
         return finish

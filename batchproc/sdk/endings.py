@@ -7,13 +7,12 @@ import contextlib
 import os
 import signal
 import sys
-import time
 import weakref
 from types import FrameType
 from typing import TYPE_CHECKING
 
 from batchproc import _native
-from batchproc.host import diagnostics, exits
+from batchproc.host import clock, diagnostics, exits
 from batchproc.pipeline.options import Options
 from batchproc.pipeline.pipeline import HARD_STOP_SECONDS
 
@@ -123,19 +122,19 @@ def _on_exit() -> None:
     _shut_down(_active()[1])
     if _native.sigterm_seconds_left() is not None:  # the exit must not outrun the signal
         _respond(main_thread=True)
-    diagnostics.wait_until_written(time.monotonic() + HARD_STOP_SECONDS, exclusive=True)
+    diagnostics.wait_until_written(clock.monotonic() + HARD_STOP_SECONDS, exclusive=True)
 
 
 def _flush() -> None:
     deliveries, seconds = _active()
-    deadline = time.monotonic() + seconds
+    deadline = clock.monotonic() + seconds
     for finish in [delivery.begin_flush(deadline) for delivery in deliveries]:
         finish(exclusive=True)
 
 
 def _shut_down(seconds: float, *, hurry: bool = False) -> None:
     """Stop them all at once, hard stop included, in *seconds*. In a *hurry*, wait only for records."""
-    now, waits = time.monotonic(), []
+    now, waits = clock.monotonic(), []
     deadline = now + seconds - min(HARD_STOP_SECONDS, seconds / 2)
     for delivery in _active()[0]:
         finish = delivery.begin_shutdown(deadline, shorten=True)

@@ -1,11 +1,10 @@
 """Any of the SDK's exporters, as a target that takes the SDK's objects."""
 
 import inspect
-import time
 from collections.abc import Callable
 from typing import Any
 
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch, spawn
 from batchproc.otlp.sender import Answer, Sender, Tenant, Verdict
 
@@ -60,7 +59,7 @@ def call(method: Callable[..., object], deadline: float) -> object:
     """Call an exporter's method, with the time that is left if it takes that. False if it raises."""
     try:
         if "timeout_millis" in inspect.getfullargspec(method).args:
-            return method(timeout_millis=int(min(max(deadline - time.monotonic(), 0.0), 86400.0) * 1000))
+            return method(timeout_millis=int(min(max(deadline - clock.monotonic(), 0.0), 86400.0) * 1000))
         return method()
     except BaseException as error:
         diagnostics.warn(

@@ -8,12 +8,11 @@ import contextlib
 import errno
 import math
 import os
-import time
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
 
 from batchproc._native import Ring
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.host import files as host
 from batchproc.otlp.signals import Signal
 from batchproc.stores import files
@@ -84,7 +83,7 @@ class DiskStore(MemoryStore):
         return self._home is not None
 
     def _fail(self, error: OSError) -> None:
-        self._write_after = self._grow_after = time.monotonic() + RETRY_SECONDS
+        self._write_after = self._grow_after = clock.monotonic() + RETRY_SECONDS
         if not self._warned:
             self._warned = True
             diagnostics.warn(
@@ -100,13 +99,13 @@ class DiskStore(MemoryStore):
 
     def _add_segment(self, ring: Ring, need: int) -> bool:
         self._ring, home = ring, self._home
-        if home is None or not self._maps or time.monotonic() < self._grow_after:
+        if home is None or not self._maps or clock.monotonic() < self._grow_after:
             return False
         header = files.ring_header(self._about)
         usual = min(
             SMALLEST_SEGMENT << min(len(self._segments), 2), LARGEST_SEGMENT, self._spool.max_bytes // 16
         )
-        name = Name.new("ring", files.room_for(max(usual, len(header) + need)), time.time_ns())
+        name = Name.new("ring", files.room_for(max(usual, len(header) + need)), clock.time_ns())
         path = home.file(name)
         try:
             if not self._spool.take_for_ring(name.room):
@@ -233,7 +232,7 @@ class DiskStore(MemoryStore):
     ) -> Entry | None:
         """Write a batch's file, or with a *reason* a dead letter's. None if there is no room or it fails."""
         home = self._home
-        if home is None or time.monotonic() < self._write_after:
+        if home is None or clock.monotonic() < self._write_after:
             return None
         dead = reason is not None
         folder = os.path.join(home.shelf, DEAD) if dead else home.path
@@ -320,12 +319,12 @@ class DiskStore(MemoryStore):
     def has_room(self, size: int) -> bool:
         if not (fits := self._spool.has_room(size)):  # someone else may have made room
             self._sweep_after = min(self._sweep_after, self._spool.surveyed_until)
-        return fits and self._home is not None and time.monotonic() >= self._write_after
+        return fits and self._home is not None and clock.monotonic() >= self._write_after
 
     # Other processes' files
 
     def maintain(self) -> float:
-        now = time.monotonic()
+        now = clock.monotonic()
         if now >= self._touch_after:  # a store into a mapping need not change the time that dates its records
             self._touch_after = now + self._spool.age_precision
             for path in list(self._segments):
@@ -338,7 +337,7 @@ class DiskStore(MemoryStore):
             self._adoption = self._adopt(self._home) if self._home else None
         if self._adoption is not None:
             for _ in self._adoption:
-                if time.monotonic() > now + SPELL_SECONDS:
+                if clock.monotonic() > now + SPELL_SECONDS:
                     return 0.0
         self._adoption, self.adopting = None, False
         if self._home and now >= self._sweep_after:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import mmap
-import time
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -11,6 +10,7 @@ from heapq import merge
 from itertools import chain
 from operator import attrgetter
 
+from batchproc.host import clock
 from batchproc.host.threads import Mutex
 from batchproc.stores.contract import Batch, DeadLetter, Lane, Pick, Store, Usage
 
@@ -24,7 +24,7 @@ place = attrgetter("created", "offset")
 class MemoryStore(Store):
     """Dead letters use only what live data leaves of *max_bytes*."""
 
-    def __init__(self, max_bytes: int, now: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, max_bytes: int, now: Callable[[], float] = clock.monotonic) -> None:
         self._max_bytes = max_bytes
         self._now = now
         self._mutex = Mutex()

@@ -4,12 +4,11 @@ import contextlib
 import json
 import math
 import os
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Mutex
 from batchproc.otlp.signals import Signal
 from batchproc.stores.contract import (
@@ -90,12 +89,12 @@ class SharedStore(Store):
         return self.server.location.shown
 
     def _call(self, operation: str, payloads: Sequence[bytes] = (), **request: Any) -> Reply:
-        asked_at = time.monotonic()
+        asked_at = clock.monotonic()
         reply = self.server.call(self.queue, operation, payloads, **request)
         with self._mutex:
-            now = time.monotonic()
+            now = clock.monotonic()
             if now - asked_at < 0.5 or not self._clock:
-                self._clock = int(reply["now"]) - time.monotonic_ns()
+                self._clock = int(reply["now"]) - int(clock.monotonic() * 1e9)
             if asked_at >= self._asked_at:
                 self._asked_at = asked_at
                 oldest = place_of(reply["oldest"])[0] - self._to_server(0) if reply.get("oldest") else None
@@ -105,7 +104,7 @@ class SharedStore(Store):
 
     def _to_server(self, moment: int) -> int:
         """A time on our clock, as one on the server's. The correction is steady, so that order is kept."""
-        skew = self._clock + time.monotonic_ns() - time.time_ns()
+        skew = self._clock + int(clock.monotonic() * 1e9) - clock.time_ns()
         if abs(skew - self._skew) > 1e9:
             self._skew = skew
         return moment + self._skew
@@ -152,7 +151,7 @@ class SharedStore(Store):
 
     def due_in(self) -> float:
         """Never quite zero: what is due may be in the middle of being leased by another daemon."""
-        return max(self._due_at - time.monotonic(), 0.01)
+        return max(self._due_at - clock.monotonic(), 0.01)
 
     def _settle(self, operation: str, batch: Batch, payloads: Sequence[bytes] = (), **request: Any) -> None:
         if self._call(operation, payloads, **batch.receipt, **request).get("fenced"):

@@ -8,13 +8,12 @@ import contextlib
 import hashlib
 import json
 import os
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp.signals import Signal
 from batchproc.stores.contract import Batch, Observer, StoreError
@@ -176,7 +175,7 @@ class Server(ABC):
             self._stores = tuple(other for other in self._stores if other is not store)
 
     def _watch(self) -> None:
-        poll_at, sweep_at = 0.0, time.monotonic() + ABANDONED_SECONDS
+        poll_at, sweep_at = 0.0, clock.monotonic() + ABANDONED_SECONDS
         while True:
             with self._mutex:
                 if not (stores := self._stores):
@@ -189,21 +188,21 @@ class Server(ABC):
                     self.reconnect()
                     self._log.warn("up", f"{self.location.shown} answers again")
                     poll_at = 0.0
-                if time.monotonic() >= poll_at:
+                if clock.monotonic() >= poll_at:
                     has_more = [store.poll() for store in stores]
-                    poll_at = time.monotonic() + POLL_SECONDS * (not any(has_more))
-                if time.monotonic() >= sweep_at:
-                    sweep_at = time.monotonic() + ABANDONED_SECONDS
+                    poll_at = clock.monotonic() + POLL_SECONDS * (not any(has_more))
+                if clock.monotonic() >= sweep_at:
+                    sweep_at = clock.monotonic() + ABANDONED_SECONDS
                     self.sweep(stores[0].observer)
                 with self._guard():
-                    heard = set(self._notifications(min(max(poll_at - time.monotonic(), 0), LISTEN_SECONDS)))
+                    heard = set(self._notifications(min(max(poll_at - clock.monotonic(), 0), LISTEN_SECONDS)))
                 queues = {line.partition(" ")[0] for line in heard if not line.endswith(self._sender)}
                 for store in stores:
                     if store.queue in queues:
                         store.ready()
             except Exception as error:  # nothing else would reconnect
                 self.failure = self.failure or f"cannot use {self.location.shown}: {type(error).__name__}"
-                Latch().wait(time.monotonic() + LISTEN_SECONDS)
+                Latch().wait(clock.monotonic() + LISTEN_SECONDS)
 
     def sweep(self, observer: Observer, idle: float = ABANDONED_SECONDS) -> None:
         """Apply their own limits to the queues that no daemon has tidied for *idle* seconds, and say so."""

@@ -11,7 +11,6 @@ import errno
 import hashlib
 import json
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from typing import NamedTuple
 import platformdirs
 
 from batchproc._native import Claim
+from batchproc.host import clock
 from batchproc.host import files as host
 from batchproc.otlp.signals import Signal
 from batchproc.stores import files
@@ -210,7 +210,7 @@ class Spool:
 
         Room that `has_room` has *promised* is given in any case, from the rings' share.
         """
-        stale = time.monotonic() >= self.surveyed_until or self._growth + size > self.max_bytes // 32
+        stale = clock.monotonic() >= self.surveyed_until or self._growth + size > self.max_bytes // 32
         in_the_way = self.waste and (self.is_full(size) or self._disk_lacks(size))
         if stale or in_the_way or (self._has_abandoned and self.is_full(size)):
             self.sweep(shelf, observer, size, for_waste=for_waste)
@@ -226,13 +226,13 @@ class Spool:
         Waste goes first, then what dead processes left for other destinations. Living processes' files, and
         those that they or we are to adopt, are left to their owners. *shelf* is ours.
         """
-        started = time.monotonic()
+        started = clock.monotonic()
         entries = sorted(self.entries())
         waste = [entry for entry in entries if not is_home(entry.folder)]
         self.used, self.waste = (sum(entry.name.room for entry in some) for some in (entries, waste))
         self._growth = 0
-        self.surveyed_until = started + max(1.0, 50 * (time.monotonic() - started))
-        too_old = time.time_ns() - self._max_age * 1e9
+        self.surveyed_until = started + max(1.0, 50 * (clock.monotonic() - started))
+        too_old = clock.time_ns() - self._max_age * 1e9
 
         def is_full() -> bool:
             return self.is_full(wanted) if wanted else self.used > self.max_bytes

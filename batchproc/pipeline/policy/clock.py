@@ -1,9 +1,10 @@
 """The policy's only sources of time and chance."""
 
 import random
-import time
 from collections.abc import Callable
 from typing import NamedTuple
+
+from batchproc.host import clock
 
 
 class Clock(NamedTuple):
@@ -16,4 +17,4 @@ class Clock(NamedTuple):
 
 
 # The application may have seeded the shared generator, and forked workers must not retry in step.
-SYSTEM_CLOCK = Clock(time.monotonic, time.time_ns, random.SystemRandom().random)
+SYSTEM_CLOCK = Clock(clock.monotonic, clock.time_ns, random.SystemRandom().random)
