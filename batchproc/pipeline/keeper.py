@@ -14,6 +14,8 @@ from batchproc.stores.contract import Store
 
 TICK_SECONDS = 0.5
 """A batch is written out at the first tick after it has waited for one, so within a second."""
+MOST_REWRITES = 64
+"""Taking the lowest lane out of a small file may free nothing, so one call does only so many."""
 TIDY_SECONDS = 1.0
 IDLE_SECONDS = 5.0
 
@@ -27,6 +29,7 @@ class Keeper:
         ledger: Ledger,
         limits: Limits,
         account: Callable[[], State],
+        wake_worker: Callable[[], None],
     ) -> None:
         self._signal = signal
         self._ring = ring
@@ -34,6 +37,7 @@ class Keeper:
         self._ledger = ledger
         self._limits = limits
         self._account = account
+        self._wake_worker = wake_worker
         self._log = diagnostics.Throttle()
         self._tick = self._tidied = 0.0
         self._has_spares = False
@@ -64,11 +68,14 @@ class Keeper:
         return wake if idle else min(wake, sealed_at + IDLE_SECONDS)
 
     def persist(self, before: int = UNLIMITED) -> None:
+        rewrites = 0
         while not self._store.persist(before):
             if self.trim(0):
                 continue
-            if self._limits.blocks or not self._shed("spool_full"):
+            waiting = self._store.usage().batches
+            if self._limits.blocks or rewrites == MOST_REWRITES or not self._shed("spool_full"):
                 return
+            rewrites += self._store.usage().batches >= waiting
 
     def sync_ring(self) -> bool:
         """Whether all the ring's records are now on the device."""
@@ -102,6 +109,7 @@ class Keeper:
             return False
         if rest := () if self._limits.custom_lanes else splitting.without_lowest_lane(self._signal, batch):
             self._store.release(batch, 0.0, rest)
+            self._wake_worker()
         else:
             self._store.acknowledge(batch)
         if count := batch.count - sum(part.count for part in rest):

@@ -64,7 +64,7 @@ class Pipeline:
             grow=store.grow,
         )
         self.builder = builder = Builder(ring, store, ledger, pool, settler, limits)
-        self.keeper = Keeper(signal, ring, store, ledger, limits, self._account)
+        self.keeper = Keeper(signal, ring, store, ledger, limits, self._account, pool.wake)
         self._flushes = Flushes(
             builder, ledger, store, pool, settler.policy, math.inf if encodes else target.timeout
         )

@@ -167,11 +167,15 @@ class SharedStore(Store):
 
     def release(self, batch: Batch, delay: float, parts: Sequence[Batch] = ()) -> None:
         ids = batch.receipt["ids"]
-        if batch.history and len(ids) > 1 and not parts:
-            parts = (batch,)  # the history is of the joined batch, so that becomes one
+        # Each lease steps over every delayed batch, so a failing source's backlog is joined as it waits.
+        held_back = batch.group is not None and delay > 0 and not batch.history
+        if (batch.history or held_back) and len(ids) > 1 and not parts:
+            parts = (batch,)
         metas = [meta_of(part, batch.created) for part in parts]
         with self._mutex:
-            if parts:
+            if held_back:
+                self._apart.pop(ids[0], None)
+            elif parts:
                 self._apart |= {meta["id"]: part.history for meta, part in zip(metas, parts, strict=True)}
             elif batch.history:
                 self._apart[ids[0]] = batch.history

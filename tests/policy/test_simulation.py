@@ -192,6 +192,16 @@ def test_a_backend_that_fails_half_its_requests_at_random_gets_no_data_blamed(si
     assert_all_arrived_once(simulation.run(DAY))
 
 
+@each_signal
+def test_an_old_backlog_with_many_bad_batches_drains_though_nothing_new_comes(signal):
+    simulation = simulate(
+        signal, outages=[(0, 600, 503)], is_poison=lambda record: record.number % 5 == 1, poison_status=500
+    )
+    for at in range(200):
+        simulation.produce(at / 10, 1)
+    assert simulation.run(3600).missing == set(range(1, 201, 5))
+
+
 def test_max_attempts_bounds_an_outage_for_the_whole_batch():
     simulation = simulate(Signal.TRACES, options={"max_attempts": 5}, outages=[(0, math.inf, 401)])
     numbers = simulation.produce(0, 100)
@@ -203,6 +213,7 @@ def test_max_attempts_bounds_an_outage_for_the_whole_batch():
 def test_everything_acceptable_arrives_whatever_faults_combine(seed):
     dice = random.Random(seed)
     signal, services = dice.choice(list(Signal)), dice.choice(["a", "abc"])
+    tenants = ["x", "y"] if seed % 4 == 0 else [""]
     batches, count = 60, dice.choice([1, 10, 100])
     starts = sorted(dice.uniform(0, 300) for _ in range(dice.randrange(4)))
     statuses = [NO_CONNECTION, 400, 401, 404, 429, 500, 503]
@@ -225,15 +236,44 @@ def test_everything_acceptable_arrives_whatever_faults_combine(seed):
     backend = simulation.backend
     backend.keeps_valid_part &= backend.poison_status == 400
     for at in range(batches):
-        simulation.produce(at * 5, count, services=services)
+        simulation.produce(at * 5, count, services=services, tenant=tenants[at % len(tenants)])
     for at in range(300, 3000, 30):  # the application goes on, which gives the evidence for a dead letter
-        simulation.produce(at, 1, services=services)
+        for tenant in tenants:
+            simulation.produce(at, 1, services=services, tenant=tenant)
     simulation.run(DAY)
 
     assert simulation.missing == simulation.dead == poison
     times = collections.Counter(backend.stored.values())
     assert max(times) <= (6 if backend.keeps_valid_part else 1)
     in_outage = [one for one in backend.requests if any(start <= one.time < end for start, end, _ in outages)]
-    assert len(in_outage) <= len(services) * sum(30 + (end - start) / 2 for start, end, _ in outages)
+    assert len(in_outage) <= len(services) * len(tenants) * sum(
+        30 + (end - start) / 2 for start, end, _ in outages
+    )
     if backend.requests_per_second == backend.bytes_per_second == math.inf:
         assert len(simulation.failed_requests) - len(in_outage) <= 80 * len(services) + 40 * len(poison)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_no_mix_of_answers_makes_requests_without_bound(seed):
+    dice = random.Random(seed)
+    outage, size, poison, flaky, source = dice.choices([400, 401, 404, 413, 429, 500, 503], k=5)
+    every, source_fails_until = dice.choice([7, 50, math.inf]), dice.choice([20, 200])
+    simulation = simulate(
+        dice.choice(list(Signal)),
+        seed,
+        outages=[(dice.uniform(0, 5), dice.uniform(0, 40), outage)],
+        max_records=dice.choice([3, 40, math.inf]),
+        size_status=size,
+        is_poison=lambda record: record.number % every == 0,
+        poison_status=poison,
+        flaky=dice.choice([0, 0.2]),
+        flaky_status=flaky,
+        retry_after=dice.choice([None, 2]),
+        source_status=lambda one, now: (
+            "b" in (one.service, one.tenant) and now < source_fails_until and source
+        ),
+    )
+    for number in range(15):
+        sources = {"services": dice.choice(["a", "b", "abc"]), "tenant": dice.choice(["", "", "a", "b"])}
+        simulation.produce(number * dice.random(), dice.choice([1, 5, 20]), **sources)
+    assert len(simulation.run(900).backend.requests) < 500 + 12 * len(simulation.records)

@@ -44,7 +44,7 @@ class Blame:
 
     def is_suspect(self, history: History) -> bool:
         """Whether there is so much evidence against a batch that its failing is no sign of an outage."""
-        strikes = history.strikes or int(history.family.has_strike and not history.family.accepted)
+        strikes = history.strikes or int(history.family.has_strike and history.family.seems_all_bad)
         return strikes > self.tolerated_strikes(history)
 
     def accepted(self, batch: Batch, history: History) -> None:
@@ -164,6 +164,11 @@ class Blame:
         for part in parts:
             part.history = History(history)
         return parts
+
+
+def can_sample(batch: Batch, history: History) -> bool:
+    """Whether one of a failed batch's own records can serve as its control."""
+    return batch.count > 1 and not history.family.seems_all_bad
 
 
 def _fan_out(count: int, most_rounds: int) -> int:

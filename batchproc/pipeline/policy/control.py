@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from batchproc.otlp.sender import Answer, Verdict
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.policy.clock import Clock
-from batchproc.pipeline.policy.history import REFUSALS
+from batchproc.pipeline.policy.history import REFUSALS, History
 from batchproc.stores.contract import Batch
 
 STEP_ASIDE_SECONDS = 0.05
@@ -18,6 +18,7 @@ STEP_ASIDE_SECONDS = 0.05
 MOST_SKIPS = 16
 METRIC_CONTROLS_IN_ORDER = 500
 LONGEST_STRIDE_NS = 600 * 10**9
+EMPTY_REFUSED_SECONDS = 60.0
 
 
 class Control:
@@ -102,9 +103,37 @@ class Control:
             self.restart()
 
     def _stride(self, batch: Batch, refused: bool) -> int:
-        if self._signal is Signal.TRACES:
-            return (self._clock.wall_ns() - batch.created) // 2 if self._failures > 1 else 0
-        if not refused or (self._signal is Signal.METRICS and self._failures < METRIC_CONTROLS_IN_ORDER):
+        if self._signal is Signal.LOGS and not refused:
+            return 0
+        if self._signal is Signal.METRICS and (not refused or self._failures < METRIC_CONTROLS_IN_ORDER):
             return 0
         # A long backlog may begin with hours of data that the backend finds too old.
         return min((batch.created - self._first_created) // 4, LONGEST_STRIDE_NS)
+
+
+class EmptyControl:
+    """When a request with no records can stand in for other data.
+
+    It tests only the key and the route: a gateway may pass it while the backend behind fails all data.
+    """
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._newest_accepted = 0
+        self._refused_until = -math.inf
+
+    def note_accepted(self, batch: Batch) -> None:
+        self._newest_accepted = max(self._newest_accepted, batch.created)
+
+    def note_refused(self) -> None:
+        """Some backends refuse every empty request."""
+        self._refused_until = self._clock.now() + EMPTY_REFUSED_SECONDS
+
+    def can_confirm(self, batch: Batch, history: History, *, large: bool) -> bool:
+        """A refusal needs some data to have passed before, and any other failure some that is no older."""
+        if self._clock.now() < self._refused_until:
+            return False
+        if history.refused:
+            return self._newest_accepted > 0
+        rate_limited = history.answer.verdict is Verdict.THROTTLED and not large
+        return self._newest_accepted >= batch.created and not rate_limited

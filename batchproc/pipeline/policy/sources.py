@@ -76,7 +76,7 @@ class Sources:
     def __init__(self, signal: Signal, clock: Clock, destination: Breaker, *, shared: bool) -> None:
         self._signal = signal
         self._clock = clock
-        self._destination = destination
+        self.destination = destination
         self._shared = shared
         self._first: Source | None = None
         self.several = False
@@ -104,7 +104,7 @@ class Sources:
             return (
                 own if own.fails_alone or self._may_suspect(own.parent, history, answer, own) else own.parent
             )
-        parent = own or self._destination
+        parent = own or self.destination
         if not self.several or not self._may_suspect(parent, history, answer):
             return parent
         source = _within(parent, batch)
@@ -141,6 +141,12 @@ class Sources:
         waits = (breaker.wait(batch, in_turn=in_turn) for breaker in breakers)
         return next((seconds for seconds in waits if seconds is not None), None)
 
+    def is_probe_due(self) -> bool:
+        """Whether a failing source's wait has just ended. Workers that lease together may reorder it."""
+        now = self._clock.now()
+        waiting = (breaker for breaker in self.isolated.values() if breaker.failing and not breaker.in_flight)
+        return any(-DUE_SPREAD < now - breaker.waits_until < 2 * PROBE_WAIT for breaker in waiting)
+
     def settled_at(self) -> float:
         """When a shared store has made all of a source's batches due, if it is doing so now.
 
@@ -160,14 +166,15 @@ class Sources:
     def separate(self, batch: Batch) -> splitting.Parts:
         """The batch with each isolated resource in a part of its own. None if it is like that already."""
         now = self._clock.now()
+        parents = {breaker.parent for breaker in self.isolated.values()}
         for breaker in list(self.isolated.values()):
-            if self._destination.pauses:  # its group is kept in order only while it is isolated
+            if self.destination.pauses:  # its group is kept in order only while it is isolated
                 breaker.suspected_at = now
             quiet = now - max(breaker.suspected_at, breaker.failed_at)
             # A source that has vanished while failing must not keep its breaker for good.
             lapsed = quiet > RECOVERED_SECONDS * (60 if breaker.failing or breaker.has_backlog else 1)
             shared_limit = not breaker.failing and breaker.parent.usual_pauses(breaker.answer)
-            if lapsed or (shared_limit and not breaker.has_backlog):
+            if (lapsed or (shared_limit and not breaker.has_backlog)) and breaker not in parents:
                 del self.isolated[breaker.source]
         groups: dict[bytes | None, list[memoryview]] = {}
         for resource, entry in splitting.entries(batch):
@@ -182,6 +189,14 @@ def governing(breakers: list[Breaker]) -> Breaker:
     while isinstance(breaker, SourceBreaker) and breaker.parent.failing and not breaker.fails_alone:
         breaker = breaker.parent
     return breaker
+
+
+def count_against(history: History, breaker: Breaker, batch: Batch) -> None:
+    """Strikes that other sources' successes gave a batch are void once its own source is in question."""
+    if isinstance(breaker, SourceBreaker) and history.breaker not in (None, breaker):
+        history.clear()
+        breaker.note_new_failure(batch.created)
+    history.breaker = breaker
 
 
 def by_failure(batch: Batch, failed: set[Hashable]) -> tuple[list[memoryview], list[memoryview]]:

@@ -1,0 +1,142 @@
+"""After an attempt that failed: whom the failure counts against, and who backs off."""
+
+import math
+
+from batchproc.otlp.sender import Answer, Verdict
+from batchproc.pipeline.policy.blame import Blame, can_sample
+from batchproc.pipeline.policy.breaker import LONGEST_BACKOFF, Breaker, backoff
+from batchproc.pipeline.policy.clock import Clock
+from batchproc.pipeline.policy.history import REFUSALS, History
+from batchproc.pipeline.policy.order import Order
+from batchproc.pipeline.policy.outages import OutageLog
+from batchproc.pipeline.policy.sizes import SizeLimits
+from batchproc.pipeline.policy.sources import (
+    Sources,
+    count_against,
+    governing,
+    sole_source,
+)
+from batchproc.pipeline.policy.steps import Attempt, Requeue
+from batchproc.pipeline.splitting import Parts
+from batchproc.stores.contract import Batch
+
+REFUSALS_TO_CONTROL = 4
+"""A refused batch and its samples. If the control is refused too, it is an outage."""
+# Pauses before the first control: from another source, from a span's own, and from a log's or a point's own.
+PAUSES_TO_OTHER_SOURCE, PAUSES_TO_CONTROL, PAUSES_TO_OVERTAKE = 2, 4, 5
+PAUSES_WITHIN_RETRY_AFTER = 4
+
+
+class Failures:
+    def __init__(
+        self, clock: Clock, sources: Sources, sizes: SizeLimits, blame: Blame, order: Order, log: OutageLog
+    ) -> None:
+        self._clock = clock
+        self._sources = sources
+        self._sizes = sizes
+        self._blame = blame
+        self._order = order
+        self._log = log
+
+    def weigh(self, attempt: Attempt, answer: Answer) -> Requeue:
+        """The backend saw the request and did not take it. Either of them may be at fault."""
+        batch = attempt.batch
+        history = batch.history = batch.history or History()
+        if answer.verdict is Verdict.THROTTLED and history.strikes and answer.code != history.answer.code:
+            self.pause(governing(attempt.breakers), attempt, answer)  # it never got as far as its own fault
+            return Requeue()
+        breaker = self._sources.at_fault(batch, history, answer)
+        known_bad = False
+        if answer.verdict in REFUSALS:  # any source's success is evidence of bad data, which pauses no source
+            breaker.sends_bad_data |= (
+                breaker is not self._sources.destination
+                and history.failed_at < self._sources.destination.accepted_at
+            )
+            known_bad, breaker = breaker.sends_bad_data, self._sources.destination
+        count_against(history, breaker, batch)
+        if history.family.first_failed_at == math.inf:
+            breaker.note_new_failure(batch.created)
+        # The backend has accepted something since this data last failed, so this failure is no news.
+        expected = history.failed_at < breaker.accepted_at and not breaker.pauses
+        history.fail(answer, self._clock.now())
+        if answer.verdict in (Verdict.TOO_LARGE, Verdict.TIMED_OUT) and batch.count > 1:
+            self._sizes.bytes.lower(batch.size, sure=answer.verdict is Verdict.TOO_LARGE)
+        if history.refused:
+            return self._weigh_refusal(attempt, history, expected=expected or known_bad)
+        if parts := self._by_resource(batch, history, breaker):
+            return Requeue(parts=parts)
+        if self._blame.is_suspect(history):
+            return self._retry_later(batch, history, breaker)
+        overtakes = self._order.oldest_first and not can_sample(batch, history)
+        control = expected and not overtakes and not breaker.usual_pauses(answer)
+        self._back_off(breaker, attempt, history, with_control=control)
+        return Requeue()
+
+    def _weigh_refusal(self, attempt: Attempt, history: History, *, expected: bool) -> Requeue:
+        """A refusal is looked into with no pause, until so many come together that it is an outage."""
+        destination = self._sources.destination
+        if history.was_dead_letter:
+            history.confirm()
+        elif self._blame.is_suspect(history) or (expected and not destination.pauses):
+            destination.await_confirmation(history)
+        elif not destination.pauses and not destination.control.pending:
+            destination.refusals += 1
+            destination.fail(history.answer, attempt.started)
+            destination.await_confirmation(history)
+            if destination.refusals >= REFUSALS_TO_CONTROL:
+                destination.control.request()
+        else:
+            self._back_off(destination, attempt, history, with_control=True)
+        return Requeue()
+
+    def _by_resource(self, batch: Batch, history: History, breaker: Breaker) -> Parts:
+        """A throttled batch of several resources is taken apart at once, unless waiting has been enough."""
+        if history.answer.verdict is not Verdict.THROTTLED or breaker.pauses:
+            return ()
+        if breaker.usual_pauses(history.answer) or sole_source(batch.tenant, batch.payload):
+            return ()
+        return self._blame.unmerge(batch, history)
+
+    def _retry_later(self, batch: Batch, history: History, breaker: Breaker) -> Requeue:
+        """The batch backs off by itself, and the others go on."""
+        self._blame.suspect(batch)
+        breaker.await_confirmation(history)
+        history.stepped_aside, batch.group = True, None
+        own = backoff(self._clock, history.failures, history.family.first_failed_at)
+        return Requeue(max(own, min(history.answer.retry_after or 0.0, LONGEST_BACKOFF)))
+
+    def _back_off(self, breaker: Breaker, attempt: Attempt, history: History, *, with_control: bool) -> None:
+        control, answer = breaker.control, history.answer
+        was_control = control.pending
+        throttled = answer.verdict is Verdict.THROTTLED
+        if not was_control and (breaker.pauses > 2 or not throttled):
+            control.note_probe(answer.code)
+        self._sources.note_failure(breaker, attempt.batch)
+        if not self.pause(breaker, attempt, answer) or control.waits:
+            return
+        if was_control:
+            control.failed(attempt.batch, answer)
+            return
+        pauses = breaker.pauses - breaker.usual_pauses(answer)
+        pauses -= PAUSES_WITHIN_RETRY_AFTER if answer.retry_after else 0
+        by_source = (
+            self._sources.several and bool(control.failed_sources) and pauses >= PAUSES_TO_OTHER_SOURCE
+        )
+        if self._order.oldest_first:  # a control of the same source may overtake, so it follows every third
+            due = (
+                pauses >= PAUSES_TO_OVERTAKE + 3 * self._blame.tolerated_strikes(history) and pauses % 3 == 2
+            )
+        else:  # the two kinds of control take turns
+            due = pauses >= PAUSES_TO_CONTROL and (control.by_source or not by_source)
+        due |= with_control and not answer.retry_after
+        if due or by_source:
+            control.request(by_source=not due)
+            breaker.await_confirmation(history)
+
+    def pause(self, breaker: Breaker, attempt: Attempt, answer: Answer) -> bool:
+        breaker.fail(answer, attempt.started)
+        paused = breaker.pause(attempt.started)
+        if breaker is self._sources.destination:
+            self._order.failed()
+        self._log.failed(breaker)
+        return paused

@@ -1,0 +1,168 @@
+"""Before an attempt: whether a leased batch is sent as it is, split, put back or given up."""
+
+from batchproc.otlp.sender import Verdict
+from batchproc.otlp.signals import Signal
+from batchproc.pipeline import splitting
+from batchproc.pipeline.policy.blame import Blame, can_sample
+from batchproc.pipeline.policy.breaker import LONGEST_BACKOFF, RATE_LIMITS, Breaker
+from batchproc.pipeline.policy.clock import Clock
+from batchproc.pipeline.policy.control import STEP_ASIDE_SECONDS, EmptyControl
+from batchproc.pipeline.policy.history import History
+from batchproc.pipeline.policy.sizes import SizeLimits
+from batchproc.pipeline.policy.sources import SourceBreaker, Sources, by_failure, count_against, governing
+from batchproc.pipeline.policy.steps import Attempt, GiveUp, Requeue
+from batchproc.pipeline.splitting import Parts
+from batchproc.stores.contract import Batch
+
+SAMPLE_POLL_SECONDS, SAMPLE_WAIT_SECONDS = 0.01, 1.0
+
+
+class Preparer:
+    def __init__(
+        self,
+        signal: Signal,
+        clock: Clock,
+        sources: Sources,
+        sizes: SizeLimits,
+        blame: Blame,
+        empty: EmptyControl,
+    ) -> None:
+        self._signal = signal
+        self._clock = clock
+        self._sources = sources
+        self._sizes = sizes
+        self._blame = blame
+        self._empty = empty
+
+    def prepare(self, batch: Batch) -> Attempt | Requeue | GiveUp:
+        """Each stage either decides, or leaves the batch to the next."""
+        sources = self._sources
+        sources.notice(batch.tenant, batch.payload)
+        if sources.isolated and (parts := sources.separate(batch)):
+            return self._repack(batch, parts)
+        own = sources.breakers_of(batch.tenant, batch.payload)
+        if (wait := sources.wait(batch, own)) is not None:
+            return Requeue(wait)
+        breakers = [sources.destination, *own]
+        breaker, history = governing(breakers), batch.history
+        if step := self._arrange_control(batch, breakers):
+            return step
+        if batch.count > 1 and self._wants_small_probe(breaker, history):
+            return Requeue(parts=self._blame.sample(batch))
+        if parts := self._fit(batch):
+            return self._repack(batch, parts)
+        if history and history.failures and (judgement := self._judge(batch, history, breaker)):
+            return judgement
+        return Attempt(batch, breakers, self._clock.now())
+
+    def _arrange_control(self, batch: Batch, breakers: list[Breaker]) -> Attempt | Requeue | None:
+        """See that a failed batch is followed by other data, before it is sent again."""
+        breaker, history = governing(breakers), batch.history
+        if history and breaker.pauses:
+            if history.failures and not history.refused:
+                count_against(history, breaker, batch)
+            if self._blame.is_suspect(history) and not (history.stepped_aside or can_sample(batch, history)):
+                history.stepped_aside, batch.group = True, None
+                return Requeue(STEP_ASIDE_SECONDS)  # other data makes a better probe
+        if history and history.unconfirmed:
+            return self._seek_control(batch, history, breakers)
+        return self._vet_control(batch, breaker) if breaker.control.pending else None
+
+    def _fit(self, batch: Batch) -> Parts:
+        if self._signal is Signal.METRICS and (parts := splitting.without_repeated_series(batch)):
+            return parts
+        if self._sizes.allow(batch.size, batch.count):
+            return ()
+        return splitting.to_fit(self._signal, batch, self._sizes.bytes.value, self._sizes.records.value)
+
+    def _repack(self, batch: Batch, parts: Parts) -> Requeue:
+        for part in parts if batch.history else ():
+            part.history = History(batch.history)
+        return Requeue(parts=parts)
+
+    def _judge(self, batch: Batch, history: History, breaker: Breaker) -> Requeue | GiveUp | None:
+        """Act on a batch's strikes. None if it should be sent again."""
+        if history.strikes and self._awaits_sample(batch, history):
+            return Requeue(SAMPLE_POLL_SECONDS)
+        usual_pauses = breaker.usual_pauses(history.answer)
+        if parts := self._blame.investigate(batch, history, usual_pauses):
+            return Requeue(parts=parts)
+        if reason := self._blame.conviction(batch, history, rate_limited=usual_pauses > 0):
+            return GiveUp(reason)
+        return None
+
+    def _awaits_sample(self, batch: Batch, history: History) -> bool:
+        return batch.count > 1 and self._clock.now() < history.family.sampled_at + SAMPLE_WAIT_SECONDS
+
+    def _seek_control(
+        self, batch: Batch, history: History, breakers: list[Breaker]
+    ) -> Attempt | Requeue | None:
+        """Get another request accepted, to confirm the batch's failure. None if it should be sent again."""
+        breaker = governing(breakers)
+        if self._awaits_sample(batch, history):
+            return Requeue(SAMPLE_POLL_SECONDS)
+        if can_sample(batch, history) and batch.created >= breaker.control.since:
+            return Requeue(parts=self._blame.sample(batch))
+        batch.group = None  # or it would hold up the rest of its source, which the control may come from
+        if not history.stepped_aside or breaker.in_flight:
+            history.stepped_aside = True
+            return Requeue(STEP_ASIDE_SECONDS)
+        if not (history.sought_control or breaker.control.pending or breaker.pauses):
+            history.sought_control = True
+            breaker.control.request()
+            return Requeue(STEP_ASIDE_SECONDS)
+        return self._without_control(batch, history, breakers)
+
+    def _without_control(
+        self, batch: Batch, history: History, breakers: list[Breaker]
+    ) -> Attempt | Requeue | None:
+        """The store has no other data to confirm the batch's failure with."""
+        breaker, now = governing(breakers), self._clock.now()
+        source = breaker if isinstance(breaker, SourceBreaker) else None
+        alone = breaker.new_failures <= {batch.created} and not (source and source.has_others_than(batch))
+        large = batch.size > self._sizes.bytes.accepted
+        if alone and self._empty.can_confirm(batch, history, large=large):
+            return Attempt(batch, breakers, now, empty=True)
+        breaker.control.find_none()
+        if self._blame.is_suspect(history) or (history.refused and breakers[-1].sends_bad_data):
+            # The backend may keep the valid part of a refused request, so waiting is better than resending.
+            return Requeue(1.0) if history.refused and now < history.failed_at + LONGEST_BACKOFF else None
+        if not breaker.pauses:
+            breaker.fail(history.answer, history.failed_at)
+            breaker.pause(now)
+        breaker.forget_unconfirmed()
+        history.unconfirmed = False
+        return Requeue()
+
+    def _vet_control(self, batch: Batch, breaker: Breaker) -> Requeue | None:
+        """None if the batch may be the control, which should differ from all that has failed."""
+        control = breaker.control
+        family = batch.history and batch.history.family
+        if batch.created >= control.since and not (
+            family and family.seems_all_bad and breaker.doubts(family)
+        ):
+            untried, tried = by_failure(batch, control.failed_sources) if control.by_source else ([], [])
+            if not tried:
+                return None
+            if untried:
+                return self._repack(batch, splitting.from_entries(self._signal, batch, [untried, tried]))
+        control.skip(batch)
+        if not control.pending and breaker.pauses:
+            breaker.forget_unconfirmed()
+        if breaker is not self._sources.destination:
+            batch.group = None
+        return Requeue(STEP_ASIDE_SECONDS)
+
+    def _wants_small_probe(self, breaker: Breaker, history: History | None) -> bool:
+        """A rate limit counts requests, and a small probe would use up its turn. So it gets whole retries."""
+        verdict = breaker.answer.verdict
+        if (
+            not (breaker.pauses or breaker.control.pending)
+            or verdict is Verdict.UNREACHABLE
+            or (history and self._blame.is_suspect(history))
+        ):
+            return False
+        if verdict in RATE_LIMITS and not breaker.control.pending:
+            usual = breaker.usual_pauses(breaker.answer)
+            return breaker.pauses > (usual + 2 if usual else 1)
+        return True
