@@ -51,6 +51,7 @@ _TOO_LARGE = re.compile(
     "(request body|message|message length) too large"
     "|message (after decompression )?(larger than max|exceeds maximum size)"
 )
+_THROTTLED = re.compile("(?i)throttl|rate (limit|exceeded)|quota")  # AWS gives these as 400
 # grpcio makes up a code, often INTERNAL or UNKNOWN, for a call that ended before the backend gave one.
 _CUT_OFF = re.compile(
     "(INTERNAL|UNKNOWN) (Stream removed|Received RST_STREAM|Failed parsing HTTP/2)"
@@ -82,8 +83,7 @@ def from_http(status: int, headers: Mapping[str, str], body: bytes) -> Answer:
     message = _error_message(kind, body)
     detail = f"HTTP {code}: {message}" if message else f"HTTP {code}"
     verdict = _HTTP_VERDICTS.get(status, Verdict.REFUSED if status // 100 == 4 else Verdict.DENIED)
-    if verdict is Verdict.REFUSED and _TOO_LARGE.search(message):
-        verdict = Verdict.TOO_LARGE
+    verdict = _refusal(message) if verdict is Verdict.REFUSED else verdict
     return Answer(verdict, detail, code, _retry_after(headers.get("retry-after", "")))
 
 
@@ -107,7 +107,7 @@ def from_grpc(
         return Answer(Verdict.TOO_LARGE, detail, code)
     if code in retryable:
         return Answer(_GRPC_VERDICTS.get(code, Verdict.RETRY), detail, code, delay)
-    return Answer(Verdict.REFUSED if code in _REFUSED_GRPC else Verdict.DENIED, detail, code, delay)
+    return Answer(_refusal(message) if code in _REFUSED_GRPC else Verdict.DENIED, detail, code, delay)
 
 
 def from_error(error: BaseException, *, connected: bool) -> Answer:
@@ -129,6 +129,12 @@ def from_error(error: BaseException, *, connected: bool) -> Answer:
 
 def is_unauthenticated(answer: Answer) -> bool:
     return answer.code in ("401", "UNAUTHENTICATED")
+
+
+def _refusal(message: str) -> Verdict:
+    if _TOO_LARGE.search(message):
+        return Verdict.TOO_LARGE
+    return Verdict.THROTTLED if _THROTTLED.search(message) else Verdict.REFUSED
 
 
 def _not_otlp(what: str) -> Answer:

@@ -206,7 +206,7 @@ class Simulation:
         return [request for request in self.backend.requests if request.status != 200]
 
     def delay_of(self, numbers):
-        return max(self.backend.stored_at[number] - self.records[number].time for number in numbers)
+        return max(self.backend.stored_at.get(one, math.inf) - self.records[one].time for one in numbers)
 
     def _wall_ns(self):
         return EPOCH_NS + int(self.now * 1e9)

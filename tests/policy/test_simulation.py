@@ -202,6 +202,50 @@ def test_an_old_backlog_with_many_bad_batches_drains_though_nothing_new_comes(si
     assert simulation.run(3600).missing == set(range(1, 201, 5))
 
 
+@each_signal
+@pytest.mark.parametrize("sizes", [(512, 1988), (2500,), (500,) * 5], ids=str)
+def test_good_data_is_found_behind_refused_data_though_nothing_new_comes(signal, sizes):
+    simulation = simulate(signal, is_poison=lambda record: record.number <= 2000)
+    for count in sizes:
+        simulation.produce(0, count)
+    simulation.run(120)
+    assert simulation.missing == simulation.dead >= set(range(1, 2001))
+    assert len(simulation.dead) < 2000 + 200  # the part that holds both may go when the budget is spent
+
+
+@each_signal
+@pytest.mark.parametrize(("status", "retry_after"), [(429, None), (429, 30), (403, None)])
+@pytest.mark.parametrize("how", ["tenant", "service"])
+def test_twenty_failing_sources_do_not_starve_one_that_comes_after_them(signal, status, retry_after, how):
+    def status_of(record, now):
+        return "bad" in record.service + record.tenant and status
+
+    simulation = simulate(signal, source_status=status_of, retry_after=retry_after)
+    good = []
+    for at in range(40):
+        for name in [*(f"bad{number}" for number in range(20)), "good"]:
+            numbers = simulation.produce(
+                at, 2, **{"tenant": name} if how == "tenant" else {"services": [name]}
+            )
+        good += numbers
+    simulation.run(45)
+    assert simulation.delay_of(good) < 5 and simulation.delay_of(good[20:]) < 1
+
+
+@pytest.mark.parametrize("signal", [Signal.TRACES, Signal.LOGS], ids=["traces", "logs"])
+def test_a_rate_limit_that_is_answered_with_a_bare_400_costs_few_dead_letters(signal):
+    simulation = simulate(signal, bytes_per_second=10_000, rate_status=400)
+    simulation.produce(0, 500), simulation.produce(0.1, 1500)
+    assert simulation.run(DAY).missing == simulation.dead and len(simulation.dead) < 20
+
+
+def test_an_outage_of_400_that_passes_empty_requests_loses_nothing():
+    simulation = simulate(Signal.TRACES, source_status=lambda record, now: 10 < now < 100 and 400)
+    for at in range(1, 120, 5):
+        simulation.produce(at, 20)
+    assert_all_arrived_once(simulation.run(DAY))
+
+
 def test_max_attempts_bounds_an_outage_for_the_whole_batch():
     simulation = simulate(Signal.TRACES, options={"max_attempts": 5}, outages=[(0, math.inf, 401)])
     numbers = simulation.produce(0, 100)

@@ -39,6 +39,7 @@ def answer_to_bytes(*pieces):
         (Reply.throttled(1.5), THROTTLED, 1.5, 0, "slow down"),
         (Reply.too_large(), TOO_LARGE, None, 0, "too large"),
         (Reply.unauthorized(), DENIED, None, 0, "bad credentials"),
+        (Reply.bad_request("Rate exceeded"), THROTTLED, None, 0, "Rate exceeded"),
         (Reply.bad_request("naïve 100%"), REFUSED, None, 0, "naïve 100%"),
         (Reply(body=b"\xff\xff\xff"), DENIED, None, 0, "not OTLP"),
         (Reply.partial(1, "x" * (5 << 20)), DENIED, None, 0, "larger than 4 MiB"),

@@ -7,7 +7,14 @@ from batchproc.otlp.sender import Verdict
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline import splitting
 from batchproc.pipeline.policy.clock import Clock
-from batchproc.pipeline.policy.history import MEMORY_SECONDS, Family, History, Split, Tolerance
+from batchproc.pipeline.policy.history import (
+    MEMORY_SECONDS,
+    SAMPLE_POSITIONS,
+    Family,
+    History,
+    Split,
+    Tolerance,
+)
 from batchproc.pipeline.policy.sizes import SizeLimits
 from batchproc.pipeline.splitting import Parts
 from batchproc.stores.contract import Batch
@@ -47,6 +54,10 @@ class Blame:
         strikes = history.strikes or int(history.family.has_strike and history.family.seems_all_bad)
         return strikes > self.tolerated_strikes(history)
 
+    def is_in_doubt(self, batch: Batch, history: History) -> bool:
+        """Whether a refusal may be a rate limit's: its like have passed, in this batch or on a later try."""
+        return (batch.count > 1 and history.family.accepted) or self.tolerated_strikes(history) > 0
+
     def accepted(self, batch: Batch, history: History) -> None:
         history.family.accepted = True
         self._tolerance.note_accepted(history, self._clock.now())
@@ -70,11 +81,12 @@ class Blame:
         self._suspects = {created: at for created, at in self._suspects.items() if now - at < 60}
 
     def sample(self, batch: Batch) -> Parts:
-        """The first record, then the last, then one from the middle: neighbours often share a fault."""
+        """Split one record off. Neighbours often share a fault, so samples spread out until one passes."""
         history: History = batch.history or History()
         family = history.family
-        spread = history.failures and not family.accepted
-        index = (0, batch.count - 1, batch.count // 2)[family.samples % 3 if spread else 0]
+        if not family.accepted:
+            family.sample_position = SAMPLE_POSITIONS[family.samples % len(SAMPLE_POSITIONS)]
+        index = round(family.sample_position * (batch.count - 1))
         sample, rest = parts = splitting.off_record(self._signal, batch, index)
         sample.history, rest.history = History(history), history
         sample.history.is_sample = True
@@ -82,7 +94,7 @@ class Blame:
             history.failed_size = (batch.size, batch.count)
         history.earlier_strikes = history.strikes + history.unconfirmed
         family.samples += 1
-        family.sampled_at = self._clock.now()
+        family.sampled_at = history.tried_at = self._clock.now()
         return parts
 
     def investigate(self, batch: Batch, history: History, usual_pauses: int) -> Parts:
@@ -127,7 +139,10 @@ class Blame:
         strikes = self.tolerated_strikes(history)
         oversize = batch.size > self._sizes.bytes.accepted
         if history.refused:
-            needed, seconds = 1 if family.has_dead_letter or history.was_dead_letter else REFUSAL_STRIKES, 0.0
+            known = history.was_dead_letter or (
+                family.has_dead_letter and not self.is_in_doubt(batch, history)
+            )
+            needed, seconds = 1 if known else REFUSAL_STRIKES, 0.0
         elif answer.verdict is Verdict.THROTTLED and (rate_limited or not oversize):
             needed, seconds = FAILURE_STRIKES, MEMORY_SECONDS
         else:  # many suspects at once point to a partial outage, such as one shard's

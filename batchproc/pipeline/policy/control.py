@@ -15,10 +15,12 @@ from batchproc.stores.contract import Batch
 
 STEP_ASIDE_SECONDS = 0.05
 """How long a batch is put back for, so that the store offers the next."""
-MOST_SKIPS = 16
+MOST_SKIPS, SINGLE_SKIP = 16, 1 / 16
+"""A skipped batch may have been read from a file, so one search skips few. Single records count for less."""
+LONGEST_CHAIN = 32
 METRIC_CONTROLS_IN_ORDER = 500
 LONGEST_STRIDE_NS = 600 * 10**9
-EMPTY_REFUSED_SECONDS = 60.0
+EMPTY_REFUSED_SECONDS, NEXT_BATCH_SECONDS = 60.0, 6.0
 
 
 class Control:
@@ -34,11 +36,15 @@ class Control:
         self.by_source = False
         """It is to come from a tenant or resource that is not among `failed_sources`."""
         self.failed_sources: set[Hashable] = set()
-        self._since = self._source_since = self._first_created = self._failures = self._skips = 0
+        self._since = self._source_since = self._first_created = self._failures = 0
+        self._skips = 0.0
         self.skipped_until = -math.inf
         """When all that was skipped is due again. Later data must not overtake it meanwhile."""
         self._has_passed = False
         self._probe_code = ""
+        self.probe_changed_at = -math.inf
+        self._chain_left = 0
+        self._tried_every_source = False
 
     @property
     def since(self) -> int:
@@ -47,11 +53,12 @@ class Control:
 
     def request(self, *, by_source: bool = False) -> None:
         self.pending, self.by_source, self.waits, self._skips = True, by_source, False, 0
+        self._chain_left = 0 if by_source and self._tried_every_source else LONGEST_CHAIN
 
     def note_probe(self, code: str) -> None:
         """If the probe's answer has changed, the earlier controls failed for a reason that is gone."""
         if code != self._probe_code:
-            self._probe_code = code
+            self._probe_code, self.probe_changed_at = code, self._clock.now()
             self.restart()
 
     def cancel(self) -> None:
@@ -61,13 +68,23 @@ class Control:
         self._since = self._failures = 0
         self._has_passed = False
 
-    def forget_sources(self) -> None:
+    def forget_sources(self, *, all_tried: bool = False) -> None:
         self.failed_sources.clear()
-        self._source_since = 0
+        self._source_since, self._tried_every_source = 0, all_tried
+
+    def try_next(self, *, partly_accepted: bool) -> bool:
+        """Whether a control that has failed is followed at once by another.
+
+        It is, among untried sources and within a batch that was *partly_accepted*.
+        """
+        if not (self.by_source or partly_accepted) or self._chain_left == 0:
+            return False
+        self._chain_left, self._skips = self._chain_left - 1, 0
+        return True
 
     def skip(self, batch: Batch) -> None:
         """The store has offered a batch that will not do."""
-        self._skips += 1
+        self._skips += 1 if batch.count > 1 else SINGLE_SKIP
         self.skipped_until = self._clock.now() + STEP_ASIDE_SECONDS
         if batch.created < self.since:  # the store had nothing newer
             if self._skips >= MOST_SKIPS:
@@ -82,7 +99,7 @@ class Control:
     def find_none(self) -> None:
         """Nothing newer is waiting. Start again from the oldest, unless only the newer has been passing."""
         if self.pending and self.by_source:
-            self.forget_sources()
+            self.forget_sources(all_tried=True)
         elif not self._has_passed or self._clock.random() < 1 / 16:
             self.restart()
         self.cancel()
@@ -133,7 +150,9 @@ class EmptyControl:
         """A refusal needs some data to have passed before, and any other failure some that is no older."""
         if self._clock.now() < self._refused_until:
             return False
-        if history.refused:
-            return self._newest_accepted > 0
+        if history.refused and 0 < self._newest_accepted < batch.created:
+            # If a whole batch is refused, the next may show that everything is.
+            waited = self._clock.now() - history.family.first_failed_at
+            return not history.family.samples or waited >= NEXT_BATCH_SECONDS
         rate_limited = history.answer.verdict is Verdict.THROTTLED and not large
         return self._newest_accepted >= batch.created and not rate_limited

@@ -102,7 +102,8 @@ class Failures:
         self._blame.suspect(batch)
         breaker.await_confirmation(history)
         history.stepped_aside, batch.group = True, None
-        own = backoff(self._clock, history.failures, history.family.first_failed_at)
+        history.pauses += 1
+        own = backoff(self._clock, history.pauses, history.family.first_failed_at)
         return Requeue(max(own, min(history.answer.retry_after or 0.0, LONGEST_BACKOFF)))
 
     def _back_off(self, breaker: Breaker, attempt: Attempt, history: History, *, with_control: bool) -> None:
@@ -111,17 +112,21 @@ class Failures:
         throttled = answer.verdict is Verdict.THROTTLED
         if not was_control and (breaker.pauses > 2 or not throttled):
             control.note_probe(answer.code)
-        self._sources.note_failure(breaker, attempt.batch)
+        for one in {breaker, *attempt.breakers}:  # a source that failed in another way may still be a control
+            if one is breaker or not one.failing or one.answer.code == answer.code:
+                self._sources.note_failure(one, attempt.batch)
+        fails_alike = was_control and answer.code == breaker.answer.code
+        if fails_alike and control.try_next(partly_accepted=history.refused and history.family.accepted):
+            return
         if not self.pause(breaker, attempt, answer) or control.waits:
             return
         if was_control:
             control.failed(attempt.batch, answer)
             return
         pauses = breaker.pauses - breaker.usual_pauses(answer)
+        by_source = self._sources.several and bool(control.failed_sources)
+        by_source &= pauses >= (1 if throttled else PAUSES_TO_OTHER_SOURCE)
         pauses -= PAUSES_WITHIN_RETRY_AFTER if answer.retry_after else 0
-        by_source = (
-            self._sources.several and bool(control.failed_sources) and pauses >= PAUSES_TO_OTHER_SOURCE
-        )
         if self._order.oldest_first:  # a control of the same source may overtake, so it follows every third
             due = (
                 pauses >= PAUSES_TO_OVERTAKE + 3 * self._blame.tolerated_strikes(history) and pauses % 3 == 2

@@ -7,6 +7,8 @@ from batchproc.otlp.sender import Answer, Verdict
 REFUSALS = (Verdict.REFUSED, Verdict.TOO_LARGE)
 """The answers that claim a fault in the request itself."""
 MOST_SAMPLES = 3
+"""If this many fail while other data passes, the whole batch is taken to be bad."""
+SAMPLE_POSITIONS = (0, 1, 1 / 2, 3 / 4, 1 / 4, 7 / 8, 5 / 8, 3 / 8, 1 / 8)
 MEMORY_SECONDS = 600.0
 """How long the policy acts on what it has seen of a backend's habits."""
 
@@ -21,6 +23,7 @@ class Family:
         self.failures = 0
         self.samples = 0
         """Records that were split off to be sent alone."""
+        self.sample_position = 0.0
         self.sampled_at = -math.inf
         """When the latest sample was split off, until it is answered."""
         self.has_strike = self.has_dead_letter = False
@@ -58,8 +61,10 @@ class History:
         """It is being replayed, so a refusal needs no more evidence."""
         self.breaker: object = parent.breaker if parent else None
         """The one that its last failure counted against."""
+        self.tried_at = -math.inf
+        """When it last failed by itself, or gave a sample."""
         self.answer = Answer(Verdict.DELIVERED)
-        self.failures = self.strikes = self._other_strikes = 0
+        self.failures = self.pauses = self.strikes = self._other_strikes = 0
         self.earlier_strikes = 0
         """Those from before a sample last left it, which may have been the sample's fault."""
         self.failed_size: tuple[int, int] | None = None
@@ -84,7 +89,7 @@ class History:
             self.strikes, self._other_strikes = self._other_strikes, self.strikes
             self.failures = self.earlier_strikes = 0
         self.answer, self.failed_at, self.failed_size = answer, now, None
-        self.failures += 1
+        self.failures, self.tried_at = self.failures + 1, now
         self.unconfirmed = self.stepped_aside = self.sought_control = False
         family = self.family
         family.first_failed_at = min(family.first_failed_at, now)

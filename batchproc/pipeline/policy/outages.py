@@ -66,6 +66,8 @@ class OutageLog:
             if seconds < FIRST_REPEAT:
                 self._quiet_until = now + 5.0
             ended = f"recovered at {self._time_of(now)}, after failing for {seconds:.0f} s"
+            if breaker.control.pending:
+                ended = f"took other data at {self._time_of(now)}, so the fault may be in what failed"
             self._warn(f"{self._subject(breaker)} {ended}")
 
     def _subject(self, breaker: Breaker) -> str:

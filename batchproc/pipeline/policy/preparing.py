@@ -7,7 +7,7 @@ from batchproc.pipeline.policy.blame import Blame, can_sample
 from batchproc.pipeline.policy.breaker import LONGEST_BACKOFF, RATE_LIMITS, Breaker
 from batchproc.pipeline.policy.clock import Clock
 from batchproc.pipeline.policy.control import STEP_ASIDE_SECONDS, EmptyControl
-from batchproc.pipeline.policy.history import History
+from batchproc.pipeline.policy.history import REFUSALS, SAMPLE_POSITIONS, History
 from batchproc.pipeline.policy.sizes import SizeLimits
 from batchproc.pipeline.policy.sources import SourceBreaker, Sources, by_failure, count_against, governing
 from batchproc.pipeline.policy.steps import Attempt, GiveUp, Requeue
@@ -15,6 +15,7 @@ from batchproc.pipeline.splitting import Parts
 from batchproc.stores.contract import Batch
 
 SAMPLE_POLL_SECONDS, SAMPLE_WAIT_SECONDS = 0.01, 1.0
+DOUBTED_REFUSAL_SECONDS = 3.0
 
 
 class Preparer:
@@ -89,6 +90,17 @@ class Preparer:
             return Requeue(parts=parts)
         if reason := self._blame.conviction(batch, history, rate_limited=usual_pauses > 0):
             return GiveUp(reason)
+        if (
+            history.refused
+            and history.strikes
+            and self._blame.is_in_doubt(batch, history)
+            and not history.failed_size
+        ):
+            # Some backends answer 400 for a rate limit. The wait also earns budget for splitting it.
+            wait = history.failed_at + DOUBTED_REFUSAL_SECONDS - self._clock.now()
+            if wait > 0:
+                batch.group = None
+                return Requeue(wait)
         return None
 
     def _awaits_sample(self, batch: Batch, history: History) -> bool:
@@ -137,10 +149,7 @@ class Preparer:
     def _vet_control(self, batch: Batch, breaker: Breaker) -> Requeue | None:
         """None if the batch may be the control, which should differ from all that has failed."""
         control = breaker.control
-        family = batch.history and batch.history.family
-        if batch.created >= control.since and not (
-            family and family.seems_all_bad and breaker.doubts(family)
-        ):
+        if batch.created >= control.since and not _has_been_tried(batch, breaker):
             untried, tried = by_failure(batch, control.failed_sources) if control.by_source else ([], [])
             if not tried:
                 return None
@@ -166,3 +175,15 @@ class Preparer:
             usual = breaker.usual_pauses(breaker.answer)
             return breaker.pauses > (usual + 2 if usual else 1)
         return True
+
+
+def _has_been_tried(batch: Batch, breaker: Breaker) -> bool:
+    """Whether the batch has nothing new to offer as a control."""
+    history: History | None = batch.history
+    if history is None or not (breaker.doubts(history.family) or breaker.answer.verdict in REFUSALS):
+        return False
+    if breaker.control.waits and not history.unconfirmed:  # a rate limit cut its try short
+        return False
+    if batch.count > 1 and not history.family.accepted:
+        return history.family.samples >= len(SAMPLE_POSITIONS)
+    return history.tried_at >= max(breaker.accepted_at, breaker.control.probe_changed_at)

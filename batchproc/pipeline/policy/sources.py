@@ -126,7 +126,8 @@ class Sources:
         others = [
             one for one in self.isolated.values() if one.failing and not one.fails_alone and one is not own
         ]
-        return len(others) < (MOST_THROTTLED if answer.verdict is Verdict.THROTTLED else 1)
+        alone = sum(one.fails_alone for one in self.isolated.values())  # where some do, more are likely to
+        return len(others) < (MOST_THROTTLED if answer.verdict is Verdict.THROTTLED else 1) + 2 * alone
 
     def note_failure(self, breaker: Breaker, batch: Batch) -> None:
         failed = breaker.control.failed_sources
