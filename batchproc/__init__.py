@@ -1,18 +1,8 @@
 """An OpenTelemetry batch processor and OTLP exporter."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 __all__ = ["BatchLogRecordProcessor", "BatchSpanProcessor", "Destination", "MetricExporter", "Stats"]
-
-# Each name loads on first use, so that a program pays only for the signals that it has.
-_HOMES = {
-    "BatchLogRecordProcessor": "sdk.logs",
-    "BatchSpanProcessor": "sdk.spans",
-    "Destination": "otlp.destination",
-    "MetricExporter": "sdk.metrics",
-    "Stats": "pipeline.ledger",
-}
 
 if TYPE_CHECKING:
     from batchproc.otlp.destination import Destination
@@ -23,9 +13,22 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        # Each name loads on first use, so that a program pays only for the signals that it has.
+        # Bundlers such as PyInstaller find only the modules that an import statement names.
+        match name:
+            case "BatchLogRecordProcessor":
+                from batchproc.sdk import logs as home
+            case "BatchSpanProcessor":
+                from batchproc.sdk import spans as home
+            case "Destination":
+                from batchproc.otlp import destination as home
+            case "MetricExporter":
+                from batchproc.sdk import metrics as home
+            case "Stats":
+                from batchproc.pipeline import ledger as home
+            case _:
+                raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value = getattr(home, name)
         return value
 
     def __dir__():

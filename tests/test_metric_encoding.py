@@ -303,16 +303,14 @@ def test_a_finalizer_may_change_a_list_while_it_is_copied():
 @pytest.mark.parametrize(
     "change",
     [
-        "version.__version__ = '1.999.0'",
         "point.Summary = make_dataclass('Summary', ['data_points'])",
         "point.Metric = make_dataclass('Metric', ['metadata'], bases=(point.Metric,), frozen=True)",
     ],
-    ids=["version", "kind", "field"],
+    ids=["kind", "field"],
 )
 def test_an_sdk_that_may_collect_more_than_we_send_is_not_recognised(change):
     script = f"""
 from dataclasses import make_dataclass
-from opentelemetry.sdk import version
 from opentelemetry.sdk.metrics._internal import point
 {change}
 from batchproc.otlp.signals import Signal

@@ -249,10 +249,8 @@ def test_a_patch_is_honoured_even_after_the_codec_was_made(cls, name, patch):
     for _ in range(2):
         assert b"patched" not in codec.encode(span)
     with mock.patch.object(cls, name, patch):
-        assert not layout.recognised(Signal.TRACES)
         assert b"patched" in codec.encode(span)
         assert decoded(span) == expected(span)
-    assert layout.recognised(Signal.TRACES)
 
 
 FUTURES = {
@@ -263,19 +261,19 @@ FUTURES = {
 }
 
 
-@pytest.mark.parametrize("change", FUTURES.values(), ids=FUTURES)
-def test_an_unknown_layout_is_not_recognised_and_is_still_encoded(change):
+@pytest.mark.parametrize("change", FUTURES)
+def test_only_a_new_field_makes_a_layout_unknown_and_it_is_still_encoded(change):
     script = f"""
 import functools, sys
 from opentelemetry.sdk import version
 from opentelemetry.sdk.trace import ReadableSpan as Span, TracerProvider
-{change}
+{FUTURES[change]}
 from batchproc.otlp.signals import Signal
 from batchproc.sdk import layout
 span = Span("kept", TracerProvider().get_tracer("").start_span("").get_span_context())
 print(layout.recognised(Signal.TRACES), b"kept" in layout.codec(Signal.TRACES).encode(span))
 """
     assert subprocess.check_output([sys.executable, "-W", "error", "-c", script]).split() == [
-        b"False",
+        b"False" if change == "field" else b"True",
         b"True",
     ]

@@ -2,7 +2,6 @@
 
 import sys
 import sysconfig
-from importlib.util import find_spec
 
 import pytest
 
@@ -87,10 +86,6 @@ def test_logs_on_an_old_sdk_name_the_version_that_they_need():
         from batchproc import BatchLogRecordProcessor  # noqa: F401
 
 
-FUTURE = """
-    import opentelemetry.sdk.version
-    opentelemetry.sdk.version.__version__ = "1.999.0.dev0"
-"""
 # The private field is still there, but no longer holds what is to be exported.
 MOVED_NAME = """
     from opentelemetry.sdk import trace
@@ -103,19 +98,10 @@ MOVED_NAME = """
 """
 
 
-@pytest.mark.parametrize("version", [FUTURE, ""], ids=["newer-version", "same-version"])
-@pytest.mark.parametrize(
-    ("exporter", "path"), [(STOCK_EXPORTER, "exporter"), (NO_EXPORTER, "native")], ids=["stock", "variables"]
-)
-def test_an_sdk_with_another_layout_is_read_through_its_public_names(run, backend, version, exporter, path):
-    assert run(backend, version, MOVED_NAME, SPANS, exporter, ONE_RECORD) == f"True {path}"
-    assert_one_record(backend)
-
-
-@pytest.mark.skipif(not find_spec("opentelemetry.sdk.logs"), reason="a future SDK has sdk.logs")
-@each_signal
-def test_an_sdk_newer_than_we_know_keeps_its_own_exporter(run, backend, signal):
-    assert run(backend, FUTURE, signal, STOCK_EXPORTER, ONE_RECORD) == "True exporter"
+@pytest.mark.parametrize("exporter", [STOCK_EXPORTER, NO_EXPORTER], ids=["stock", "variables"])
+def test_an_sdk_with_another_layout_is_read_by_the_stock_encoder(run, backend, exporter):
+    quiet = "import logging; logging.getLogger('batchproc').disabled = True"
+    assert run(backend, quiet, MOVED_NAME, SPANS, exporter, ONE_RECORD) == "True stock-encoder"
     assert_one_record(backend)
 
 

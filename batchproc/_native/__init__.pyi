@@ -243,8 +243,8 @@ def run_passage(
 # intake.c
 
 class _Guide(Protocol):
-    def describe(self, resource: object, scope: object, record: object, /) -> tuple[object, ...]:
-        """The source for this pair. *record* is None outside on_end, where no route is needed."""
+    def describe(self, resource: object, scope: object, record: object, routing: int, /) -> tuple[object, ...]:
+        """The source for this pair. *routing* is false outside on_end, where no route is needed."""
 
     def follow(self, record: object, /) -> Passage | None:
         """Give a passage to a record that is in none, if a chain is carrying it."""
@@ -266,6 +266,7 @@ class Intake:
         passage_of: Callable[[object], Passage | None],
         priority: Callable[[object], int] | None,
         snapshot: Callable[[object], object] | None,
+        encode: Callable[[object], bytes] | None,
         /,
     ) -> Intake: ...
     def commit(self, record: object, /) -> None: ...

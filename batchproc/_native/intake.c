@@ -20,7 +20,7 @@ struct Intake {
     PyObject_HEAD
     Ring *ring;
     Codec *codec;
-    PyObject *guide, *passage_of, *priority, *snapshot; /* the last two may be None */
+    PyObject *guide, *passage_of, *priority, *snapshot, *encode; /* the last three may be None */
     /* An open-addressed table, guarded by the intake's critical section. */
     PyObject **sources;
     size_t source_count;
@@ -99,7 +99,7 @@ static PyObject *source_of(Intake *intake, PyObject *record, bool routing)
     if (source && routing && !route_holds(source))
         Py_CLEAR(source);
     if (!source) {
-        source = PyObject_CallMethod(intake->guide, "describe", "OOO", resource, scope, routing ? record : Py_None);
+        source = PyObject_CallMethod(intake->guide, "describe", "OOOi", resource, scope, record, routing);
         if (source && PyTuple_Check(source) && PyTuple_GET_SIZE(source) == SOURCE_LENGTH &&
             PyLong_Check(PyTuple_GET_ITEM(source, ROUTE)) &&
             (!intake->ring->encodes || Py_IS_TYPE(PyTuple_GET_ITEM(source, ORIGIN), &OriginType)))
@@ -148,12 +148,26 @@ static int lose(Intake *intake, Drop reason, int flags)
     return result ? 0 : report_fault(intake->guide);
 }
 
+/* As codec_encode, but through the intake's `encode` function if it has one. */
+static int encode_record(Intake *intake, PyObject *record, Buffer *out)
+{
+    if (intake->encode == Py_None)
+        return codec_encode(intake->codec, record, out);
+    PyObject *body = PyObject_CallOneArg(intake->encode, record);
+    Py_ssize_t size = body ? PyBytes_Size(body) : -1;
+    int status = size < 0 ? -1 : (size_t)size > out->limit ? buffer_overflow(out) : 0;
+    uint8_t *at = status < 0 ? NULL : buffer_reserve(out, (size_t)size);
+    status = at ? buffer_commit(out, (uint8_t *)memcpy(at, PyBytes_AS_STRING(body), (size_t)size) + size) : -1;
+    Py_XDECREF(body);
+    return status;
+}
+
 /* Pushes the object itself if `origin` is NULL, else its encoding. Returns as `lose` does. */
 static int push(Intake *intake, PyObject *record, Origin *origin, int lane, int flags)
 {
     Buffer buffer;
     buffer_init(&buffer, Py_MIN(intake->ring->max_bytes, (size_t)1 << 30));
-    if (origin && codec_encode(intake->codec, record, &buffer) < 0) {
+    if (origin && encode_record(intake, record, &buffer) < 0) {
         buffer_free(&buffer);
         return lose(intake, PyErr_ExceptionMatches(PyExc_OverflowError) ? DROP_TOO_LARGE : DROP_UNENCODABLE, flags);
     }
@@ -315,9 +329,9 @@ static PyObject *Intake_forget(Intake *intake, PyObject *Py_UNUSED(ignored))
 
 static PyObject *Intake_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
-    PyObject *ring, *codec, *guide, *passage_of, *priority, *snapshot;
-    if (!PyArg_ParseTuple(args, "O!O!OOOO", &RingType, &ring, &CodecType, &codec, &guide, &passage_of, &priority,
-                          &snapshot))
+    PyObject *ring, *codec, *guide, *passage_of, *priority, *snapshot, *encode;
+    if (!PyArg_ParseTuple(args, "O!O!OOOOO", &RingType, &ring, &CodecType, &codec, &guide, &passage_of, &priority,
+                          &snapshot, &encode))
         return NULL;
     Intake *intake = (Intake *)type->tp_alloc(type, 0);
     if (intake) {
@@ -327,6 +341,7 @@ static PyObject *Intake_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
         intake->passage_of = Py_NewRef(passage_of);
         intake->priority = Py_NewRef(priority);
         intake->snapshot = Py_NewRef(snapshot);
+        intake->encode = Py_NewRef(encode);
     }
     return (PyObject *)intake;
 }
@@ -339,6 +354,7 @@ static int Intake_traverse(Intake *intake, visitproc visit, void *arg)
     Py_VISIT(intake->passage_of);
     Py_VISIT(intake->priority);
     Py_VISIT(intake->snapshot);
+    Py_VISIT(intake->encode);
     for (size_t i = 0; intake->sources && i < SLOTS; i++)
         Py_VISIT(intake->sources[i]);
     return 0;
@@ -361,6 +377,7 @@ static void Intake_dealloc(Intake *intake)
     Py_DECREF(intake->passage_of);
     Py_DECREF(intake->priority);
     Py_DECREF(intake->snapshot);
+    Py_DECREF(intake->encode);
     Py_TYPE(intake)->tp_free(intake);
 }
 

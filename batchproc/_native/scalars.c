@@ -197,7 +197,14 @@ int take_number(Buffer *out, uint8_t int_tag, uint8_t double_tag, PyObject *numb
 {
     int64_t value;
     uint64_t bits;
-    if (number && PyLong_Check(number))
+    int whole = number && PyLong_Check(number);
+    /* A proxy for an int passes isinstance. */
+    if (number && !whole && !PyFloat_Check(number) && PyIndex_Check(number)
+        && (whole = PyObject_IsInstance(number, (PyObject *)&PyLong_Type)) < 0) {
+        Py_DECREF(number);
+        return -1;
+    }
+    if (whole)
         return take_signed(number, "a value", &value) < 0 ? -1 : write_fixed(out, int_tag, (uint64_t)value, 8);
     return take_double_bits(number, &bits) < 0 ? -1 : write_fixed(out, double_tag, bits, 8);
 }

@@ -5,7 +5,7 @@
 enum { FREE_LEVELS = 100 - 7, EXEMPLAR_LEVELS = 2, ARRAY_LEVELS = 2, MAP_LEVELS = 3 };
 
 /* The fields of AnyValue, and of KeyValue. ArrayValue and KeyValueList each repeat field 1. */
-enum { STRING = 1, BOOL, INT, DOUBLE, ARRAY, MAP, BYTES };
+enum { EMPTY, STRING, BOOL, INT, DOUBLE, ARRAY, MAP, BYTES };
 enum { KEY = 1, VALUE };
 
 /* A container that is being written, and those around it. */
@@ -204,13 +204,20 @@ static int write_container(const Nest *outer, int field, PyObject *container)
     return close_field(out, start);
 }
 
-/* Which field of AnyValue suits an object that is not of a built-in type. */
+/* Which field of AnyValue suits an object that is not of a built-in type. A proxy, such as Django's
+ * SimpleLazyObject, passes isinstance for the type that it wraps. */
 static int classify(Codec *codec, PyObject *value)
 {
     const struct {
         PyObject *type;
         int field;
     } choices[] = {
+        {(PyObject *)&PyUnicode_Type, STRING},
+        {(PyObject *)&PyBool_Type, BOOL},
+        {(PyObject *)&PyLong_Type, INT},
+        {(PyObject *)&PyFloat_Type, DOUBLE},
+        {(PyObject *)&PyBytes_Type, BYTES},
+        {(PyObject *)Py_TYPE(Py_None), EMPTY},
         {codec->user_string_type, STRING}, /* a sequence of itself, without end */
         {codec->sequence_type, ARRAY},
         {codec->mapping_type, MAP},
@@ -224,6 +231,23 @@ static int classify(Codec *codec, PyObject *value)
     }
     return STRING;
 }
+
+/* The built-in value behind a proxy for a scalar, or else the object's text. */
+static PyObject *unwrap(PyObject *value, int field)
+{
+    if (field == STRING || field == EMPTY)
+        return field == STRING ? text_of(value) : Py_NewRef(Py_None);
+    /* Some proxies forward a special method only when it is looked up by name. */
+    PyObject *plain = field == BYTES ? PyObject_Bytes(value)
+                      : field == BOOL ? PyObject_CallOneArg((PyObject *)&PyBool_Type, value)
+                                      : PyObject_CallMethod(value, field == INT ? "__int__" : "__float__", NULL);
+    if (plain && (PyLong_Check(plain) || PyFloat_Check(plain) || PyBytes_Check(plain)))
+        return plain;
+    Py_XDECREF(plain);
+    return PyErr_Occurred() && !forgive() ? NULL : text_of(value);
+}
+
+static int write_other(const Nest *nest, PyObject *value);
 
 /* Writes the one field that an AnyValue holds. */
 static inline int write_choice(const Nest *nest, PyObject *value)
@@ -249,10 +273,19 @@ static inline int write_choice(const Nest *nest, PyObject *value)
         return 0;
     if (PyFloat_Check(value))
         return write_fixed(out, FIXED64(DOUBLE), double_bits(PyFloat_AS_DOUBLE(value)), 8);
+    return write_other(nest, value);
+}
+
+/* As write_choice, for an object that is not of a built-in type. */
+static int write_other(const Nest *nest, PyObject *value)
+{
     int field = classify(nest->codec, value);
-    if (field < 0)
-        return -1;
-    return field == STRING ? write_text_of(out, DELIMITED(STRING), value) : write_container(nest, field, value);
+    if (field == ARRAY || field == MAP)
+        return write_container(nest, field, value);
+    PyObject *plain = field < 0 ? NULL : unwrap(value, field);
+    int result = plain ? write_choice(nest, plain) : -1;
+    Py_XDECREF(plain);
+    return result;
 }
 
 static int write_value(const Nest *nest, uint8_t tag, PyObject *value)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from enum import IntEnum
 from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from batchproc import _native
@@ -34,10 +33,18 @@ _Rule = IntEnum(
 @cache
 def request_type(signal: Signal) -> type[Message]:
     """The protobuf class of the signal's export request."""
-    name = signal.package
-    module = import_module(f"opentelemetry.proto.collector.{name}.v1.{name}_service_pb2")
-    found: type[Message] = getattr(module, f"Export{name.title()}ServiceRequest")
-    return found
+    # Bundlers such as PyInstaller find only the modules that an import statement names.
+    if signal == Signal.TRACES:
+        from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+        return ExportTraceServiceRequest
+    if signal == Signal.LOGS:
+        from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+
+        return ExportLogsServiceRequest
+    from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+
+    return ExportMetricsServiceRequest
 
 
 def is_repeated(field: Any) -> bool:
@@ -134,8 +141,8 @@ def describe(signal: Signal, payload: ReadableBuffer) -> str:
         request = parse(signal, payload)
     except ValueError:
         return "an unreadable record"
-    resources = _values(request, 1)
-    records = (one for resource in resources for scope in _values(resource, 2) for one in _values(scope, 2))
+    resources = field_values(request, 1)
+    records = (one for resource in resources for scope in field_values(resource, 2) for one in field_values(scope, 2))
     for record in records:
         if signal == Signal.TRACES:
             return f'span "{printable(record.name, 100)}"{_ids(record)}'
@@ -146,7 +153,7 @@ def describe(signal: Signal, payload: ReadableBuffer) -> str:
     return "an empty request"
 
 
-def _values(message: Any, number: int) -> Any:
+def field_values(message: Any, number: int) -> Any:
     """The signals' requests differ in their fields' names, but not in their numbers."""
     return getattr(message, message.DESCRIPTOR.fields_by_number[number].name)
 

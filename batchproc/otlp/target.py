@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
 from batchproc.host import clock
@@ -62,10 +61,13 @@ class OtlpTarget:
 
     def __post_init__(self) -> None:
         if self.compression != "none":
-            object.__setattr__(self, "compress", import_module("isal.isal_zlib").compress)
+            from isal import isal_zlib
+
+            object.__setattr__(self, "compress", isal_zlib.compress)
         if self.proxy and self.proxy.scheme == "https":
-            roots = self.tls.roots if self.tls else None
-            object.__setattr__(self, "proxy_tls", import_module("batchproc.otlp.tls").Tls(roots))
+            from batchproc.otlp.tls import Tls
+
+            object.__setattr__(self, "proxy_tls", Tls(self.tls.roots if self.tls else None))
 
     def __repr__(self) -> str:
         return f"<{self.protocol} target {self.name}>"

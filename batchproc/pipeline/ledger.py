@@ -56,7 +56,8 @@ class Stats:
     spool: str | None = None
     """Where data outlives the process, if anywhere."""
     path: str = "native"
-    """How records are encoded: "native", "native-after-chain", "native-deferred" or "exporter"."""
+    """How records are encoded: "native", "native-after-chain", "native-deferred", "stock-encoder" or
+    "exporter"."""
 
 
 class Ledger:

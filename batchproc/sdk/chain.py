@@ -68,7 +68,7 @@ class Chains(NamedTuple):
                 call = Call(caller.f_locals.get("self"), caller, None, straight)
             elif caller.f_code.co_name == self.entry and module.startswith(_SDK):
                 owner = caller.f_locals.get("self")
-                root = getattr(owner, self.field, None)
+                root = getattr(owner, self.field, call.chain)
                 # A route is remembered by scope, and a borrowed scope may also travel down another chain.
                 own = getattr(owner, "_instrumentation_scope", None) is record.instrumentation_scope
                 return Call(root, inner, caller, own and (depth == 0 or (depth == 1 and root is call.chain)))
@@ -97,7 +97,7 @@ class Chains(NamedTuple):
         for frame in _callers(sys._getframe(1)):
             if frame.f_code is self._code(self.serial):
                 names = dict(frame.f_locals)
-                final = getattr(names["self"], self.links)[-1]
+                final = getattr(names["self"], self.links, [object()])[-1]
                 last = last and any(value is final for value in names.values())
                 passage = _by_record.get(id(_record_in(frame)))
                 if passage and passage.chain is names["self"]:

@@ -6,7 +6,7 @@ from enum import IntEnum
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from batchproc._native import Intake, Passage
+from batchproc._native import Intake, Origin, Passage
 from batchproc.host import diagnostics
 from batchproc.pipeline.pipeline import Pipeline
 from batchproc.sdk.chain import follow, passage_of
@@ -39,8 +39,15 @@ class Guide:
         self._resource: tuple[object, bytes] | None = None
         self.path = "native"
         self.wait_for_room = pipeline.wait_for_room
+        self._stock = stock = processor._stock_encoder
         self.intake = Intake(
-            pipeline.ring, self._codec, self, passage_of, priority and self._lane, processor._snapshot
+            pipeline.ring,
+            self._codec,
+            self,
+            passage_of,
+            priority and self._lane,
+            processor._snapshot,
+            stock.encode if stock else None,
         )
 
     def attach(self) -> None:
@@ -53,21 +60,24 @@ class Guide:
         self._resource = None
         self.intake.forget()
 
-    def describe(self, resource: object, scope: object, record: object) -> tuple[object, ...]:
-        origin = None
-        if self._pipeline.limits.encodes:
-            latest = self._resource
-            if latest is None or latest[0] is not resource:
-                self._resource = latest = resource, self._codec.resource(resource)
-            origin = self._pipeline.origin(latest[1], self._codec.scope(scope))
+    def describe(self, resource: object, scope: object, record: object, routing: int) -> tuple[object, ...]:
+        origin = self._origin(resource, scope, record) if self._pipeline.limits.encodes else None
         route, chain = Route.UNKNOWN, None
-        if record is not None:
+        if routing:
             wanted = self._processor._meet(scope)
             route, chain = (
                 self._choose_route(sys._getframe().f_back, record) if wanted else (Route.IGNORE, None)
             )
         links = getattr(chain, self._chains.links, None)
         return resource, scope, origin, route, chain if links is not None else None, self._chains.links, links
+
+    def _origin(self, resource: object, scope: object, record: object) -> Origin:
+        if self._stock:
+            return self._pipeline.origin(*self._stock.origin(record))
+        latest = self._resource
+        if latest is None or latest[0] is not resource:
+            self._resource = latest = resource, self._codec.resource(resource)
+        return self._pipeline.origin(latest[1], self._codec.scope(scope))
 
     def _choose_route(self, caller: FrameType | None, record: object) -> tuple[Route, object]:
         if self._pipeline.pool.closing:

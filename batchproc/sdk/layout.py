@@ -4,27 +4,28 @@ The native encoder reads an object's private fields only if this module vouches 
 It reads any other object through public properties, as the stock encoder does.
 """
 
+import re
 from dataclasses import fields, is_dataclass
 from functools import cache
-from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from opentelemetry import trace
 from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.sdk.version import __version__
 
 from batchproc._native import Codec
 from batchproc.otlp.signals import Signal
 
-SDK = tuple(int(part) for part in __version__.split(".")[:2])
-_OLDEST = {Signal.TRACES: (1, 30), Signal.LOGS: (1, 39), Signal.METRICS: (1, 30)}
-_NEWEST = (1, 46)
+SDK = tuple(map(int, re.findall(r"\d+", __version__)[:2]))
 
 # What the SDK's records may hold. A field beyond these is data that we would not send.
 _SPAN_FIELDS = """_name _context _parent _kind _start_time _end_time _status _attributes _events _links
     _resource _instrumentation_scope _instrumentation_info _type_value"""
+_PART_FIELDS = "_name _timestamp _attributes _context _status_code _description"
+_SOURCE_FIELDS = "_name _version _attributes _schema_url _schema_url_conflict"
 _LOG_FIELDS = """log_record resource instrumentation_scope limits timestamp observed_timestamp context
     trace_id span_id trace_flags severity_text severity_number body attributes event_name exception"""
 _POINT_FIELDS = "attributes start_time_unix_nano time_unix_nano exemplars"
@@ -75,7 +76,8 @@ def _span_shapes() -> dict[str, _Shape]:
     from opentelemetry.sdk.util import BoundedList
 
     span = ReadableSpan("", resource=Resource.get_empty())
-    if not _fields_of(span) <= set(_SPAN_FIELDS.split()):
+    parts = Event(""), trace.Link(trace.INVALID_SPAN_CONTEXT), trace.Status()
+    if not (_has_only(_SPAN_FIELDS, span) and _has_only(_PART_FIELDS, *parts)):
         return {}
     return {
         "ReadableSpan": _Shape(ReadableSpan, _SPAN_ACCESSORS),
@@ -114,20 +116,33 @@ def _metric_shapes() -> dict[str, _Shape]:
     return {"BoundedAttributes": _ATTRIBUTES}
 
 
+@cache
 def logs_package(parent: str) -> ModuleType:
-    """The logs package of the API or the SDK, which has moved."""
-    if _OLDEST[Signal.LOGS] > SDK:
+    """The logs package of "opentelemetry" or of "opentelemetry.sdk"."""
+    api: ModuleType
+    sdk: ModuleType
+    try:
+        import opentelemetry.logs as api
+        import opentelemetry.sdk.logs as sdk
+    except ImportError:  # before SDK 1.46
+        import opentelemetry._logs as api
+        import opentelemetry.sdk._logs as sdk
+    if not hasattr(sdk, "ReadWriteLogRecord"):
         raise ImportError(f"BatchLogRecordProcessor needs opentelemetry-sdk 1.39 or later, not {__version__}")
-    return import_module(f"{parent}.logs" if SDK >= (1, 46) else f"{parent}._logs")
+    return api if parent == "opentelemetry" else sdk
 
 
 def _fields_of(sample: object) -> set[str]:
     return {*getattr(sample, "__dict__", ()), *getattr(sample, "__slots__", ())}
 
 
+def _has_only(names: str, *samples: object) -> bool:
+    return all(_fields_of(sample) <= set(names.split()) for sample in samples)
+
+
 def _shapes(signal: Signal) -> dict[str, _Shape]:
-    """By the names that the C code has for them. Empty if we do not know this SDK."""
-    if not _OLDEST[signal] <= SDK <= _NEWEST:
+    """By the names that the C code has for them. Empty if this SDK has a field that we do not know."""
+    if not _has_only(_SOURCE_FIELDS, Resource({}), InstrumentationScope("")):
         return {}
     return (_span_shapes, _log_shapes, _metric_shapes)[signal]()
 
@@ -161,9 +176,8 @@ def _default_resource() -> Resource:
 
 
 def recognised(signal: Signal) -> bool:
-    """Whether this SDK's records are laid out as we know them, with nothing added or patched."""
-    shapes = _shapes(signal).values()
-    return bool(shapes) and all(map(_original_accessors, shapes))
+    """Whether we know every field of this SDK's records."""
+    return bool(_shapes(signal))
 
 
 def _kinds_and_levels(signal: Signal) -> tuple[tuple[object, ...], tuple[object, ...]]:
@@ -179,11 +193,11 @@ def _kinds_and_levels(signal: Signal) -> tuple[tuple[object, ...], tuple[object,
 
 
 @cache
-def codec(signal: Signal) -> Codec:
-    """The signal's encoder."""
+def codec(signal: Signal, *, private: bool = True) -> Codec:
+    """The signal's native encoder. Unless *private*, it reads only public properties."""
     shapes = {
         name: (shape.cls, accessors, shape.blank)
-        for name, shape in _shapes(signal).items()
+        for name, shape in (_shapes(signal) if private else {}).items()
         if (accessors := _original_accessors(shape))
     }
     return Codec(signal, shapes, *_kinds_and_levels(signal), _default_resource)

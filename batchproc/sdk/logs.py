@@ -1,6 +1,7 @@
 """The drop-in for the SDK's BatchLogRecordProcessor."""
 
 import copy
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry.context import Context
@@ -19,6 +20,10 @@ _ApiRecord = layout.logs_package("opentelemetry").LogRecord
 _SLOTS = getattr(_ApiRecord, "__slots__", ())
 _COPIES = layout.SDK >= (1, 44)
 _CLEARS_EXCEPTION = layout.SDK >= (1, 46)
+# The fields that a later SDK has added to both kinds of record.
+_ADDED = {field.name for field in fields(_sdk.ReadableLogRecord) if field.init}
+_ADDED &= {field.name for field in fields(_sdk.ReadWriteLogRecord)}
+_ADDED -= {"log_record", "resource", "instrumentation_scope", "limits"}
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -49,7 +54,8 @@ def _readable(record: Any) -> object:
         if _CLEARS_EXCEPTION:
             log.exception = None
     resource = Resource.create({}) if resource is None else resource
-    return _sdk.ReadableLogRecord(log, resource, record.instrumentation_scope, record.limits)
+    added = {name: getattr(record, name) for name in _ADDED} if _ADDED else {}
+    return _sdk.ReadableLogRecord(log, resource, record.instrumentation_scope, record.limits, **added)
 
 
 class BatchLogRecordProcessor(Processor, LogRecordProcessor):

@@ -21,7 +21,7 @@ from batchproc.otlp.signals import Signal
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.options import read_options
 from batchproc.pipeline.pipeline import Pipeline
-from batchproc.sdk import layout
+from batchproc.sdk import encoders
 from batchproc.sdk.delivery import Delivery, deadline_after
 from batchproc.sdk.exporters import ExporterTarget
 from batchproc.sdk.processor import open_pipeline, watch
@@ -65,7 +65,7 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
             delivery.target = _taking_collections(exporter, delivery.target)
             most = settings.max_queue_size or MAX_COLLECTIONS
             delivery.options = replace(settings, max_export_batch_size=1, max_queue_size=most)
-        self._codec, self._recognised = layout.codec(Signal.METRICS), layout.recognised(Signal.METRICS)
+        self._codec, self._stock_encodes = encoders.choose(Signal.METRICS, None, encodes=delivery.encodes)
         self._watch = watch(delivery, meter_provider)
 
     def export(
@@ -90,11 +90,12 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
 
     def stats(self) -> Stats:
         """Where this process's data points have gone. On the "exporter" path it counts whole collections."""
-        return self._delivery.stats("native" if self._delivery.encodes else "exporter")
+        path = encoders.STOCK_PATH if self._stock_encodes else "native"
+        return self._delivery.stats(path if self._delivery.encodes else "exporter")
 
     def _submit(self, pipeline: Pipeline, data: MetricsData) -> None:
         request = None
-        if not self._recognised:  # only its own encoder knows all that such an SDK collects
+        if self._stock_encodes:  # only its own encoder knows all that such an SDK collects
             with suppress(Exception):
                 request = encode_metrics(data).SerializeToString()
         if request is None:

@@ -9,7 +9,7 @@ from batchproc.otlp.signals import Signal
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.options import read_options
 from batchproc.pipeline.pipeline import Pipeline
-from batchproc.sdk import chain, layout
+from batchproc.sdk import chain, encoders
 from batchproc.sdk.delivery import Delivery, deadline_after
 from batchproc.sdk.guide import Guide
 
@@ -64,10 +64,9 @@ class Processor(_native.Front):
         **defaults: object,
     ) -> None:
         options = read_options(given, stock_prefix, **defaults)
-        self._codec = layout.codec(self._signal)
-        self._delivery = _ChainedDelivery(
-            self._signal, exporter, options, adopts=layout.recognised(self._signal)
-        )
+        self._delivery = _ChainedDelivery(self._signal, exporter, options)
+        self._codec, stock = encoders.choose(self._signal, self._snapshot, encodes=self._delivery.encodes)
+        self._stock_encoder = encoders.StockEncoder(self._signal, self._snapshot) if stock else None
         self._guides: dict[int, Guide] = {}
         self._watch = watch(self._delivery, meter_provider)
 
@@ -132,6 +131,5 @@ class Processor(_native.Front):
     def stats(self) -> Stats:
         """Where this process's records have gone. It takes no lock and never waits."""
         guide = self._guides.get(_native.fork_generation())
-        return self._delivery.stats(
-            "exporter" if not self._delivery.encodes else guide.path if guide else "native"
-        )
+        path = encoders.STOCK_PATH if self._stock_encoder else guide.path if guide else "native"
+        return self._delivery.stats(path if self._delivery.encodes else "exporter")
