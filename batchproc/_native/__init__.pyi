@@ -243,7 +243,9 @@ def run_passage(
 # intake.c
 
 class _Guide(Protocol):
-    def describe(self, resource: object, scope: object, record: object, routing: int, /) -> tuple[object, ...]:
+    def describe(
+        self, resource: object, scope: object, record: object, routing: int, /
+    ) -> tuple[object, ...]:
         """The source for this pair. *routing* is false outside on_end, where no route is needed."""
 
     def follow(self, record: object, /) -> Passage | None:
@@ -277,7 +279,10 @@ class Intake:
 
 @disjoint_base
 class Front:
-    """A subclass supplies `_open_intake(record) -> Intake | None`, and for logs `_is_echo() -> bool`."""
+    """A subclass supplies `_open_intake(record, patched) -> Intake | None`, and for logs `_is_echo()`."""
+
+    def _watch_export(self, exporter: object, /) -> None:
+        """While the exporter's `export` is not what it is now, use a second intake, opened as *patched*."""
 
     def _on_end(self, span: object) -> None: ...
     def _on_emit(self, log_record: object) -> None: ...

@@ -13,8 +13,14 @@ from urllib.parse import unquote
 
 from batchproc.daemon import values
 from batchproc.daemon.values import Address
-from batchproc.host import diagnostics
-from batchproc.pipeline.options import Options, count, positive_millis, size, variable
+from batchproc.pipeline.options import (
+    Options,
+    count,
+    positive_millis,
+    size,
+    variable,
+    warn_of_unknown_variables,
+)
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -279,22 +285,13 @@ def load(flags: Mapping[str, Any]) -> Settings:
         found[name] = _parse(name, given, sources[name])
         if name == "config":
             file = _read(found[name], sources[name])
-    _warn_of_misspelt_variables()
+    warn_of_unknown_variables()
     options = Options(
         **{name: found.pop(name) for name in PIPELINE},
         overflow="block",
         spool="off" if found["store"] == "memory" else "on",
     )
     return Settings(**found, options=options, sources=sources)
-
-
-def _warn_of_misspelt_variables() -> None:
-    """Other variables share our prefix: the library's, and Kubernetes's for a service of our name."""
-    for key in os.environ:
-        name = key.removeprefix(variable("")).lower()
-        if key == variable(name) and name not in DECLARED | OPTIONS:
-            for close in difflib.get_close_matches(name, DECLARED, 1, 0.85):
-                diagnostics.warn(f"ignoring {diagnostics.printable(key)}; did you mean {variable(close)}?")
 
 
 def _entries(name: str, text: str) -> list[str]:

@@ -7,7 +7,10 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from batchproc.host.diagnostics import printable
+from batchproc.host.once import warn_once
 from batchproc.otlp import environment
+from batchproc.otlp.environment import PastedKeyError, VariableError, blaming_variables
 from batchproc.otlp.headers import checked
 from batchproc.otlp.route import Url, first_set, parse_proxy, proxy_from_environment
 from batchproc.otlp.sender import Target
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from batchproc.otlp.target import OtlpTarget
     from batchproc.otlp.tls import Tls
 
+_PROTOCOLS = {"grpc": "grpc", "http/protobuf": "http/protobuf", "http": "http/protobuf"}
 _FILES = {
     "certificate_file": "CERTIFICATE",
     "client_certificate_file": "CLIENT_CERTIFICATE",
@@ -58,7 +62,9 @@ class Destination:
         if self.endpoint is not None:
             _parse_endpoint(self.endpoint, "endpoint")
         if self.protocol is not None:
-            object.__setattr__(self, "protocol", _protocol(self.protocol, "protocol"))
+            if (protocol := _PROTOCOLS.get(self.protocol.strip().lower())) is None:
+                raise ValueError(f"protocol must be grpc or http/protobuf, not {self.protocol!r}")
+            object.__setattr__(self, "protocol", protocol)
         if self.compression is not None:
             object.__setattr__(self, "compression", self.compression.strip().lower())
             if self.compression not in environment.COMPRESSIONS:
@@ -85,19 +91,23 @@ class Destination:
 
 
 def resolve(destination: Destination | None, signal: Signal, *, timeout: float | None = None) -> Target:
-    """Settle every setting, and import what sending needs. *timeout*, in seconds, caps an attempt."""
+    """Settle every setting, and import what sending needs. *timeout*, in seconds, caps an attempt.
+
+    A bad argument raises `ValueError`, and a variable that makes the destination unusable `VariableError`.
+    """
     from batchproc.otlp import answers
     from batchproc.otlp.target import OtlpTarget, attempt_timeout
 
     given = destination or Destination()
     inherit = given.endpoint is None or given.inherit_environment
-    protocol, url = _locate(given, signal, inherit, by_port=destination is not None)
+    with blaming_variables():  # the arguments are already checked
+        protocol, url = _locate(given, signal, inherit, by_port=destination is not None)
     grpc = protocol == "grpc"
     if grpc:
         try:
             from batchproc.otlp.channel import Channels
         except ModuleNotFoundError as error:
-            raise ValueError(
+            raise (ValueError if given.protocol or given.endpoint else VariableError)(
                 "gRPC needs grpcio, which has no free-threaded build; "
                 "set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf, or give an HTTP Destination"
             ) from error
@@ -110,7 +120,8 @@ def resolve(destination: Destination | None, signal: Signal, *, timeout: float |
     if isinstance(given.headers, Mapping):
         headers |= checked(given.headers)
     if given.proxy is None:
-        proxy = proxy_from_environment(url, grpc=grpc)
+        with blaming_variables():
+            proxy = proxy_from_environment(url, grpc=grpc)
     else:
         proxy = parse_proxy(given.proxy.strip()) if given.proxy.strip() else None
     seconds = given.timeout_millis / 1000 if given.timeout_millis else environment.timeout(signal)
@@ -131,13 +142,15 @@ def resolve(destination: Destination | None, signal: Signal, *, timeout: float |
     return _with_grpc_credentials(target, credentials) if grpc else _with_session(target, credentials)
 
 
-def _protocol(text: str, what: str) -> str:
-    protocol = {"grpc": "grpc", "http/protobuf": "http/protobuf", "http": "http/protobuf"}.get(
-        text.strip().lower()
-    )
-    if protocol is None:
-        raise ValueError(f"{what} must be grpc or http/protobuf, not {text!r}")
-    return protocol
+def protocol_from_environment(signal: Signal) -> str | None:
+    """None if the variable is unset or unusable."""
+    name, text = environment.variable(signal, "PROTOCOL")
+    if text.lower() == "http/json":
+        warn_once(f"{name}={text} is not supported, so the same endpoint gets http/protobuf")
+        return "http/protobuf"
+    if text and text.lower() not in _PROTOCOLS:
+        warn_once(f"ignoring {name}={printable(text)}: it must be grpc or http/protobuf")
+    return _PROTOCOLS.get(text.lower())
 
 
 def _parse_endpoint(text: str, what: str, insecure: bool | None = None) -> Url:
@@ -156,8 +169,8 @@ def _parse_endpoint(text: str, what: str, insecure: bool | None = None) -> Url:
 
 def _locate(given: Destination, signal: Signal, inherit: bool, *, by_port: bool) -> tuple[str, Url]:
     protocol = given.protocol
-    if not protocol and inherit and (setting := environment.variable(signal, "PROTOCOL"))[1]:
-        protocol = _protocol(setting[1], setting[0])
+    if not protocol and inherit and environment.variable(signal, "PROTOCOL")[1]:
+        protocol, by_port = protocol_from_environment(signal), True
     name, text = ("endpoint", given.endpoint) if given.endpoint else environment.variable(signal, "ENDPOINT")
     text = text or f"http://localhost:{4318 if protocol == 'http/protobuf' else 4317}"
     flag = environment.variable(signal, "INSECURE")[1].lower() if inherit else ""
@@ -178,7 +191,8 @@ def _locate(given: Destination, signal: Signal, inherit: bool, *, by_port: bool)
 def _tls(given: Destination, signal: Signal, url: Url, inherit: bool, grpc: bool) -> "Tls | None":
     if url.scheme != "https":
         if named := [name for name in _FILES if getattr(given, name)]:
-            raise ValueError(f"{named[0]} needs an https:// endpoint, not {url}")
+            with blaming_variables(not given.endpoint):
+                raise ValueError(f"{named[0]} needs an https:// endpoint, not {url}")
         return None
     from batchproc.otlp.tls import Tls
 
@@ -193,13 +207,15 @@ def _tls(given: Destination, signal: Signal, url: Url, inherit: bool, grpc: bool
             )
             name, path = first_set(*bundles)
         if path and not os.access(path, os.R_OK):
-            # People paste the key itself where its path belongs.
-            shown = "(it holds PEM text, not a path)" if "-----" in str(path) else repr(os.fspath(path))
-            raise ValueError(f"{name}: cannot read the file {shown}")
+            pasted = "-----" in str(path)  # people paste the key itself where its path belongs
+            shown = "(it holds PEM text, not a path)" if pasted else repr(os.fspath(path))
+            kind = ValueError if name in _FILES else PastedKeyError if pasted else VariableError
+            raise kind(f"{name}: cannot read the file {shown}")
         paths.append(os.path.abspath(path) if path else None)
     roots, certificate, key = paths
     if key and not certificate:
-        raise ValueError("a client key needs a client certificate too")
+        with blaming_variables(not given.client_key_file):
+            raise ValueError("a client key needs a client certificate too")
     return Tls(roots, certificate, key, grpc=grpc)
 
 

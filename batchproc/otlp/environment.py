@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,6 +13,25 @@ from batchproc.otlp.signals import Signal
 
 COMPRESSIONS = ("none", "gzip", "deflate")
 _PLAUSIBLE_SECONDS = 600
+
+
+class VariableError(ValueError):
+    """A variable, not an argument, makes the destination unusable. It must not stop an application."""
+
+
+class PastedKeyError(VariableError):
+    """A variable holds PEM text where a path belongs. A stock exporter would log that text."""
+
+
+@contextlib.contextmanager
+def blaming_variables(condition: bool = True) -> Iterator[None]:
+    """If *condition* holds, turn a `ValueError` into a `VariableError`."""
+    try:
+        yield
+    except ValueError as error:
+        if not condition or isinstance(error, VariableError):
+            raise
+        raise VariableError(printable(str(error))) from None
 
 
 def variable(signal: Signal, setting: str, prefix: str = "OTEL_EXPORTER_OTLP") -> tuple[str, str]:
@@ -75,14 +94,20 @@ def provided_credentials(signal: Signal, protocol: str) -> Any:
     )
     if not provider:
         return None
-    from importlib import import_module, metadata
+    from importlib import metadata
 
+    kind: type
+    if protocol == "grpc":
+        from grpc import ChannelCredentials as kind
+    else:
+        from requests import Session as kind
     for entry in metadata.entry_points(group="opentelemetry_otlp_credential_provider", name=provider):
-        module, kind = ("grpc", "ChannelCredentials") if protocol == "grpc" else ("requests", "Session")
-        credentials = entry.load()()
-        if not isinstance(credentials, getattr(import_module(module), kind)):
-            raise ValueError(
-                f"{name}: {provider!r} gave a {type(credentials).__name__}, not a {module}.{kind}"
-            )
+        try:
+            credentials = entry.load()()
+        except Exception as error:  # its message may hold a secret
+            raise VariableError(f"{name}: {provider!r} raised {type(error).__name__}") from None
+        if not isinstance(credentials, kind):
+            wanted = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+            raise VariableError(f"{name}: {provider!r} gave a {type(credentials).__name__}, not a {wanted}")
         return credentials
-    raise ValueError(f"{name}: no credential provider called {provider!r} is installed")
+    raise VariableError(f"{name}: no credential provider called {provider!r} is installed")

@@ -142,7 +142,9 @@ def describe(signal: Signal, payload: ReadableBuffer) -> str:
     except ValueError:
         return "an unreadable record"
     resources = field_values(request, 1)
-    records = (one for resource in resources for scope in field_values(resource, 2) for one in field_values(scope, 2))
+    records = (
+        one for resource in resources for scope in field_values(resource, 2) for one in field_values(scope, 2)
+    )
     for record in records:
         if signal == Signal.TRACES:
             return f'span "{printable(record.name, 100)}"{_ids(record)}'

@@ -112,10 +112,14 @@ def proxy_from_environment(url: Url, *, grpc: bool) -> Url | None:
 
 
 def first_set(*names: str) -> tuple[str, str]:
-    """The name and value of the first variable that is not blank, or two empty strings."""
+    """The name and value of the first variable that is not blank, or two empty strings.
+
+    Quotes around the value are removed, since Docker's `--env-file` and Windows's `set` leave them in.
+    """
     for name in names:
         if value := os.environ.get(name, "").strip():
-            return name, value
+            quoted = value[0] == value[-1] and value[0] in "\"'"
+            return name, (quoted and value[1:-1].strip()) or value
     return "", ""
 
 

@@ -109,6 +109,11 @@ def _processed(stats: Stats, limits: Limits) -> dict[str, int]:
     return {"": sum(_exported(stats, limits).values()), **dropped}
 
 
+def _capacity(stats: Stats, limits: Limits) -> int | None:
+    """With a spool only bytes limit the queue, whatever `max_queue_size` is."""
+    return None if stats.spool or limits.queue_items == UNLIMITED else limits.queue_items
+
+
 def _own(name: str, kind: Kind, description: str, field: str, unit: str = "{item}") -> Observed:
     return Observed(f"batchproc.{name}", kind, unit, description, read=lambda s, _: getattr(s, field))
 
@@ -153,8 +158,8 @@ def observed(signal: Signal) -> tuple[Observed, ...]:
             f"{processor}.queue.capacity",
             "updown",
             unit,
-            f"Most {noun} that the queue holds in memory",
-            read=lambda _, limits: None if limits.queue_items == UNLIMITED else limits.queue_items,
+            f"Most {noun} that the queue holds",
+            read=_capacity,
         ),
         Observed(f"{processor}.processed", "counter", unit, f"Finished or dropped {noun}", read=_processed),
     )

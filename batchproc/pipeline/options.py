@@ -8,9 +8,19 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from batchproc.host import diagnostics
+from batchproc.host.once import warn_once
+from batchproc.otlp.route import first_set
 
 _UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 _LARGEST = 1 << 56
+
+OTHER_SETTINGS = """distro config to protocol compression header certificate_file client_certificate_file
+    client_key_file backlog_name forward_header grpc http admin tls_certificate_file tls_key_file
+    tls_client_ca_file token token_file max_request_bytes max_reading_bytes max_connections
+    read_timeout_millis store sync lease_margin_millis kafka kafka_group kafka_topic kafka_option"""
+"""The zero-code start's and the daemon's, whose variables share our prefix."""
+# Kubernetes sets these for a service whose name begins with ours.
+_SERVICE_LINK = r"(.*_)?(service_host|service_port(_.*)?|port(_\d+_.*)?)"
 
 
 def count(value: object) -> int:
@@ -27,7 +37,7 @@ def size(value: object) -> int:
         match = re.fullmatch(r"([\d_]+(?:\.\d+)?)\s*(?:([kmg]i?)b?|b?)", value.strip().lower())
         if match is None:
             raise ValueError('must be a number of bytes, or a size such as "64MiB"')
-        value = int(float(match[1]) * _UNITS[match[2] or ""])
+        value = int(min(float(match[1]) * _UNITS[match[2] or ""], _LARGEST))
     return count(value)
 
 
@@ -63,7 +73,10 @@ def _spool(value: object) -> str:
         if word in ("on", "true", "yes", "1"):
             return "on"
         value = str(value).strip()
-    return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
+    try:
+        return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
+    except OSError:
+        raise ValueError("must be an absolute path, since the working directory is gone") from None
 
 
 def _function(value: object) -> object:
@@ -110,6 +123,20 @@ def variable(name: str) -> str:
     return f"BATCHPROC_{name.upper()}"
 
 
+def warn_of_unknown_variables() -> None:
+    """Log each `BATCHPROC_*` variable that nothing reads, with the name that may have been meant."""
+    known = [*(option.name for option in fields(Options)), *OTHER_SETTINGS.split()]
+    for key in list(os.environ):
+        if not key.upper().startswith(variable("")) or key in map(variable, known):
+            continue
+        if not re.fullmatch(_SERVICE_LINK, name := key[len(variable("")) :].lower()):
+            from difflib import get_close_matches
+
+            close = get_close_matches(name, known, 1)
+            advice = f"did you mean {variable(close[0])}?" if close else "batchproc has no such setting"
+            warn_once(f"ignoring {diagnostics.printable(key)}; {advice}")
+
+
 def read_options(given: Mapping[str, object], stock_prefix: str = "", **defaults: Any) -> Options:
     """Each option is the first that is set of: argument, our variable, the SDK's variable, default.
 
@@ -127,7 +154,7 @@ def read_options(given: Mapping[str, object], stock_prefix: str = "", **defaults
                 raise ValueError(f"{name} {error}, not {given[name]!r}") from None
             continue
         for key in (variable(name), stock_prefix and about["stock"] and stock_prefix + about["stock"]):
-            if key and (text := os.environ.get(key, "").strip()):
+            if key and (text := first_set(key)[1]):
                 try:
                     values[name] = about["parse"](text)
                     break

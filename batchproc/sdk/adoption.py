@@ -1,6 +1,6 @@
 """Reads a stock OTLP exporter's settings, so that we can send in its place.
 
-All that we know of the exporters' internals is here. When in doubt the answer is None, and the
+All that we know of the exporters' internals is here and in patches.py. When in doubt we log why, and the
 exporter's own `export` is used.
 """
 
@@ -13,67 +13,24 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from batchproc.host.diagnostics import printable
+from batchproc.host.once import warn_once
 from batchproc.otlp import environment
 from batchproc.otlp.headers import Headers, checked
 from batchproc.otlp.route import Url, parse_proxy, proxy_from_environment
 from batchproc.otlp.sender import Target
 from batchproc.otlp.signals import Signal
+from batchproc.sdk.patches import find_change, stock_classes
 
 if TYPE_CHECKING:
     from batchproc.otlp.target import OtlpTarget
 
-_PACKAGE = "opentelemetry.exporter."
+_PACKAGE = "opentelemetry.exporter.otlp.proto."
 _MODULE = re.compile(r"opentelemetry\.exporter\.otlp\.proto\.(grpc|http)\._?(trace|log|metric)_exporter")
 
-# An attribute that is not listed may be a setting that we would fail to honour.
-_KNOWN_ATTRIBUTES = frozenset(
-    [
-        "_certificate_file",
-        "_channel",
-        "_channel_options",
-        "_client",
-        "_client_cert",
-        "_client_certificate_file",
-        "_client_key_file",
-        "_collector_kwargs",
-        "_component_type",
-        "_compression",
-        "_credentials",
-        "_endpoint",
-        "_export_lock",
-        "_headers",
-        "_insecure",
-        "_jitter",
-        "_kind",
-        "_logger",
-        "_max_export_batch_size",
-        "_max_request_size",
-        "_metrics",
-        "_parsed_url",
-        "_preferred_aggregation",
-        "_preferred_temporality",
-        "_result",
-        "_retryable_error_codes",
-        "_session",
-        "_shutdown",
-        "_shutdown_event",
-        "_shutdown_in_progress",
-        "_shutdown_is_occuring",
-        "_signal",
-        "_stub",
-        "_timeout",
-        "_transport",
-        "_get_proxy",
-        "_pool",
-        "_pool_kwargs",
-        "_proxy_managers",
-    ]
-)
-# Methods that have no say in what is sent.
-_BYSTANDERS = frozenset(["__init__", "shutdown", "force_flush", "close"])
 # These tune grpcio's pings, buffers and backoff. Any other option may change who is at the far end.
 _TUNING_OPTION = re.compile(
     r"grpc\.(keepalive_|http2\.|max_|.*reconnect_backoff|.*user_agent|enable_retries|use_local_subchannel)"
@@ -81,49 +38,55 @@ _TUNING_OPTION = re.compile(
 
 
 class _Unfamiliar(Exception):
-    pass
+    """Its text completes "because ...", and holds no secret."""
 
 
 def adopt(exporter: object, signal: Signal, *, timeout: float | None = None) -> Target | None:
     """A target that sends what *exporter* would, where and how it would. *timeout* caps an attempt."""
-    match = _MODULE.fullmatch(type(exporter).__module__)
-    if not match or not signal.label.startswith(match[2]):
+    home = next((cls.__module__ for cls in stock_classes(exporter)), "")
+    if not home.startswith(_PACKAGE):
         return None
     from batchproc.otlp.target import attempt_timeout
 
     try:
-        _require_stock(exporter)
-        _require(not vars(exporter).get("_shutdown") and not vars(exporter).get("_max_export_batch_size"))
+        match = _MODULE.fullmatch(home)
+        if not match or not signal.label.startswith(match[2]):
+            raise _Unfamiliar(f"it is not an exporter of {signal.noun} that batchproc knows")
+        if change := find_patch(exporter):
+            raise _Unfamiliar(change)
+        _require(not vars(exporter).get("_shutdown"), "it is already shut down")
+        _require(not vars(exporter).get("_max_export_batch_size"), "it has its own `max_export_batch_size`")
         target = (_adopt_grpc if match[1] == "grpc" else _adopt_http)(exporter, signal)
         target.headers()
         return replace(target, timeout=attempt_timeout(target.timeout, timeout))
-    except Exception:
-        return None
+    except _Unfamiliar as error:
+        cause = str(error)
+    except Exception as error:  # its message may hold a secret
+        cause = f"its endpoint, headers or other settings cannot be read ({type(error).__name__})"
+    warn_once(explain(exporter, signal, cause))
+    return None
 
 
-def _require(condition: object) -> None:
+def find_patch(exporter: object) -> str | None:
+    """As `find_change`, for a stock exporter with its HTTP client and transport, if it has them."""
+    client = vars(exporter).get("_client")
+    if ".http." in stock_classes(exporter)[0].__module__ and client is not None:
+        return find_change(exporter, client, getattr(client, "_transport", None))
+    return find_change(exporter)
+
+
+def explain(exporter: object, signal: Signal, cause: str) -> str:
+    """The warning for a stock exporter in whose place we do not send."""
+    return (
+        f"{signal.noun} go through {printable(type(exporter).__name__)}'s own `export`, without the spool, "
+        f"our retries or native encoding, because {printable(cause)}. To have those, use an unmodified "
+        "exporter or a batchproc.Destination, and filter records in a processor"
+    )
+
+
+def _require(condition: object, cause: str = "its connection has been customised") -> None:
     if not condition:
-        raise _Unfamiliar
-
-
-def _is_stock(function: object) -> bool:
-    # A wrapper can copy a function's name and module, but not its globals.
-    return type(function) is FunctionType and function.__globals__["__name__"].startswith(_PACKAGE)
-
-
-def _require_stock(thing: object) -> None:
-    """Neither *thing*, nor its class, nor the encoder beside its class has been subclassed or patched."""
-    cls = type(thing)
-    module = vars(sys.modules[cls.__module__])
-    _require(cls.__module__.startswith(_PACKAGE) and module.get(cls.__name__) is cls)
-    _require(vars(thing).keys() - _BYSTANDERS <= _KNOWN_ATTRIBUTES)
-    members = [
-        item for base in cls.__mro__ if base.__module__.startswith(_PACKAGE) for item in vars(base).items()
-    ]
-    members += [(name, value) for name, value in module.items() if name.startswith("encode_")]
-    for name, member in members:
-        if callable(member) and not isinstance(member, type | staticmethod) and not name.startswith("__"):
-            _require(name in _BYSTANDERS or _is_stock(member))
+        raise _Unfamiliar(cause)
 
 
 def _following(read: Callable[[], Any], convert: Callable[[Any], Headers]) -> Callable[[], Headers]:
@@ -155,15 +118,15 @@ def _adopt_http(exporter: Any, signal: Signal) -> "OtlpTarget":
         compression=client._compression.value,
         max_request_bytes=limit if limit > 0 else None,
     )
-    _require(target.compression in environment.COMPRESSIONS)
+    _require(target.compression in environment.COMPRESSIONS, "its compression is not gzip or deflate")
     if client is exporter:
         options = {"verify": exporter._certificate_file, "cert": exporter._client_cert}
         return _adopt_session(target, exporter, exporter._endpoint, dict, options)
-    _require_stock(client)
-    _require_stock(transport := client._transport)
-    if type(transport).__name__ == "RequestsHTTPTransport":
+    transport = client._transport
+    kind = stock_classes(transport)[0].__name__
+    if kind == "RequestsHTTPTransport":
         return _adopt_session(target, transport, client._endpoint, lambda: dict(client._headers), {})
-    _require(type(transport).__name__ == "Urllib3HTTPTransport")
+    _require(kind == "Urllib3HTTPTransport")
     pool = transport._pool.connection_pool_kw
     _require(type(transport._pool).__name__ == "PoolManager" and pool["cert_reqs"] == "CERT_REQUIRED")
     _require(pool.keys() <= {"retries", "maxsize", "cert_reqs", "ca_certs", "cert_file", "key_file"})
@@ -260,7 +223,7 @@ def _adopt_grpc(exporter: Any, signal: Signal) -> "OtlpTarget":
         max_request_bytes=limit if limit > 0 else None,
         routing=",".join(f"{name}={value}" for name, value in routing.items()),
     )
-    mixin = sys.modules[f"{_PACKAGE}otlp.proto.grpc.exporter"].OTLPExporterMixin
+    mixin = sys.modules[f"{_PACKAGE}grpc.exporter"].OTLPExporterMixin
     if "_insecure" not in state and "_credentials" not in mixin.__init__.__code__.co_names:
         # Up to 1.36 nothing tells whether the channel has TLS, or whose certificate it shows.
         return replace(target, identifiable=False)

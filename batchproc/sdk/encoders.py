@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from types import FunctionType
 from typing import Any
 
 from opentelemetry.sdk.version import __version__
@@ -14,6 +13,7 @@ from batchproc.host.once import warn_once
 from batchproc.otlp.requests import field_values
 from batchproc.otlp.signals import Signal
 from batchproc.sdk import layout
+from batchproc.sdk.patches import is_stock
 from batchproc.sdk.samples import sample
 
 STOCK_PATH = "stock-encoder"
@@ -70,8 +70,8 @@ def choose(signal: Signal, snapshot: Callable[[Any], object] | None, *, encodes:
         stock = _stock_function(signal)
     except ImportError as error:
         warn_once(
-            f"cannot check the encoding of {signal.noun} against the stock encoder ({printable(str(error))}), "
-            "so fields that are new in this SDK are not sent. Upgrade batchproc"
+            f"cannot find the stock encoder of {signal.noun} ({printable(str(error))}), so fields that are "
+            "new in this SDK are not sent. Upgrade batchproc"
         )
         return layout.codec(signal, private=False), False
     try:
@@ -86,8 +86,9 @@ def choose(signal: Signal, snapshot: Callable[[Any], object] | None, *, encodes:
     except Exception as error:
         cause = f"cannot be read by batchproc ({printable(repr(error))})"
     warn_once(
-        f"the {signal.noun} of opentelemetry-sdk {__version__} {cause}, so the slower stock encoder is in use. "
-        "The spool and retries still apply. For full speed, upgrade batchproc or use an older, unpatched SDK"
+        f"the {signal.noun} of opentelemetry-sdk {__version__} {cause}, so the slower stock encoder is in "
+        "use. The spool and retries still apply. For full speed, upgrade batchproc, or use an SDK that is "
+        "older or unpatched"
     )
     return layout.codec(signal, private=False), True
 
@@ -118,12 +119,6 @@ def _is_patched(stock: Callable[[Any], Any]) -> bool:
         if name.startswith("_encode_")
     ]
     return not all(map(is_stock, [stock, *helpers]))
-
-
-def is_stock(function: object) -> bool:
-    """Whether a stock exporter package defines it. A wrapper can copy its name, but not its globals."""
-    home = function.__globals__.get("__name__", "") if type(function) is FunctionType else ""
-    return bool(home.startswith("opentelemetry.exporter."))
 
 
 def _encoders_agree(signal: Signal, snapshot: Callable[[Any], object] | None) -> bool:

@@ -23,6 +23,7 @@ from batchproc.pipeline.options import read_options
 from batchproc.pipeline.pipeline import Pipeline
 from batchproc.sdk import encoders
 from batchproc.sdk.delivery import Delivery, deadline_after
+from batchproc.sdk.diversion import DivertingDelivery
 from batchproc.sdk.exporters import ExporterTarget
 from batchproc.sdk.processor import open_pipeline, watch
 
@@ -51,20 +52,21 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
         meter_provider: "MeterProvider | None" = None,
         **options: Any,
     ) -> None:
+        if options.get("priority") is not None:
+            raise TypeError("MetricExporter takes no priority: collections are sent and shed in order")
         # The reader has already waited out its interval.
         settings = replace(read_options(options), schedule_delay_millis=0.0)
-        self._delivery = delivery = Delivery(Signal.METRICS, exporter, settings)
-        if delivery.exporter is None:
+        self._delivery = delivery = DivertingDelivery(Signal.METRICS, exporter, settings)
+        if (exporter := delivery.exporter) is None:
             self._common_configuration(preferred_temporality, preferred_aggregation)
         else:
             super().__init__(
                 (getattr(exporter, "_preferred_temporality", None) or {}) | (preferred_temporality or {}),
                 (getattr(exporter, "_preferred_aggregation", None) or {}) | (preferred_aggregation or {}),
             )
+        delivery.prepare = _take_collections
         if not delivery.encodes:
-            delivery.target = _taking_collections(exporter, delivery.target)
-            most = settings.max_queue_size or MAX_COLLECTIONS
-            delivery.options = replace(settings, max_export_batch_size=1, max_queue_size=most)
+            _take_collections(delivery)
         self._codec, self._stock_encodes = encoders.choose(Signal.METRICS, None, encodes=delivery.encodes)
         self._watch = watch(delivery, meter_provider)
 
@@ -73,8 +75,9 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
     ) -> MetricExportResult:
         """Queue a collection and return, without waiting for the network. It fails only after shutdown."""
         if metrics_data.resource_metrics:
-            pipeline = open_pipeline(self._delivery, self._watch, metrics_data.resource_metrics[0].resource)
-            (self._submit if self._delivery.encodes else _hold)(pipeline, metrics_data)
+            delivery = self._delivery.current()
+            pipeline = open_pipeline(delivery, self._watch, metrics_data.resource_metrics[0].resource)
+            (self._submit if delivery.encodes else _hold)(pipeline, metrics_data)
             if pipeline.stopped.is_set:  # no thread of ours is left to report it
                 pipeline.ledger.report()
         return MetricExportResult.FAILURE if self._delivery.closed else MetricExportResult.SUCCESS
@@ -112,6 +115,13 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
 
 def _export_collection(exporter: Any, timeout: float, batch: list[MetricsData]) -> object:
     return exporter.export(batch[0], timeout_millis=timeout * 1000)
+
+
+def _take_collections(delivery: Delivery) -> None:
+    if delivery.exporter is not None:
+        delivery.target = _taking_collections(delivery.exporter, delivery.target)
+    most = delivery.options.max_queue_size or MAX_COLLECTIONS
+    delivery.options = replace(delivery.options, max_export_batch_size=1, max_queue_size=most)
 
 
 def _taking_collections(exporter: Any, usual: Target) -> Target:

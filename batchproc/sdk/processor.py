@@ -11,6 +11,7 @@ from batchproc.pipeline.options import read_options
 from batchproc.pipeline.pipeline import Pipeline
 from batchproc.sdk import chain, encoders
 from batchproc.sdk.delivery import Delivery, deadline_after
+from batchproc.sdk.diversion import DivertingDelivery
 from batchproc.sdk.guide import Guide
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def open_pipeline(delivery: Delivery, watch: "Watch | None", resource: Any) -> P
     return pipeline
 
 
-class _ChainedDelivery(Delivery):
+class _ChainedDelivery(DivertingDelivery):
     """Whoever flushes or stops it, a record whose chain has returned is included."""
 
     def begin_flush(self, *args: Any, **kwargs: Any) -> Callable[..., bool]:
@@ -67,24 +68,30 @@ class Processor(_native.Front):
         self._delivery = _ChainedDelivery(self._signal, exporter, options)
         self._codec, stock = encoders.choose(self._signal, self._snapshot, encodes=self._delivery.encodes)
         self._stock_encoder = encoders.StockEncoder(self._signal, self._snapshot) if stock else None
-        self._guides: dict[int, Guide] = {}
+        self._guides: dict[tuple[int, Delivery], Guide] = {}
+        if self._delivery.adopted is not None:
+            self._watch_export(self._delivery.adopted)
         self._watch = watch(self._delivery, meter_provider)
 
     def _meet(self, scope: object) -> bool:
         """Called for a scope's first record, and again every second or so. False ignores the scope."""
         return True
 
-    def _open_intake(self, record: object) -> _native.Intake | None:
-        """Called from C until this process has had a record that is to be exported."""
+    def _open_intake(self, record: object, patched: int) -> _native.Intake | None:
+        """Called from C until this process has had a record that is to be exported.
+
+        Records that end while the adopted exporter's `export` is *patched* have an intake of their own.
+        """
         try:
             if not self._codec.wanted(record):
                 return None
             resource = self._codec.source(record)[0]
         except Exception:  # the intake will count it
             resource = None
-        pipeline = open_pipeline(self._delivery, self._watch, resource)
+        delivery = self._delivery.current(patched=bool(patched))
+        pipeline = open_pipeline(delivery, self._watch, resource)
         ours = Guide(self, pipeline, self._delivery.options.priority)
-        guide = self._guides.setdefault(_native.fork_generation(), ours)
+        guide = self._guides.setdefault((_native.fork_generation(), delivery), ours)
         guide.attach()
         return guide.intake
 
@@ -106,23 +113,27 @@ class Processor(_native.Front):
         """
         self._take_current()
         finish = self._delivery.begin_shutdown(deadline_after(timeout_millis))
-        if guide := self._guides.get(_native.fork_generation()):
+        for guide in self._current_guides():
             guide.forget()
         finish()
+
+    def _current_guides(self) -> list[Guide]:
+        """This process's."""
+        return [guide for key, guide in self._guides.copy().items() if key[0] == _native.fork_generation()]
 
     def _take_current(self) -> _native.Passage | None:
         """A later processor that flushes means to include the record that it was called for.
 
         If yet another is still to see that record, it stays in its passage, which is returned.
         """
-        guide = self._guides.get(_native.fork_generation())
+        commits = [guide.intake.commit for guide in self._current_guides()]
         passage, last = self._chains.running()
-        if not (guide and passage):
+        if not (commits and passage):
             return None
         # A passage of their own queues all of them, even if a signal handler interrupts one.
         stays, early = None, _native.Passage({}, None, None)
         for queue, record in passage.take():
-            ours = queue == guide.intake.commit
+            ours = queue in commits
             (early if ours and last else passage).then(queue, record)
             stays = passage if ours and not last else stays
         early.end()
@@ -130,6 +141,6 @@ class Processor(_native.Front):
 
     def stats(self) -> Stats:
         """Where this process's records have gone. It takes no lock and never waits."""
-        guide = self._guides.get(_native.fork_generation())
+        guide = self._guides.get((_native.fork_generation(), self._delivery))
         path = encoders.STOCK_PATH if self._stock_encoder else guide.path if guide else "native"
         return self._delivery.stats(path if self._delivery.encodes else "exporter")

@@ -92,14 +92,14 @@ def _collection(resource: Resource, scope: InstrumentationScope) -> object:
     exponential = export.ExponentialHistogramDataPoint(
         **statistics, scale=-2, zero_count=1, positive=Buckets(3, [1, 2]), negative=Buckets(-4, [2]), flags=1
     )
+    unstarted: dict[str, Any] = {**point, "start_time_unix_nano": None}  # as the SDK makes a gauge's points
     temporality = export.AggregationTemporality
     kinds: list[Any] = [
-        # The SDK gives a gauge's points no start time.
-        export.Gauge([export.NumberDataPoint(**point | {"start_time_unix_nano": None}, value=2.5)]),
+        export.Gauge([export.NumberDataPoint(**unstarted, value=2.5)]),
         export.Sum([export.NumberDataPoint(**point, value=3)], temporality.CUMULATIVE, True),
         export.Histogram([histogram], temporality.DELTA),
         export.ExponentialHistogram([exponential], temporality.DELTA),
     ]
     metrics = [export.Metric("metric", "description", "unit", data) for data in kinds]
-    scopes = [export.ScopeMetrics(scope, metrics, scope.schema_url)]
+    scopes = [export.ScopeMetrics(scope, metrics, scope.schema_url or "")]
     return export.MetricsData([export.ResourceMetrics(resource, scopes, resource.schema_url)])

@@ -92,6 +92,14 @@ def test_a_stuck_exporter_shows_as_queue_flight_drops_and_abandonment(app, meter
     exporter.gate.set()
 
 
+def test_a_queue_that_a_spool_extends_reports_no_capacity(app, backend, meters):
+    backend.stop()
+    one = app(backend.destination(), max_queue_size=10, meter_provider=meters.provider)
+    one.burst(100)
+    assert meters.value("batchproc.pending") == 100
+    assert meters.by_error("otel.sdk.processor.span.queue.capacity") == {}
+
+
 @needs_logs
 def test_an_outage_shows_as_backlog_age(closing, backend, meters):
     backend.stop()

@@ -309,12 +309,13 @@ def test_sessions_and_channels_can_be_cancelled(foreign):
 
 def test_an_exporter_that_may_behave_differently_is_left_alone(backend, monkeypatch):
     stock = type(backend.exporter())
-    patched, extended, closed = (backend.exporter() for _ in range(3))
+    patched, closed = backend.exporter(), backend.exporter()
     patched.export = print
-    extended._new_setting = True
     closed.shutdown()
-    subclass = type(stock.__name__, (stock,), {"__module__": stock.__module__})(endpoint=backend.url)
-    for exporter in (patched, extended, closed, subclass, ConsoleSpanExporter(), None):
+    subclass = type(stock.__name__, (stock,), {"__module__": stock.__module__, "export": print})(
+        endpoint=backend.url
+    )
+    for exporter in (patched, closed, subclass, ConsoleSpanExporter(), None):
         assert adopt(exporter, Signal.TRACES) is None
     for owner, name in ((stock, "export"), (sys.modules[stock.__module__], "encode_spans")):
         with monkeypatch.context() as patch:
