@@ -61,7 +61,8 @@ class OtlpTarget:
 
     def __post_init__(self) -> None:
         if self.compression != "none":
-            from isal import isal_zlib
+            # isal_zlib imports igzip_lib from C, where bundlers such as PyInstaller cannot see it.
+            from isal import igzip_lib, isal_zlib  # noqa: F401
 
             object.__setattr__(self, "compress", isal_zlib.compress)
         if self.proxy and self.proxy.scheme == "https":

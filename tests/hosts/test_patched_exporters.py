@@ -49,6 +49,7 @@ def test_the_native_path_returns_when_the_patch_is_undone(app, each_backend, mon
     exporter = each_backend.exporter()
     one = app(exporter)
     one.end("before")
+    spool = one.stats().spool
     with monkeypatch.context() as patch:
         patch.setattr(exporter if owner == "instance" else type(exporter), "export", export := mock.Mock())
         one.end("during")
@@ -58,7 +59,7 @@ def test_the_native_path_returns_when_the_patch_is_undone(app, each_backend, mon
     assert one.flush()
     assert [span.name for call in export.call_args_list for span in call.args[0]] == ["during"]
     assert each_backend.names == ["before", "after"]
-    assert (one.stats().path, one.stats().exported, bool(one.stats().spool)) == ("native", 3, True)
+    assert (one.stats().path, one.stats().exported, one.stats().spool) == ("native", 3, spool)
 
 
 def test_shutdown_drains_through_the_patch_before_it_closes_the_exporter(app, each_backend):
