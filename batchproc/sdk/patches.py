@@ -1,8 +1,10 @@
 """Tells whether a stock exporter has been subclassed, patched or extended in a way that affects sending."""
 
+import dis
 import sys
 from collections.abc import Iterator
 from functools import cache
+from itertools import pairwise
 from types import CodeType, FunctionType, MethodType
 
 _PACKAGES = ("opentelemetry.exporter.otlp.", "opentelemetry.exporter.http.")
@@ -69,7 +71,7 @@ def find_change(*parts: object) -> str | None:
     """What may make an exporter send differently from a stock one that we know. None if nothing does.
 
     The *parts* are the exporter and the objects that it sends through. An attribute that we do not know is
-    harmless unless their sending code uses it.
+    harmless unless their sending code reads it.
     """
     methods: list[tuple[str, object]] = []
     for part in parts:
@@ -78,7 +80,7 @@ def find_change(*parts: object) -> str | None:
         module = getattr(sys.modules.get(classes[0].__module__), "__dict__", {}).copy()
         methods += [item for cls in classes for item in vars(cls).copy().items()]
         methods += [(name, value) for name, value in module.items() if name.startswith("encode_")]
-    used, initialised = set[str](), set[str]()
+    used, initialised, sending = set[str](), set[str](), list[CodeType]()
     for name, member in methods:
         function = member.fget if type(member) is property else member
         if type(function) is FunctionType and is_stock(function):
@@ -86,6 +88,7 @@ def find_change(*parts: object) -> str | None:
                 initialised |= _names_in(function.__code__)
             elif name not in _BYSTANDERS:
                 used |= {name, *_names_in(function.__code__)}
+                sending.append(function.__code__)
         elif callable(member) and not isinstance(member, type | staticmethod) and _sends(name):
             return f"its `{name}` is patched"
     defined = {name for name, _ in methods}
@@ -101,7 +104,7 @@ def find_change(*parts: object) -> str | None:
                 if not (type(value) is MethodType and value.__self__ is part and is_stock(value.__func__)):
                     return f"its `{name}` is patched"
             # The code also names other objects' public attributes, which a subclass may happen to share.
-            elif name.startswith("_") or name in initialised:
+            elif (name.startswith("_") or name in initialised) and any(_reads(x, name) for x in sending):
                 return f"it has a setting, `{name}`, that batchproc does not know"
     return None
 
@@ -127,3 +130,15 @@ def _names_in(code: CodeType) -> frozenset[str]:
         elif isinstance(constant, str):
             names.add(constant)
     return frozenset(names)
+
+
+def _reads(code: CodeType, name: str) -> bool:
+    """False if the code only assigns the attribute, or updates it in place as it would a counter."""
+    if name not in _names_in(code):
+        return False
+    if any(_reads(x, name) if isinstance(x, CodeType) else x == name for x in code.co_consts):
+        return True
+    return any(
+        step.argval == name and step.opname != "STORE_ATTR" and before.opname not in ("COPY", "DUP_TOP")
+        for before, step in pairwise(dis.get_instructions(code))
+    )

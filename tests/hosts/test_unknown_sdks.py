@@ -147,6 +147,7 @@ USE_OF_IT = (
     r"encode_spans\((\w+)\)",
     r"encode_spans([x for x in \1 if x.name != self._skipped])",
 )
+UPDATE_OF_IT = (HTTP_EXPORTER, r"( +)serialized_data = encode_spans", r"\1self._skipped += '.'\n\g<0>")
 TWO_SPANS = """
 provider, tracer = traced(processor := batch_processor(http_exporter()))
 tracer.start_span("secret").end()
@@ -157,7 +158,8 @@ if OURS:
 
 
 def test_an_exporter_s_new_attribute_that_changes_nothing_keeps_the_native_path(altered):
-    ours = run(TWO_SPANS, env=altered([NEW_ATTRIBUTE]))
+    update = [UPDATE_OF_IT] if "serialized_data = encode" in (INSTALLED / HTTP_EXPORTER).read_text() else []
+    ours = run(TWO_SPANS, env=altered([NEW_ATTRIBUTE, *update]))
     assert (ours.err, ours.names) == ("native True\n", ["secret", "plain"])
 
 
