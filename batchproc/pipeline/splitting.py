@@ -52,7 +52,7 @@ def entries(batch: Batch) -> list[tuple[bytes, memoryview]]:
     return found
 
 
-def unmerged(signal: Signal, batch: Batch) -> Parts:
+def unmerged(signal: Signal, batch: Batch, *, backwards: bool) -> Parts:
     """One part for each resource or, if there is only one resource, for each of its entries."""
     by_resource: dict[bytes, list[memoryview]] = {}
     for resource, entry in entries(batch):
@@ -60,6 +60,8 @@ def unmerged(signal: Signal, batch: Batch) -> Parts:
     groups = list(by_resource.values())
     if len(groups) == 1:
         groups = [[entry] for entry in groups[0]]
+    if backwards:
+        groups.reverse()
     return from_entries(signal, batch, _staged(groups)) if len(groups) > 1 else (batch,)
 
 

@@ -213,6 +213,15 @@ def test_good_data_is_found_behind_refused_data_though_nothing_new_comes(signal,
     assert len(simulation.dead) < 2000 + 200  # the part that holds both may go when the budget is spent
 
 
+@pytest.mark.parametrize("signal", [Signal.TRACES, Signal.LOGS], ids=["traces", "logs"])
+@pytest.mark.parametrize("merged", [(25,), (6, 19), (6, 6, 6, 7)], ids=str)
+def test_good_requests_are_found_behind_refused_ones_that_they_were_merged_with(signal, merged):
+    simulation = simulate(signal, is_poison=lambda record: record.number <= 2000)
+    for requests in merged:
+        simulation.produce(0, 100, services=["shop"] * requests)
+    assert simulation.run(60).missing == set(range(1, 2001))
+
+
 @each_signal
 @pytest.mark.parametrize(("status", "retry_after"), [(429, None), (429, 30), (403, None)])
 @pytest.mark.parametrize("how", ["tenant", "service"])

@@ -127,7 +127,9 @@ class Blame:
 
     def unmerge(self, batch: Batch, history: History) -> Parts:
         """The requests that were merged into the batch, each to be judged as if it had come by itself."""
-        if len(parts := splitting.unmerged(self._signal, batch)) < 2:
+        # The neighbours of an accepted sample go first, or many refused parts could hide them.
+        backwards = history.family.accepted and history.family.sample_position > 1 / 2
+        if len(parts := splitting.unmerged(self._signal, batch, backwards=backwards)) < 2:
             return ()
         for part in self._split(batch, history, parts):
             part.history.family = Family(history.family.first_failed_at)

@@ -1,5 +1,7 @@
 """Before an attempt: whether a leased batch is sent as it is, split, put back or given up."""
 
+import math
+
 from batchproc.otlp.sender import Verdict
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline import splitting
@@ -186,4 +188,5 @@ def _has_been_tried(batch: Batch, breaker: Breaker) -> bool:
         return False
     if batch.count > 1 and not history.family.accepted:
         return history.family.samples >= len(SAMPLE_POSITIONS)
-    return history.tried_at >= max(breaker.accepted_at, breaker.control.probe_changed_at)
+    last_change = max(breaker.accepted_at, breaker.control.probe_changed_at)
+    return math.isfinite(history.tried_at) and history.tried_at >= last_change
