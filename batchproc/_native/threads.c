@@ -2,6 +2,7 @@
 
 #ifndef _WIN32
 #include <pthread.h>
+#include <sys/stat.h>
 #endif
 #ifdef __linux__
 #include <sys/prctl.h>
@@ -98,10 +99,15 @@ PyTypeObject BellType = {
 
 unsigned long fork_generation;
 static _Thread_local bool own_thread;
+static PyObject *own_greenlet; /* a ContextVar, set in the greenlets that make calls for our threads */
 
 bool on_own_thread(void)
 {
-    return own_thread;
+    PyObject *marked = NULL;
+    if (!own_thread && PyContextVar_Get(own_greenlet, NULL, &marked) < 0)
+        PyErr_Clear();
+    Py_XDECREF(marked);
+    return own_thread || marked == Py_True;
 }
 
 void name_thread(const char *name)
@@ -199,12 +205,28 @@ static PyObject *call_on_main_thread(PyObject *Py_UNUSED(module), PyObject *func
 
 static PyObject *py_on_own_thread(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    return PyBool_FromLong(own_thread);
+    return PyBool_FromLong(on_own_thread());
 }
 
 static PyObject *py_fork_generation(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
     return PyLong_FromUnsignedLong(fork_generation);
+}
+
+/* Unlike os.fstat it keeps the GIL, which is cheaper, and lets no Python thread close the descriptor meanwhile. */
+static PyObject *descriptor_identity(PyObject *Py_UNUSED(module), PyObject *number)
+{
+    long long descriptor = PyLong_AsLongLong(number);
+    if (descriptor == -1)
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+#ifdef _WIN32
+    return Py_BuildValue("(ii)", 0, 0); /* a socket is no descriptor here, so os.closerange spares it */
+#else
+    struct stat status;
+    if (fstat((int)descriptor, &status) != 0)
+        Py_RETURN_NONE;
+    return Py_BuildValue("(KK)", (unsigned long long)status.st_dev, (unsigned long long)status.st_ino);
+#endif
 }
 
 /* The clocks of the time module, read where freezegun and time-machine cannot replace them. */
@@ -243,6 +265,7 @@ int threads_init(PyObject *module)
         {"call_on_main_thread", call_on_main_thread, METH_O, NULL},
         {"on_own_thread", py_on_own_thread, METH_NOARGS, NULL},
         {"fork_generation", py_fork_generation, METH_NOARGS, NULL},
+        {"descriptor_identity", descriptor_identity, METH_O, NULL},
         {"monotonic", py_monotonic, METH_NOARGS, NULL},
         {"time_ns", py_time_ns, METH_NOARGS, NULL},
         {0},
@@ -253,5 +276,9 @@ int threads_init(PyObject *module)
         return -1;
     }
 #endif
+    if (!own_greenlet && !(own_greenlet = PyContextVar_New("batchproc.own_greenlet", NULL)))
+        return -1;
+    if (PyModule_AddObjectRef(module, "own_greenlet", own_greenlet) < 0)
+        return -1;
     return PyModule_AddType(module, &BellType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
 }

@@ -14,7 +14,7 @@ void bell_ring(Bell *bell);
 /* Changes in the child of every fork, including one made from C that Python never hears of. */
 extern unsigned long fork_generation;
 
-/* Whether the calling thread was made by start_thread. */
+/* Whether the calling thread was made by start_thread, or is running a greenlet for one that was. */
 bool on_own_thread(void);
 
 /* Calls `function`, which must never be freed, on a new thread of the main interpreter. The thread does not

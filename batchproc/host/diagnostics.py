@@ -2,25 +2,32 @@
 
 Logging takes locks that the application may hold while it flushes us, and runs its handlers.
 So the pipeline's threads and `on_end` never log: they queue a line for a short-lived thread.
+Under gevent or eventlet, that thread has the hub run the handlers.
 """
 
 import contextlib
 import logging
+import os
+import sys
 from collections import deque
+from collections.abc import Iterator
+from functools import partial
 
 from batchproc import _native
-from batchproc.host import clock
+from batchproc.host import clock, green
 from batchproc.host.threads import Latch, spawn
 
 logger = logging.getLogger("batchproc")
 
 REPEAT_SECONDS = 30.0
+_DIVERT_SECONDS = 0.1  # kept for writing to stderr, since SIGTERM kills the process at the deadline
 
 
 class _Reporter:
     def __init__(self) -> None:
         self.lines: deque[tuple[str, Latch]] = deque(maxlen=256)
         self.latest: Latch | None = None
+        self.writing: deque[tuple[str, Latch]] = deque(maxlen=1)
         self.idle = [True]  # whoever pops the token runs the thread
 
     def add(self, line: str) -> None:
@@ -37,14 +44,32 @@ class _Reporter:
                 self.idle.append(True)
 
     def _write(self) -> None:
-        while self.lines:
-            line, written = self.lines.popleft()
-            with contextlib.suppress(Exception):
-                logger.warning("batchproc: %s", line)
+        for line, written in _popping(self.lines):
+            self.writing.append((line, written))
+            with contextlib.suppress(BaseException):  # such as a GreenletExit
+                green.call(partial(_log, line), exports=False)
             written.set()
         self.idle.append(True)
         if self.lines:
             self._start()
+
+    def divert_to_stderr(self) -> None:
+        """For a process that is ending while a suspended greenlet holds a handler's lock."""
+        for line, written in (*_popping(self.writing), *_popping(self.lines)):
+            if not written.is_set and logger.getEffectiveLevel() <= logging.WARNING:
+                with contextlib.suppress(Exception):
+                    os.write(sys.stderr.fileno(), f"batchproc: {line}\n".encode(errors="replace"))
+            written.set()
+
+
+def _popping(lines: deque[tuple[str, Latch]]) -> Iterator[tuple[str, Latch]]:
+    with contextlib.suppress(IndexError):
+        while True:
+            yield lines.popleft()
+
+
+def _log(line: str) -> None:
+    logger.warning("batchproc: %s", line)
 
 
 _reporters: dict[int, _Reporter] = {}
@@ -62,8 +87,12 @@ def warn(line: str) -> None:
 def wait_until_written(deadline: float, *, exclusive: bool = False) -> None:
     """Wait for the lines queued so far, but briefly: the caller may be what blocks the log."""
     latest = _reporter().latest
-    if latest is not None and not latest.is_set:
-        latest.wait(min(deadline, clock.monotonic() + 0.25), exclusive=exclusive)
+    if latest is None:
+        return
+    diverts = exclusive and green.library()
+    deadline -= _DIVERT_SECONDS if diverts else 0.0
+    if not latest.wait(min(deadline, clock.monotonic() + 0.25), exclusive=exclusive) and diverts:
+        _reporter().divert_to_stderr()
 
 
 def printable(text: str, limit: int = 300) -> str:

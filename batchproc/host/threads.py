@@ -1,17 +1,30 @@
-"""Real threads and locks, whatever gevent has patched, and waits that let greenlets run."""
+"""Real threads and locks, whatever gevent or eventlet has patched, and waits that let greenlets run."""
 
 import sys
 import threading
-from _thread import RLock as Mutex  # the one lock type that gevent leaves alone
+from _thread import RLock  # the one lock type that gevent and eventlet do not patch
 from collections.abc import Callable
-
-from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, attach, set_value
+from typing import TYPE_CHECKING
 
 from batchproc import _native
 from batchproc._native import Bell
-from batchproc.host import clock
+from batchproc.host import clock, green
 
 __all__ = ["Latch", "Mutex", "spawn"]
+
+if TYPE_CHECKING:
+    Mutex = RLock
+else:
+
+    class Mutex:
+        """An `RLock` kept in slots, where `eventlet.monkey_patch` cannot swap it for a green lock."""
+
+        __slots__ = ("__enter__", "__exit__", "_is_owned", "acquire", "release")
+
+        def __init__(self):
+            lock = RLock()
+            for name in self.__slots__:
+                setattr(self, name, getattr(lock, name))
 
 
 class Latch:
@@ -31,28 +44,19 @@ class Latch:
     def wait(self, deadline: float, *, exclusive: bool = False) -> bool:
         """Wait until set, or until *deadline* on the monotonic clock.
 
-        Under gevent the thread's other greenlets keep running, unless *exclusive*.
+        Under gevent or eventlet the thread's other greenlets keep running, unless *exclusive*.
         """
+        if self.is_set:
+            return True
         bell = Bell()
         self._bells.append(bell)
-        pause = bell.wait if exclusive or not _in_greenlet() else _yield_to_hub
         try:
-            while not self.is_set and (remaining := deadline - clock.monotonic()) > 0:
-                pause(remaining)
+            with green.waiting(bell.wait, exclusive=exclusive) as pause:
+                while not self.is_set and (remaining := deadline - clock.monotonic()) > 0:
+                    pause(remaining)
         finally:
             self._bells.remove(bell)
         return self.is_set
-
-
-def _in_greenlet() -> bool:
-    """Whether this thread runs a gevent hub that can be switched to."""
-    hubs = sys.modules.get("gevent._hub_local")
-    hub = hubs and hubs.get_hub_if_exists()
-    return hub is not None and hub is not sys.modules["greenlet"].getcurrent()
-
-
-def _yield_to_hub(seconds: float) -> None:
-    sys.modules["gevent"].sleep(min(seconds, 0.002))
 
 
 def spawn(name: str, function: Callable[[], object]) -> Latch:
@@ -61,13 +65,19 @@ def spawn(name: str, function: Callable[[], object]) -> Latch:
 
     def run() -> None:
         try:
-            attach(set_value(_SUPPRESS_INSTRUMENTATION_KEY, True))
+            green.suppress_instrumentation()
             function()
         finally:
             # Logging registers a stand-in for a foreign thread, which Python 3.12 and older never forget.
             if sys.version_info < (3, 13):
                 threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
+            green.thread_ended(ended)
             ended.set()
 
-    _native.start_thread(run, name)
+    green.thread_starting(ended)
+    try:
+        _native.start_thread(run, name)
+    except RuntimeError:
+        green.thread_ended(ended)
+        raise
     return ended

@@ -118,7 +118,7 @@ def from_error(error: BaseException, *, connected: bool) -> Answer:
             return Answer(Verdict.TIMED_OUT, "no answer within the timeout", code)
         return Answer(Verdict.UNREACHABLE, "cannot connect within the timeout", code)
     cause = (error.strerror if isinstance(error, OSError) else "") or str(error) or code
-    if refusal := re.search(r"(?:Tunnel connection failed:|proxy returned response code) (\d+)", cause):
+    if refusal := re.search(r"proxy returned response code (\d+)", cause):
         cause = f"the proxy answered {refusal[1]}"
     elif re.search("CERTIFICATE_VERIFY_FAILED|Peer name|Hostname Verification", cause):  # grpcio's words
         code = "SSLCertVerificationError"

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
 
 from batchproc.otlp import environment
 from batchproc.otlp.headers import checked
@@ -215,21 +214,13 @@ def _with_grpc_credentials(target: "OtlpTarget", credentials: Any) -> "OtlpTarge
 
 def _with_session(target: "OtlpTarget", session: Any) -> "OtlpTarget":
     """A credential provider's session carries the requests. SOCKS proxies need one too."""
-    proxy, tls = target.proxy, target.tls
+    proxy = target.proxy
     if session is None and not (proxy and proxy.scheme.startswith("socks")):
         return target
     import requests
 
-    from batchproc.otlp.session import SessionTransports
+    from batchproc.otlp.session import SessionTransports, route_options
 
-    options: dict[str, Any] = {}
-    if proxy or not session.proxies:  # a None would also hide the session's own proxy
-        options["proxies"] = {target.url.scheme: proxy and _proxy_url(proxy), "all": None}
-    if tls:
-        options |= {"verify": tls.roots, "cert": (tls.certificate, tls.key) if tls.key else tls.certificate}
-    transports = SessionTransports(session or requests.Session(), target.url.absolute, **options)
+    carrier = session or requests.Session()
+    transports = SessionTransports(carrier, target.url.absolute, **route_options(target, carrier))
     return replace(target, transport=transports, identifiable=session is None)
-
-
-def _proxy_url(proxy: Url) -> str:
-    return f"{proxy.scheme}://{quote(proxy.login, ':') + '@' if proxy.login else ''}{proxy.address}"

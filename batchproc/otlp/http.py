@@ -1,24 +1,19 @@
-"""OTLP over HTTP, on urllib3's connections. A worker has one to itself, so it needs no pool."""
+"""OTLP over HTTP/1.1. A worker has a connection to itself, and `http.client` parses the answers."""
 
 import http.client
 import io
-from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 from urllib3 import HTTPHeaderDict, HTTPResponse
-from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
-from urllib3.util.ssltransport import SSLTransport
 
 from batchproc.host import clock
-from batchproc.otlp import answers
+from batchproc.otlp import answers, patches
 from batchproc.otlp.headers import Headers
 from batchproc.otlp.sender import Answer
-from batchproc.otlp.target import USER_AGENT, OtlpTarget, Upkeep
-from batchproc.otlp.wire import Wire
+from batchproc.otlp.target import USER_AGENT, OtlpTarget, Transport, Upkeep
+from batchproc.otlp.wire import Stream, Wire
 
 _READ_BYTES = answers.MAX_RESPONSE_BYTES + 1
-_ENCRYPT_BYTES = 256 << 10
 
 
 def with_content_headers(target: OtlpTarget, headers: Headers) -> Headers:
@@ -29,22 +24,32 @@ def with_content_headers(target: OtlpTarget, headers: Headers) -> Headers:
 
 
 class HttpTransport:
+    """While the libraries that the stock exporter uses are patched, it sends through them instead."""
+
     compresses = False
 
-    def __init__(self, target: OtlpTarget) -> None:
+    def __init__(self, target: OtlpTarget, session_method: str | None = "request") -> None:
+        """*session_method* is the method of `requests.Session` that the stock exporter calls, if any."""
         self._target = target
         self._wire = Wire()
         self._upkeep = Upkeep(target)
-        self._connection: HTTPConnection | None = None
+        self._connection: Stream | None = None
+        self._session_method = session_method
+        self._sending = patches.sending(session_method)
+        self._fallback: Transport | None = None
+        self._cancelled = False
         url, proxy = target.url, target.proxy
-        self._login = {"proxy-authorization": proxy.authorization} if proxy and proxy.login else {}
+        self._login = {"proxy-authorization": proxy.authorization.encode()} if proxy and proxy.login else {}
         forwarded = proxy and not target.tls
         self._resource = url.absolute if forwarded else url.resource
-        self._addressing = {"host": url.authority} | (self._login if forwarded else {})
+        self._addressing = {"host": url.authority.encode()} | (self._login if forwarded else {})
 
     def exchange(self, headers: Headers, body: Any, deadline: float) -> Answer:
         self._wire.deadline = deadline
+        headers = with_content_headers(self._target, headers)
         try:
+            if self._is_patched(self._sending):
+                return self._through_requests(headers, body, deadline)
             if self._connection and self._upkeep.trusted():
                 try:
                     response = self._post(self._connection, headers, body)
@@ -53,6 +58,8 @@ class HttpTransport:
                         raise
                 else:
                     return self._read(response)
+            if self._is_patched(patches.CONNECTING):
+                return self._through_requests(headers, body, deadline)
             self.close()
             self._connection = self._connect()
             return self._read(self._post(self._connection, headers, body))
@@ -66,39 +73,48 @@ class HttpTransport:
             self._upkeep.used = clock.monotonic()
 
     def cancel(self) -> None:
+        self._cancelled = True
         self._wire.cancel()
+        if fallback := self._fallback:
+            fallback.cancel()
 
     def close(self) -> None:
+        self._disconnect()
+        fallback, self._fallback = self._fallback, None
+        if fallback:
+            fallback.close()
+
+    def _disconnect(self) -> None:
         self._connection = None
         self._wire.disconnect()
 
-    def _connect(self) -> HTTPConnection:
-        target = self._target
-        url, proxy, first = target.url, target.proxy, target.proxy or target.url
-        ours, proxys = self._upkeep.renew(), target.proxy_tls.load() if target.proxy_tls else None
-        connection: HTTPConnection
-        if innermost := ours or proxys:
-            config = ProxyConfig(_in_memory(proxys.context), False, None, None) if proxys else None
-            context = _in_memory(innermost.context)
-            connection = HTTPSConnection(first.host, first.port, ssl_context=context, proxy_config=config)
-        else:
-            connection = HTTPConnection(first.host, first.port)
-        if proxy and ours:
-            connection.set_tunnel(url.host, url.port, {"Host": url.address} | self._login, proxy.scheme)
-        connection._new_conn = partial(self._wire.connect, first)  # type: ignore[method-assign,assignment]
-        connection.connect()
-        return connection
+    def _is_patched(self, seams: patches.Seams) -> bool:
+        return self._target.url.scheme != "unix" and patches.any_patched(seams)
 
-    def _post(self, connection: HTTPConnection, headers: Headers, body: Any) -> http.client.HTTPResponse:
-        connection.putrequest("POST", self._resource, skip_host=True, skip_accept_encoding=True)
-        fields: dict[str, Any] = self._addressing | with_content_headers(self._target, headers)
-        fields["content-length"] = b"%d" % len(body)
-        for name, value in fields.items():
-            connection.putheader(name, value)
-        connection.endheaders()
-        connection.send(body)
-        # urllib3's wrapper around this method costs CPU, and may log the URL, secrets and all.
-        return http.client.HTTPConnection.getresponse(connection)
+    def _through_requests(self, headers: Headers, body: Any, deadline: float) -> Answer:
+        from batchproc.otlp.session import through_patches
+
+        self._disconnect()
+        self._fallback = self._fallback or through_patches(self._target, self._session_method or "request")
+        return answers.CANCELLED if self._cancelled else self._fallback.exchange(headers, body, deadline)
+
+    def _connect(self) -> Stream:
+        target = self._target
+        url, proxy = target.url, target.proxy
+        certificates = self._upkeep.renew()
+        stream: Stream = self._wire.connect(proxy or url)
+        if proxy and target.proxy_tls:
+            stream = target.proxy_tls.load().wrap(stream, proxy.host)
+        if proxy and certificates:
+            fields = {"host": url.address.encode()} | self._login
+            with _request(stream, "CONNECT", url.address, fields) as response:
+                if response.status != 200:
+                    raise OSError(f"the proxy answered {response.status}")
+        return certificates.wrap(stream, url.host) if certificates else stream
+
+    def _post(self, stream: Stream, headers: Headers, body: Any) -> http.client.HTTPResponse:
+        fields = self._addressing | headers | {"content-length": b"%d" % len(body)}
+        return _request(stream, "POST", self._resource, fields, body)
 
     def _read(self, response: http.client.HTTPResponse) -> Answer:
         with response:
@@ -120,23 +136,13 @@ class HttpTransport:
         return answers.from_http(response.status, headers, body)
 
 
-class _Encrypted(SSLTransport):
-    _io_refs = 0  # as on a socket, so that it can carry a tunnel's TLS in turn
-
-    def send(self, data: bytes, flags: int = 0) -> int:
-        """A part at a time, since OpenSSL's buffer never shrinks from the largest write."""
-        return super().send(data[:_ENCRYPT_BYTES], flags)
-
-
-def _in_memory(context: Any) -> Any:
-    """Has urllib3 run TLS as it does inside a tunnel, so that all reads and writes go through the wire.
-
-    An `SSLSocket` would take the descriptor for itself, and the deadline would be lost.
-    """
-    return SimpleNamespace(
-        verify_mode=context.verify_mode,
-        check_hostname=context.check_hostname,
-        set_alpn_protocols=lambda _: None,  # the context is shared, and has its own
-        wrap_bio=context.wrap_bio,
-        wrap_socket=lambda wire, server_hostname: _Encrypted(wire, context, server_hostname),
-    )
+def _request(
+    stream: Stream, method: str, resource: str, fields: Headers, body: Any = b""
+) -> http.client.HTTPResponse:
+    """Send a request, and read the head of its answer. `Url` and `checked` have validated the parts."""
+    lines = [b"%b: %b\r\n" % (name.encode(), value) for name, value in fields.items()]
+    stream.sendall(b"".join([f"{method} {resource} HTTP/1.1\r\n".encode(), *lines, b"\r\n"]))
+    stream.sendall(body)
+    response = http.client.HTTPResponse(stream, method=method)  # type: ignore[arg-type]
+    response.begin()
+    return response

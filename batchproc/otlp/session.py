@@ -1,21 +1,23 @@
-"""OTLP over the user's own `requests.Session`.
+"""OTLP over a `requests.Session`: the user's own, or ours for a SOCKS proxy or a patched library.
 
-A session is not safe to share between threads, cannot be interrupted, and under gevent its sockets
-belong to the thread that made them. So one thread makes all its requests, and workers wait for it.
+A session is not safe to share between threads, and cannot be interrupted. So one thread makes all its
+requests, or has the hub make them under gevent or eventlet, and workers wait for it.
 """
 
-import contextlib
 import encodings.idna  # noqa: F401  (requests imports these two on first use)
 import netrc  # noqa: F401
+import sys
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 import requests
-from urllib3.exceptions import ReadTimeoutError
+from urllib3.exceptions import HTTPError, ReadTimeoutError
 
 from batchproc import _native
-from batchproc.host import clock
+from batchproc.host import clock, green
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp import answers
 from batchproc.otlp.headers import Headers, checked, redact
@@ -34,12 +36,13 @@ class _Job:
     body: bytes
     answer: Answer = _BUSY
     response: requests.Response | None = None
+    withdrawn: bool = False
     started: Latch = field(default_factory=Latch)
     done: Latch = field(default_factory=Latch)
 
 
 class SessionTransports:
-    """Makes a target's transports. *options* go to `session.post`."""
+    """Makes a target's transports. *options* go to the session with each request."""
 
     def __init__(self, session: requests.Session, url: str, **options: Any) -> None:
         self._session, self._url, self._options = session, url, options
@@ -57,8 +60,7 @@ class SessionTransports:
             headers = with_content_headers(job.target, job.headers)
             if "user-agent" not in job.headers:
                 del headers["user-agent"]  # the session has its own
-            with self._session.post(
-                self._url,
+            response = self._send(
                 data=job.body,
                 headers={name: value.decode("latin-1") for name, value in headers.items()},
                 # Connecting gives up first, so that it is not taken for a slow answer.
@@ -66,22 +68,21 @@ class SessionTransports:
                 allow_redirects=False,
                 stream=True,
                 **self._options,
-            ) as response:
-                job.response = response
-                body = b""
-                for chunk in response.iter_content(65536):
-                    body += chunk
-                    if len(body) > answers.MAX_RESPONSE_BYTES:
-                        break
-                job.response = None
-                answer = answers.from_http(response.status_code, response.headers, body)
-                return _masked(answer, response) if answer.detail else answer
+            )
+            answer = _read(job, response)
+            return _masked(answer, response) if answer.detail else answer
         except BaseException as error:
-            # The message may quote the URL or a header, so only the kind of error is shown.
-            name = type(error).__name__
-            if isinstance(error, requests.ReadTimeout) or isinstance(error.__context__, ReadTimeoutError):
-                return answers.from_error(TimeoutError(), connected=True)
-            return Answer(Verdict.RETRY, f"the session raised {name}", name)
+            return self._failure(error)
+
+    def _send(self, **arguments: Any) -> Any:
+        return self._session.post(self._url, **arguments)
+
+    def _failure(self, error: BaseException) -> Answer:
+        # The message may quote the URL or a header, so only the kind of error is shown.
+        name = type(error).__name__
+        if isinstance(error, requests.ReadTimeout) or isinstance(error.__context__, ReadTimeoutError):
+            return answers.from_error(TimeoutError(), connected=True)
+        return Answer(Verdict.RETRY, f"the session raised {name}", name)
 
     def _leave_inherited_connections(self) -> None:
         """After a fork, give the session empty pools. The parent's must be neither used nor closed."""
@@ -95,9 +96,66 @@ class SessionTransports:
                     manager.pools = type(pools)(pools._maxsize, pools.dispose_func)
 
 
-def _masked(answer: Answer, response: requests.Response) -> Answer:
+class _PatchedTransports(SessionTransports):
+    """Calls a plain session as the stock exporter would, so that patches see the same request."""
+
+    def __init__(self, target: OtlpTarget, method: str) -> None:
+        session = requests.sessions.Session()
+        session.trust_env = False  # the target has already read the variables and netrc
+        super().__init__(session, target.url.absolute, **route_options(target, session))
+        self._method = method
+
+    def _send(self, **arguments: Any) -> Any:
+        if self._method == "post":
+            return self._session.post(url=self._url, **arguments)
+        return self._session.request(method="POST", url=self._url, **arguments)
+
+    def _failure(self, error: BaseException) -> Answer:
+        if isinstance(error, OSError | HTTPError | MemoryError) or not isinstance(error, Exception):
+            return super()._failure(error)
+        # No network error, so the patch forbids the request. A retry would send the data once it is lifted.
+        name = type(error).__name__
+        detail = f"a patch on requests, urllib3 or socket raised {name}"
+        return Answer(Verdict.DELIVERED, detail, name, rejected=sys.maxsize)
+
+
+def through_patches(target: OtlpTarget, method: str) -> Transport:
+    """A transport that sends with *method* of a session of its own."""
+    return _PatchedTransports(target, method)(target)
+
+
+def route_options(target: OtlpTarget, session: requests.Session) -> dict[str, Any]:
+    """The target's proxy and certificates, as arguments for a request."""
+    proxy, tls = target.proxy, target.tls
+    options: dict[str, Any] = {}
+    if proxy or not session.proxies:  # a None would also hide the session's own proxy
+        login = f"{quote(proxy.login, ':')}@" if proxy and proxy.login else ""
+        address = proxy and f"{proxy.scheme}://{login}{proxy.address}"
+        options["proxies"] = {target.url.scheme: address, "all": None}
+    if tls:
+        options |= {"verify": tls.roots, "cert": (tls.certificate, tls.key) if tls.key else tls.certificate}
+    return options
+
+
+def _read(job: _Job, response: Any) -> Answer:
+    if not isinstance(response, requests.models.Response) or response.raw is None:  # a test's stand-in
+        status = getattr(response, "status_code", None)
+        return answers.from_http(status if isinstance(status, int) else 200, {}, b"")
+    with response:
+        job.response = response
+        body = b""
+        for chunk in response.iter_content(65536):
+            body += chunk
+            if len(body) > answers.MAX_RESPONSE_BYTES:
+                break
+        job.response = None
+    return answers.from_http(response.status_code, response.headers, body)
+
+
+def _masked(answer: Answer, response: Any) -> Answer:
     """The session may have added secrets of its own."""
-    sent = checked(response.request.headers) if response.request else {}
+    request = getattr(response, "request", None)
+    sent = checked(request.headers) if isinstance(request, requests.PreparedRequest) else {}
     return answer._replace(detail=redact(answer.detail, sent, ()))
 
 
@@ -122,11 +180,11 @@ class _SessionThread:
         self.bell.ring()
 
     def withdraw(self, job: _Job) -> None:
+        job.withdrawn = True
         with self._lock:
             self._jobs = deque(other for other in self._jobs if other is not job)
         if (response := job.response) is not None:
-            with contextlib.suppress(Exception):  # a custom adapter's response may have no socket
-                response.raw.shutdown()
+            green.call_soon(lambda: response.raw.shutdown())  # a custom adapter's may have no such method
 
     def _run(self) -> None:
         while True:
@@ -138,11 +196,16 @@ class _SessionThread:
             if job is None:
                 self.bell.wait(3600)
             else:
-                job.answer = answers.from_error(TimeoutError(), connected=True)
-                job.started.set()
-                job.answer = self._transports.post(job)
-                job.done.set()
+                green.call(partial(self._post, job))
                 del job  # an idle thread must not keep a batch in memory
+
+    def _post(self, job: _Job) -> None:
+        if job.withdrawn:  # its worker gave up while the hub was busy
+            return
+        job.answer = answers.from_error(TimeoutError(), connected=True)
+        job.started.set()
+        job.answer = self._transports.post(job)
+        job.done.set()
 
 
 class _SessionTransport:

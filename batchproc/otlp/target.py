@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
-from batchproc.host import clock
+from batchproc.host import clock, green
 from batchproc.host.diagnostics import printable
 from batchproc.otlp import answers
 from batchproc.otlp.headers import HeaderInput, Headers, checked, redact
@@ -155,7 +155,7 @@ class _Sender:
             return answers.CANCELLED
         target = self._target
         try:
-            extra = target.header_function() if target.header_function else None
+            extra = green.call(target.header_function) if target.header_function else None
         except BaseException as error:  # its message may hold a secret
             return Answer(
                 Verdict.UNREACHABLE, f"the headers function raised {type(error).__name__}", "HeaderError"

@@ -1,15 +1,53 @@
-"""TLS settings. Certificate files are read again when they change."""
+"""TLS settings, and TLS over a `Stream`. Certificate files are read again when they change."""
 
 import os
 import ssl
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import certifi
-from urllib3.util.ssltransport import SSLTransport
 
 from batchproc import _native
 from batchproc.host import diagnostics
+from batchproc.otlp.wire import Stream
+
+_ENCRYPT_BYTES = 256 << 10  # OpenSSL's buffer never shrinks from the largest write
+
+
+class _Encrypted(Stream):
+    """TLS in memory. An `SSLSocket` would take the descriptor for itself, and the deadline would be lost."""
+
+    def __init__(self, stream: Stream, context: ssl.SSLContext, host: str) -> None:
+        self._stream = stream
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
+        self._complete(self._tls.do_handshake)
+
+    def sendall(self, data: Any) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._complete(self._tls.write, rest[:_ENCRYPT_BYTES]) :]
+
+    def recv(self, size: int) -> bytes:
+        try:
+            data: bytes = self._complete(self._tls.read, size)
+        except (ssl.SSLEOFError, ssl.SSLZeroReturnError):
+            return b""
+        return data
+
+    def _complete(self, operation: Callable[..., Any], *args: Any) -> Any:
+        while True:
+            try:
+                return operation(*args)
+            except ssl.SSLWantReadError:
+                pass
+            finally:
+                self._stream.sendall(self._outgoing.read())
+            if data := self._stream.recv(65536):
+                self._incoming.write(data)
+            else:
+                self._incoming.write_eof()
 
 
 class Certificates(NamedTuple):
@@ -18,8 +56,8 @@ class Certificates(NamedTuple):
     pems: tuple[bytes | None, ...]
     """For gRPC: the roots, the key and the chain."""
 
-    def wrap(self, stream: Any, host: str) -> SSLTransport:
-        return SSLTransport(stream, self.context, host.rstrip("."))
+    def wrap(self, stream: Stream, host: str) -> Stream:
+        return _Encrypted(stream, self.context, host.partition("%")[0].rstrip("."))
 
 
 class Tls:

@@ -1,8 +1,7 @@
-"""A socket for urllib3, with one deadline for all its calls, that another thread can interrupt.
+"""A connection with one deadline for all its calls, that another thread can interrupt.
 
-It is built on `_socket`, which gevent never patches. Each blocking call gives up the GIL and may wait
-a switch interval to get it back, so writes are gathered, and the kernel keeps the timeouts: Python's
-own would cost two more such calls for each read or write.
+Each blocking call gives up the GIL and may wait a switch interval to get it back, so writes are gathered,
+and the kernel keeps the timeouts: Python's own would cost two more such calls for each read or write.
 """
 
 import _socket
@@ -12,20 +11,45 @@ import os
 import struct
 import sys
 import weakref
-from socket import SocketIO
+from abc import ABC, abstractmethod
 from typing import Any
 
 from batchproc.host import clock
+from batchproc.host.sockets import Socket
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp.route import Url
 
 _NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
 
 
-class Wire:
-    """It may connect again after `disconnect`, but not after `cancel`."""
+class Stream(ABC):
+    """The part of a socket's interface that TLS and `http.client.HTTPResponse` need."""
 
-    _io_refs = 0  # urllib3 counts a socket's readers here
+    @abstractmethod
+    def sendall(self, data: Any) -> None: ...
+
+    @abstractmethod
+    def recv(self, size: int) -> bytes: ...
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        return io.BufferedReader(_Reader(self))
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.recv(min(len(buffer), 65536))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class Wire(Stream):
+    """It may connect again after `disconnect`, but not after `cancel`."""
 
     def __init__(self) -> None:
         self.deadline = 0.0
@@ -42,9 +66,10 @@ class Wire:
         for left in range(len(addresses), 0, -1):
             family, address = addresses[-left]
             try:
-                self._socket = _socket.socket(family, _socket.SOCK_STREAM)
+                self._socket = Socket(family)
                 self._socket.settimeout(self._remaining() / left)
                 self._socket.connect(address)
+                self._socket.verify()
                 break
             except OSError:
                 self.disconnect()
@@ -67,24 +92,11 @@ class Wire:
             except ConnectionError:
                 # A server may refuse a request and hang up without reading it. Its answer is still there.
                 self._pending.clear()
-            _limit(self._socket, _socket.SO_RCVTIMEO, self._remaining())
+            _prepare(self._socket, _socket.SO_RCVTIMEO, self._remaining())
             data: bytes = self._socket.recv(size)
         except BlockingIOError:
             raise TimeoutError from None
         return data
-
-    def recv_into(self, buffer: Any) -> int:
-        data = self.recv(min(len(buffer), 65536))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def makefile(self, mode: str) -> Any:
-        return io.BufferedReader(SocketIO(self, "r"))  # type: ignore[arg-type]
-
-    def close(self) -> None:
-        """A connection that will not be reused calls this before its answer has been read."""
-
-    _decref_socketios = close
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -102,13 +114,13 @@ class Wire:
     def _hang_up(self) -> None:
         if (socket := self._socket) is not None:
             with contextlib.suppress(OSError):
+                socket.verify()
                 socket.shutdown(_socket.SHUT_RDWR)
 
     def _release(self) -> None:
         socket, self._socket = self._socket, None
         if socket is not None:
-            with contextlib.suppress(OSError):
-                socket.close()
+            socket.close()
 
     def _remaining(self) -> float:
         if self._cancelled:
@@ -120,7 +132,7 @@ class Wire:
     def _flush(self) -> None:
         pending = self._pending
         while pending:
-            _limit(self._socket, _socket.SO_SNDTIMEO, self._remaining())
+            _prepare(self._socket, _socket.SO_SNDTIMEO, self._remaining())
             if sys.platform == "win32":
                 sent = self._socket.send(b"".join(pending))
             else:
@@ -163,9 +175,11 @@ class Wire:
         return list(outcome[0])
 
 
-def _limit(socket: Any, option: int, seconds: float) -> None:
+def _prepare(socket: Socket, option: int, seconds: float) -> None:
+    """Before a read or a write, check that the descriptor is still ours, and set the call's timeout."""
     micros = int(seconds * 1e6) + 1000
     value = micros // 1000 if sys.platform == "win32" else struct.pack("ll", *divmod(micros, 1_000_000))
+    socket.verify()
     socket.setsockopt(_socket.SOL_SOCKET, option, value)
 
 
@@ -173,7 +187,7 @@ _wires: "weakref.WeakSet[Wire]" = weakref.WeakSet()
 
 
 def _release_inherited() -> None:
-    """Close the child's copies while their numbers still mean them. The parent's connections stay up."""
+    """Close the child's copies. The parent's connections stay up."""
     for wire in list(_wires):
         wire._release()
 

@@ -149,7 +149,7 @@ def _adopt_http(exporter: Any, signal: Signal) -> "OtlpTarget":
         signal=signal,
         protocol="http/protobuf",
         url=Url.parse(client._endpoint, "endpoint"),
-        transport=HttpTransport,
+        transport=partial(HttpTransport, session_method="post" if client is exporter else "request"),
         timeout=client._timeout,
         headers=_following(lambda: dict(client._headers), checked),
         compression=client._compression.value,
@@ -164,6 +164,7 @@ def _adopt_http(exporter: Any, signal: Signal) -> "OtlpTarget":
     if type(transport).__name__ == "RequestsHTTPTransport":
         return _adopt_session(target, transport, client._endpoint, lambda: dict(client._headers), {})
     _require(type(transport).__name__ == "Urllib3HTTPTransport")
+    target = replace(target, transport=partial(HttpTransport, session_method=None))
     pool = transport._pool.connection_pool_kw
     _require(type(transport._pool).__name__ == "PoolManager" and pool["cert_reqs"] == "CERT_REQUIRED")
     _require(pool.keys() <= {"retries", "maxsize", "cert_reqs", "ca_certs", "cert_file", "key_file"})

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from types import FrameType
 
 from batchproc import _native
-from batchproc.host import diagnostics
+from batchproc.host import diagnostics, green
 
 # Where our threads send, call an exporter, and write our own lines.
-_SOURCES = ("batchproc.otlp.", "batchproc.sdk.exporters", diagnostics.__name__)
+_SOURCES = ("batchproc.otlp.", "batchproc.sdk.exporters", diagnostics.__name__, green.__name__)
 
 
 def install() -> None:

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from batchproc import _native
-from batchproc.host import clock, diagnostics, exits
+from batchproc.host import clock, diagnostics, exits, green
 from batchproc.pipeline.options import Options
 from batchproc.pipeline.pipeline import HARD_STOP_SECONDS
 
@@ -96,6 +96,8 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
 
 
 def _respond_on_main_thread() -> None:
+    if green.exports_need_hub() and _native.sigterm_seconds_left() is not None:
+        return  # a signal handler cannot yield to the hub, so the native layer's thread drains alone
     generation = _native.fork_generation()
     if generation not in _main_is_draining:  # a repeated signal leaves the first to finish
         try:

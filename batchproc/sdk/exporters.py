@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from batchproc.host import clock, diagnostics
+from batchproc.host import clock, diagnostics, green
 from batchproc.host.threads import Latch, spawn
 from batchproc.otlp.sender import Answer, Sender, Tenant, Verdict
 
@@ -30,7 +30,7 @@ class ExporterTarget:
         return self
 
     def send(self, payload: list[object], tenant: Tenant, /) -> Answer:
-        result = self._exporter.export(payload[:])
+        result = green.call(lambda: self._exporter.export(payload[:]))
         # The stock processor ignores the result, so many exporters return nothing.
         if result is False or getattr(result, "name", None) == "FAILURE":
             return Answer(Verdict.RETRY, "it returned FAILURE", "FAILURE")
@@ -57,10 +57,14 @@ class ExporterTarget:
 
 def call(method: Callable[..., object], deadline: float) -> object:
     """Call an exporter's method, with the time that is left if it takes that. False if it raises."""
-    try:
+
+    def invoke() -> object:
         if "timeout_millis" in inspect.getfullargspec(method).args:
             return method(timeout_millis=int(min(max(deadline - clock.monotonic(), 0.0), 86400.0) * 1000))
         return method()
+
+    try:
+        return green.call(invoke, exports=False)
     except BaseException as error:
         diagnostics.warn(
             diagnostics.printable(f"{getattr(method, '__qualname__', 'an exporter')} raised {error!r}")

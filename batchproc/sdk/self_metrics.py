@@ -8,6 +8,7 @@ from typing import Any
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter_provider
 
+from batchproc.host import green
 from batchproc.otlp.sender import Answer
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline import metrics
@@ -55,7 +56,8 @@ class Watch:
         _watches.append(weakref.ref(self, _watches.remove))
 
     def attempt(self, seconds: float, answer: Answer) -> None:
-        self._duration.record(seconds, metrics.attempt_attributes(self._identity, answer))
+        attributes = metrics.attempt_attributes(self._identity, answer)
+        green.call_soon(partial(self._duration.record, seconds, attributes))  # the SDK takes locks
 
     def observe(self, provider: object, metric: metrics.Observed) -> Iterator[Observation]:
         if self._provider.resolve() is provider and metric in self._metrics:

@@ -1,0 +1,73 @@
+"""Detects patches on the libraries that the stock HTTP exporter sends through.
+
+Our own client uses none of them, so it would bypass a mock, a vcrpy cassette or pytest-socket's block.
+A patch is known by the package that defines it, since it may have been in place before our import.
+"""
+
+import sys
+from collections.abc import Iterable
+from operator import attrgetter
+from types import FunctionType, MethodDescriptorType
+
+Seams = tuple[tuple[str, "attrgetter[object]"], ...]
+"""Modules, each with a getter for one function or class that a patch could replace."""
+
+# The libraries themselves, their green versions, and tracers, whose wrappers only observe.
+_TRANSPARENT = frozenset(
+    [
+        *("requests", "urllib3", "http", "socket", "_socket"),
+        *("gevent", "eventlet"),
+        *("opentelemetry", "sentry_sdk", "ddtrace", "newrelic", "elasticapm", "aws_xray_sdk"),
+    ]
+)
+
+
+def _seams(module: str, names: Iterable[str]) -> Seams:
+    return tuple((module, attrgetter(name)) for name in names)
+
+
+CONNECTING = (
+    _seams("socket", ["socket", "socket.connect", "getaddrinfo"])
+    + _seams("urllib3.util.connection", ["create_connection"])
+    + _seams("urllib3.connection", ["HTTPConnection.connect", "HTTPSConnection.connect"])
+)
+"""These have no effect on a connection that is already open."""
+
+
+def sending(session_method: str | None) -> Seams:
+    """What each request passes through, from that method of a `requests.Session`, or else from urllib3."""
+    seams = (
+        _seams("socket", ["socket.sendall"])
+        + _seams("urllib3.connection", [f"HTTPConnection.{x}" for x in ("request", "send", "getresponse")])
+        + _seams("urllib3", ["HTTPConnectionPool.urlopen", "HTTPConnectionPool.ConnectionCls"])
+        + _seams("urllib3", ["HTTPSConnectionPool.urlopen", "HTTPSConnectionPool.ConnectionCls"])
+    )
+    if session_method:
+        methods = {session_method, "request", "send", "get_adapter"}
+        seams += _seams("requests.sessions", [f"Session.{name}" for name in methods])
+        seams += _seams("requests.adapters", ["HTTPAdapter.send"])
+    return seams
+
+
+def any_patched(seams: Seams) -> bool:
+    for module, get in seams:
+        try:
+            found = get(sys.modules[module])
+        except (KeyError, AttributeError):  # it has not been imported, so nobody has patched it
+            continue
+        while found is not None:
+            if _module_of(found).partition(".")[0] not in _TRANSPARENT:
+                return True
+            found = getattr(found, "__wrapped__", None)
+    return False
+
+
+def _module_of(found: object) -> str:
+    # A wrapper can copy a function's `__module__`, but not its globals.
+    if type(found) is FunctionType:
+        return str(found.__globals__.get("__name__"))
+    if type(found) is MethodDescriptorType:
+        return found.__objclass__.__module__
+    if type(wrapper := getattr(found, "_self_wrapper", None)) is FunctionType:  # wrapt's proxy
+        return _module_of(wrapper)
+    return (found if isinstance(found, type) else type(found)).__module__
