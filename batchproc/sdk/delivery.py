@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from batchproc import _native
-from batchproc.host import clock, diagnostics
+from batchproc.host import clock, diagnostics, fake_files
 from batchproc.host.threads import Latch
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.ledger import Stats
@@ -41,6 +41,7 @@ class Delivery:
         self._pipelines: dict[int, Pipeline] = {}
         self._exporter_closed: dict[int, Latch] = {}
         self._deadlines: dict[None, float] = {}
+        fake_files.opt_out()
         endings.guard(self)
 
     @property

@@ -73,8 +73,9 @@ def call(method: Callable[..., object], deadline: float) -> object:
 
 
 def in_background(function: Callable[[], object]) -> Latch:
+    """Run the application's code without waiting for it. The latch is set when it has returned."""
     try:
-        return spawn("batchproc-call", function)
+        return spawn("batchproc-call", lambda: green.call(function, exports=False))
     except RuntimeError:  # no thread can be had, so take the risk that the stock processor always takes
         function()
         done = Latch()

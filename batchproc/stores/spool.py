@@ -18,7 +18,7 @@ from typing import NamedTuple
 import platformdirs
 
 from batchproc._native import Claim
-from batchproc.host import clock
+from batchproc.host import clock, fake_files
 from batchproc.host import files as host
 from batchproc.otlp.signals import Signal
 from batchproc.stores import files
@@ -136,6 +136,7 @@ class Spool:
 
     def move_in(self, signal: Signal, identity: bytes) -> Home:
         """Make a new home on the shelf for *identity*, of which only a salted digest reaches the disk."""
+        fake_files.require_real()
         host.make_private(self.folder, os.path.basename(self.root))
         self._make_salt()
         shelf = os.path.join(self.root, f"{signal.label}-{self.key(identity)}")

@@ -4,9 +4,11 @@ import signal
 import time
 
 import pytest
+import trustme
 
 from tests.hosts.comparing import compare, run
-from tests.support.backend import Reply
+from tests.support.backend import PROTOCOLS, Reply, Tls
+from tests.support.sending import write_roots
 
 PATCHES = {"gevent": "import gevent.monkey as m; m.patch_all()", "eventlet": "green.monkey_patch()"}
 COMMON = """
@@ -81,7 +83,7 @@ print(set(places))
     assert "503" in (tmp_path / "log").read_text()
 
 
-@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+@pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_flush_lets_other_greenlets_run(patched, protocol):
     program = f"""
 from batchproc import Destination
@@ -96,6 +98,19 @@ print(provider.force_flush())
 
 def slowly(_):
     time.sleep(0.1)  # so that the flush has to wait
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["patched first", "patched later"])
+def test_tls_works_whenever_ssl_is_patched(unpatched, order, tmp_path):
+    ca = trustme.CA()
+    start = f"""
+from batchproc import Destination
+destination = Destination(URL, certificate_file={str(write_roots(tmp_path, ca))!r})
+provider, tracer = traced(batch_processor(destination))
+"""
+    steps = ["patch()", start][::order]
+    ours = run("\n".join([unpatched, *steps, "tracer.start_span('sent').end()"]), tls=Tls(ca))
+    assert (ours.code, ours.names) == (0, ["sent"]), ours.err
 
 
 def test_another_exporter_runs_on_the_hub_with_no_flush_to_prompt_it(patched):
@@ -134,13 +149,10 @@ print(places)
 
 
 def test_what_an_exporter_logs_on_the_hub_is_not_exported(patched):
+    pytest.importorskip("opentelemetry.sdk.logs")
     program = """
-import importlib
 from batchproc import BatchLogRecordProcessor
-try:
-    logs = importlib.import_module("opentelemetry.sdk.logs")
-except ImportError:
-    sys.exit(print(1))
+from opentelemetry.sdk import logs
 exported = []
 class Exporter:
     def export(self, records):

@@ -1,0 +1,122 @@
+"""Mocks, cassettes, blocked sockets and fake filesystems affect us as they do the stock processor."""
+
+import itertools
+
+import pytest
+
+from tests.hosts.comparing import compare, run
+from tests.support.backend import Reply
+
+START = "provider, tracer = traced(batch_processor(http_exporter()))\n"
+HELPERS = """
+from unittest import mock
+def send(name):
+    tracer.start_span(name).end()
+    provider.force_flush()
+"""
+
+
+@pytest.mark.parametrize("built", ["inside", "outside"])
+@pytest.mark.parametrize("options", ["ignore_localhost=True", "", "record_mode='none'"])
+def test_a_cassette_records_ignores_or_refuses_our_requests(built, options, tmp_path):
+    pytest.importorskip("vcr")
+    program = f"""
+import vcr
+{START if built == "outside" else ""}
+with vcr.use_cassette({str(tmp_path)!r} + f"/{{OURS}}.yaml", {options}) as cassette:
+    {START if built == "inside" else ""}
+    send("during")
+    print(len(cassette))
+send("after")
+"""
+    refuses = "none" in options
+    ours = compare(HELPERS + program, withheld=["during"] if refuses else [])
+    assert ours.names == (["after"] if refuses else ["during", "after"])
+
+
+def test_responses_answers_in_the_backend_s_place():
+    pytest.importorskip("responses")
+    program = """
+import responses
+send("before")
+with responses.RequestsMock(assert_all_requests_are_fired=False) as fake:
+    fake.post(URL + "/v1/traces")
+    send("during")
+    print([b"during" in call.request.body for call in fake.calls])
+send("after")
+"""
+    compare(HELPERS + START + program)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("requests.Session.request", "return_value=mock.Mock(status_code=200, ok=True)"),
+        ("requests.Session.post", "return_value=mock.MagicMock(status_code=200, ok=True)"),
+        ("requests.adapters.HTTPAdapter.send", "side_effect=AssertionError"),
+        ("urllib3.HTTPConnectionPool.urlopen", "side_effect=AssertionError, autospec=True"),
+        ("socket.socket.connect", "side_effect=RuntimeError"),
+    ],
+)
+def test_a_mock_gets_the_calls_that_stock_would_make(name, options):
+    program = f"""
+with mock.patch({name!r}, {options}) as fake:
+    send("during")
+send("after")
+print(fake.call_count)
+"""
+    stock, ours = (run(HELPERS + START + program, ours=which) for which in (False, True))
+    assert (ours.code, ours.out, ours.names) == (0, stock.out, stock.names), ours.err
+
+
+@pytest.mark.parametrize("block", ["disable_socket()", "socket_allow_hosts(['127.0.0.2'])"])
+@pytest.mark.parametrize("exporter", ["http_exporter()", "Destination(URL) if OURS else http_exporter()"])
+def test_pytest_socket_s_block_is_honoured_and_reported(block, exporter):
+    pytest.importorskip("pytest_socket")
+    program = f"""
+import pytest_socket
+from batchproc import Destination
+provider, tracer = traced(batch_processor({exporter}))
+pytest_socket.{block}
+send("blocked")
+pytest_socket.pytest_runtest_teardown()
+send("after")
+"""
+    ours = compare(HELPERS + program, withheld=["blocked"])
+    assert "dropped 1 span" in ours.err and "BlockedError" in ours.err
+
+
+@pytest.mark.parametrize("built", ["inside", "outside"])
+def test_a_fake_filesystem_neither_stops_delivery_nor_gets_our_files(built):
+    pytest.importorskip("pyfakefs")
+    program = f"""
+from pyfakefs.fake_filesystem_unittest import Patcher
+import batchproc, opentelemetry.exporter.otlp.proto.http.trace_exporter, opentelemetry.sdk.trace.export
+{START if built != "inside" else ""}
+with Patcher():
+    before = set(os.listdir("/")), os.path.exists(os.environ["XDG_STATE_HOME"])
+    {START if built == "inside" else ""}
+    send("during")
+    print(before == (set(os.listdir("/")), os.path.exists(os.environ["XDG_STATE_HOME"])))
+send("after")
+"""
+    ours = compare(HELPERS + program)
+    assert ours.names == ["during", "after"]
+    assert ("pyfakefs has replaced" in ours.err) == (built == "inside")
+
+
+def test_a_backlog_on_disk_is_delivered_under_a_fake_filesystem():
+    pytest.importorskip("pyfakefs")
+    program = f"""
+import glob
+from pyfakefs.fake_filesystem_unittest import Patcher
+{START}
+tracer.start_span("stored").end()
+while not provider.force_flush(50):
+    if glob.glob(os.environ["XDG_STATE_HOME"] + "/**/*.batch", recursive=True):
+        with Patcher():
+            provider.force_flush()
+"""
+    replies = itertools.chain([Reply.unavailable(2)], itertools.repeat(None))
+    ours = run(program, reply=lambda _: next(replies))
+    assert (ours.code, ours.names) == (0, ["stored"]) and "spool" not in ours.err, ours.err
