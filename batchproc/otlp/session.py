@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import quote
 
 import requests
-from urllib3.exceptions import HTTPError, ReadTimeoutError
+from urllib3.exceptions import HTTPError, NewConnectionError, ReadTimeoutError
 
 from batchproc import _native
 from batchproc.host import clock, green
@@ -111,6 +111,9 @@ class _PatchedTransports(SessionTransports):
         return self._session.request(method="POST", url=self._url, **arguments)
 
     def _failure(self, error: BaseException) -> Answer:
+        reason = getattr(error.__context__, "reason", None)
+        if isinstance(reason, NewConnectionError) and isinstance(reason.__cause__, OSError):
+            return answers.from_error(reason.__cause__, connected=False)
         if isinstance(error, OSError | HTTPError | MemoryError) or not isinstance(error, Exception):
             return super()._failure(error)
         # No network error, so the patch forbids the request. A retry would send the data once it is lifted.
