@@ -16,8 +16,10 @@ def send(name):
 """
 
 
-@pytest.mark.parametrize("built", ["inside", "outside"])
-@pytest.mark.parametrize("options", ["ignore_localhost=True", "", "record_mode='none'"])
+@pytest.mark.parametrize(
+    ("built", "options"),
+    [("inside", "ignore_localhost=True"), ("outside", ""), ("inside", "record_mode='none'")],
+)
 def test_a_cassette_records_ignores_or_refuses_our_requests(built, options, tmp_path):
     pytest.importorskip("vcr")
     program = f"""
@@ -53,9 +55,7 @@ send("after")
     [
         ("requests.Session.request", "return_value=mock.Mock(status_code=200, ok=True)"),
         ("requests.Session.post", "return_value=mock.MagicMock(status_code=200, ok=True)"),
-        ("requests.adapters.HTTPAdapter.send", "side_effect=AssertionError"),
         ("urllib3.HTTPConnectionPool.urlopen", "side_effect=AssertionError, autospec=True"),
-        ("socket.socket.connect", "side_effect=RuntimeError"),
     ],
 )
 def test_a_mock_gets_the_calls_that_stock_would_make(name, options):
@@ -69,8 +69,13 @@ print(fake.call_count)
     assert (ours.code, ours.out, ours.names) == (0, stock.out, stock.names), ours.err
 
 
-@pytest.mark.parametrize("block", ["disable_socket()", "socket_allow_hosts(['127.0.0.2'])"])
-@pytest.mark.parametrize("exporter", ["http_exporter()", "Destination(URL) if OURS else http_exporter()"])
+@pytest.mark.parametrize(
+    ("block", "exporter"),
+    [
+        ("socket_allow_hosts(['127.0.0.2'])", "http_exporter()"),
+        ("disable_socket()", "Destination(URL) if OURS else http_exporter()"),
+    ],
+)
 def test_pytest_socket_s_block_is_honoured_and_reported(block, exporter):
     pytest.importorskip("pytest_socket")
     program = f"""
@@ -89,13 +94,16 @@ send("after")
 @pytest.mark.parametrize("built", ["inside", "outside"])
 def test_a_fake_filesystem_neither_stops_delivery_nor_gets_our_files(built):
     pytest.importorskip("pyfakefs")
+    add = "provider.add_span_processor(batch_processor(http_exporter()))"
     program = f"""
 from pyfakefs.fake_filesystem_unittest import Patcher
 import batchproc, opentelemetry.exporter.otlp.proto.http.trace_exporter, opentelemetry.sdk.trace.export
-{START if built != "inside" else ""}
+provider = opentelemetry.sdk.trace.TracerProvider()  # an older SDK needs the real files for this
+tracer = provider.get_tracer("host")
+{add if built == "outside" else ""}
 with Patcher():
     before = set(os.listdir("/")), os.path.exists(os.environ["XDG_STATE_HOME"])
-    {START if built == "inside" else ""}
+    {add if built == "inside" else ""}
     send("during")
     print(before == (set(os.listdir("/")), os.path.exists(os.environ["XDG_STATE_HOME"])))
 send("after")

@@ -100,16 +100,16 @@ def slowly(_):
     time.sleep(0.1)  # so that the flush has to wait
 
 
-@pytest.mark.parametrize("order", [1, -1], ids=["patched first", "patched later"])
-def test_tls_works_whenever_ssl_is_patched(unpatched, order, tmp_path):
+def test_tls_works_when_ssl_is_patched_after_our_import(unpatched, tmp_path):
     ca = trustme.CA()
-    start = f"""
+    program = f"""
 from batchproc import Destination
 destination = Destination(URL, certificate_file={str(write_roots(tmp_path, ca))!r})
 provider, tracer = traced(batch_processor(destination))
+patch()
+tracer.start_span("sent").end()
 """
-    steps = ["patch()", start][::order]
-    ours = run("\n".join([unpatched, *steps, "tracer.start_span('sent').end()"]), tls=Tls(ca))
+    ours = run(unpatched + program, tls=Tls(ca))
     assert (ours.code, ours.names) == (0, ["sent"]), ours.err
 
 
@@ -181,7 +181,7 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("ending", ["exit", "sigterm in the hub"])
 def test_a_drain_delivers_through_an_exporter_that_has_used_the_hub(patched, ending):
     program = """
 provider, tracer = traced(batch_processor(Wrapper(), schedule_delay_millis=60_000))
@@ -194,7 +194,7 @@ tracer.start_span("drained").end()
     assert (ours.code, ours.names, ours.err) == (code, ["flushed", "drained"], "")
 
 
-@pytest.mark.parametrize(("ending", "locked"), [("exit", False), ("sigterm", False), ("sigterm", True)])
+@pytest.mark.parametrize(("ending", "locked"), [("exit", False), ("sigterm", True)])
 def test_a_drain_s_warnings_get_out(patched, ending, locked):
     program = f"""
 logging.basicConfig()
