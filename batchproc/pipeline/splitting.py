@@ -1,4 +1,4 @@
-"""Splitting a batch into parts that can take its place in the store, in the same order."""
+"""Splitting a batch into parts that can take its place in the store."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -24,8 +24,9 @@ def to_fit(signal: Signal, batch: Batch, most_bytes: int, most_records: int) -> 
     return _parts(batch, pieces) if len(pieces) > 1 else evenly(signal, batch, 2)
 
 
-def evenly(signal: Signal, batch: Batch, parts: int) -> Parts:
-    return _parts(batch, _native.split(signal, batch.payload, UNLIMITED, _ceil(batch.count, parts)))
+def evenly(signal: Signal, batch: Batch, parts: int, *, backwards: bool = False) -> Parts:
+    pieces = _native.split(signal, batch.payload, UNLIMITED, _ceil(batch.count, parts))
+    return _parts(batch, reversed(pieces) if backwards else pieces)
 
 
 def off_record(signal: Signal, batch: Batch, index: int) -> Parts:

@@ -116,7 +116,8 @@ class Blame:
             count = _fan_out(batch.count, MOST_ROUNDS - history.rounds)
             if self._spend(count) or self._may_be_too_large(batch):
                 history.rounds += 1
-                return self._split(batch, history, splitting.evenly(self._signal, batch, count))
+                parts = splitting.evenly(self._signal, batch, count, backwards=family.passes_at_end)
+                return self._split(batch, history, parts)
         elif not family.seems_all_bad:
             if not family.samples or self._spend(1) or self._may_be_too_large(batch):
                 return self.sample(batch)
@@ -127,9 +128,8 @@ class Blame:
 
     def unmerge(self, batch: Batch, history: History) -> Parts:
         """The requests that were merged into the batch, each to be judged as if it had come by itself."""
-        # The neighbours of an accepted sample go first, or many refused parts could hide them.
-        backwards = history.family.accepted and history.family.sample_position > 1 / 2
-        if len(parts := splitting.unmerged(self._signal, batch, backwards=backwards)) < 2:
+        parts = splitting.unmerged(self._signal, batch, backwards=history.family.passes_at_end)
+        if len(parts) < 2:
             return ()
         for part in self._split(batch, history, parts):
             part.history.family = Family(history.family.first_failed_at)

@@ -29,6 +29,11 @@ class Family:
         self.has_strike = self.has_dead_letter = False
 
     @property
+    def passes_at_end(self) -> bool:
+        """Then its parts are sent last to first, or a run of refused ones could hide the good."""
+        return self.accepted and self.sample_position > 1 / 2
+
+    @property
     def seems_all_bad(self) -> bool:
         return not self.accepted and self.samples >= MOST_SAMPLES
 
