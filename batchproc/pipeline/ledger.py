@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from batchproc._native import Ring
 from batchproc.host import clock, diagnostics
@@ -24,6 +25,7 @@ REASONS = {
     "damaged": "damaged in the spool",
     "abandoned": "not delivered by the end of shutdown",
 }
+_LOSSES = (*REASONS, DEAD_LETTERED)
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,14 @@ class Stats:
     """How records are encoded: "native", "native-after-chain", "native-deferred" or "exporter"."""
 
 
+class _Report(NamedTuple):
+    """One log line about an outcome. Of the threads that race to set `following`, the winner logs it."""
+
+    total: int
+    quiet_until: float
+    following: "dict[None, _Report]"
+
+
 class Ledger:
     """Counts outcomes, knows which of the ring's records are still unsettled, and reports loss."""
 
@@ -71,8 +81,7 @@ class Ledger:
         self._counts: dict[str, int] = {}  # replaced, never changed, so that readers need no lock
         self._unsettled: dict[int, int] = {}  # by ticket, oldest first
         self._details: dict[str, str] = {}
-        self._reported: dict[str, int] = {}
-        self._quiet_until: dict[str, float] = {}
+        self._reports: dict[str, _Report] = {}
         self.adopted = 0
         """Other processes' records that are still unsettled."""
         self.last_error: str | None = None
@@ -93,7 +102,8 @@ class Ledger:
         with self._mutex:
             if detail:
                 self.explain(outcome, detail)
-            self.add(**{outcome: count})
+            inherited_loss = batch.ticket is None and outcome in _LOSSES
+            self.add(**{outcome: count}, lost_for_others=count * inherited_loss)
             if batch.ticket is None:
                 self.adopted -= count
             elif left := self._unsettled[batch.ticket] - count:
@@ -122,7 +132,7 @@ class Ledger:
 
     def cleared(self, count: int, reason: str) -> None:
         self._details[reason] = "some were left by another process for another destination"
-        self.add(recovered=count, cleared=count, **{reason: count})
+        self.add(recovered=count, lost_for_others=count, **{reason: count})
 
     def discarded(self, count: int) -> None:
         self.add(**{DISCARDED: count})
@@ -130,38 +140,43 @@ class Ledger:
     # Readers
 
     def counts(self) -> dict[str, int]:
-        """Outcomes are read before arrivals, so that `pending` is never negative."""
+        """Outcomes are read before arrivals, so that `pending` is never negative.
+
+        `lost` counts only this process's own records.
+        """
         counts = self._counts.copy()
         counts["received"], refused = self.ring.counts()
         if any(refused):
             for reason, count in zip(REASONS, refused, strict=False):
                 counts[reason] = counts.get(reason, 0) + count
-        lost = sum([count for name, count in counts.items() if name in REASONS or name == DEAD_LETTERED])
+        lost = sum([count for name, count in counts.items() if name in _LOSSES])
         left = counts.get("exported", 0) + counts.get("handed_over", 0) + lost
         counts["pending"] = counts["received"] + counts.get("recovered", 0) - left
-        counts["lost"] = lost - counts.pop("cleared", 0)
+        counts["lost"] = lost - counts.pop("lost_for_others", 0)
         return counts
 
     def report(self, *, final: bool = False) -> float:
-        """Log each kind of new loss, unless it was logged lately. Returns when to call again."""
-        now = clock.monotonic()
-        if now >= max(self._quiet_until.values(), default=0.0):
+        """Log each kind of new loss, unless it was logged lately. Returns when to call again.
+
+        It takes no lock: the application's threads call it, and a signal handler may interrupt them to flush.
+        """
+        now, again = clock.monotonic(), math.inf
+        if all(now >= report.quiet_until for report in self._reports.copy().values()):
             self.ring.watch_for_loss()
         counts = self.counts()
         if counts["lost"] == counts.get("recovered", 0) == counts.get(DISCARDED, 0) == 0:
             return math.inf
-        with self._mutex:
-            for outcome in (*REASONS, DEAD_LETTERED, DISCARDED):
-                count = counts.get(outcome, 0) - self._reported.get(outcome, 0)
-                if now < self._quiet_until.get(outcome, 0.0) and not final:
-                    continue
-                if count > 0:
-                    self._reported[outcome] = counts[outcome]
-                    self._quiet_until[outcome] = now + diagnostics.REPEAT_SECONDS
-                    diagnostics.warn(self._describe(outcome, count))
-                else:
-                    self._quiet_until.pop(outcome, None)
-            return min(self._quiet_until.values(), default=math.inf)
+        for outcome in filter(counts.get, (*_LOSSES, DISCARDED)):
+            last = self._reports.setdefault(outcome, _Report(0, -math.inf, {}))
+            ours = _Report(counts[outcome], now + diagnostics.REPEAT_SECONDS, {})
+            while last.following or (ours.total > last.total and (final or now >= last.quiet_until)):
+                previous, last = last, last.following.setdefault(None, ours)
+                if last is ours:
+                    diagnostics.warn(self._describe(outcome, ours.total - previous.total))
+            self._reports[outcome] = last
+            if now < last.quiet_until:
+                again = min(again, last.quiet_until)
+        return again
 
     def _describe(self, outcome: str, count: int) -> str:
         records = f"{diagnostics.counted(count, self._noun)} for {self._destination}"

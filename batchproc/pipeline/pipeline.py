@@ -16,11 +16,12 @@ from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp.sender import Target, Tenant
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.builder import Builder, State
-from batchproc.pipeline.flushes import PATIENCE, Flush, Flushes
+from batchproc.pipeline.flushes import ADOPTED_SECONDS, ANSWER_SECONDS, Flush, Flushes
 from batchproc.pipeline.keeper import TICK_SECONDS, Keeper
 from batchproc.pipeline.ledger import REASONS, Ledger, Stats
 from batchproc.pipeline.limits import UNLIMITED, Limits
 from batchproc.pipeline.options import Options
+from batchproc.pipeline.patience import Patience
 from batchproc.pipeline.policy.outages import likely_cause
 from batchproc.pipeline.settling import Settler
 from batchproc.pipeline.workers import Pool
@@ -29,7 +30,6 @@ from batchproc.stores.sealing import encode_tenant
 
 HARD_STOP_SECONDS = 0.25
 """How far past a shutdown's deadline its caller waits for the hard stop to be finished and reported."""
-NAMED_SPOOL_PATIENCE = 1.0
 FAULT_PAUSE = 0.5
 MAX_ORIGINS = 4096
 
@@ -65,10 +65,8 @@ class Pipeline:
         )
         self.builder = builder = Builder(ring, store, ledger, pool, settler, limits)
         self.keeper = Keeper(signal, ring, store, ledger, limits, self._account)
-        self._flushes = Flushes(
-            builder, ledger, store, pool, settler.policy, math.inf if encodes else target.timeout
-        )
-        self._patience = NAMED_SPOOL_PATIENCE if store.location and options.spool != "on" else PATIENCE
+        self._flushes = Flushes(builder, ledger, store, pool, settler.policy, target, limits)
+        self._drain_patience = Patience.STOCK if options.spool == "on" else Patience.SHORT
         self.policy = settler.policy
         self._mutex = Mutex()
         self._log = diagnostics.Throttle()
@@ -196,10 +194,13 @@ class Pipeline:
 
         return finish
 
-    def begin_stop(self, deadline: float, *, shorten: bool = False) -> None:
-        """Close the ring and start the ordered shutdown. A later call can only *shorten* the deadline."""
+    def begin_stop(self, deadline: float, *, shorten: bool = False, patience: Patience | None = None) -> None:
+        """Close the ring and start the ordered shutdown. A later call can only *shorten* it.
+
+        The default *patience* is that of a drain on SIGTERM.
+        """
         self.ring.close()
-        stop = self._stops.setdefault(None, Flush(deadline, self._patience, final=True))
+        stop = self._stops.setdefault(None, Flush(deadline, patience or self._drain_patience, final=True))
         if shorten:
             stop.deadline = min(stop.deadline, deadline)
         if not stop.done.is_set:  # every caller asks, since a signal handler may have interrupted the first
@@ -257,8 +258,10 @@ class Pipeline:
             return None
 
     def _adopt_all(self) -> None:
-        while self.store.maintain() == 0 and not self._stops:
-            pass
+        keeps_callers_until = clock.monotonic() + ADOPTED_SECONDS
+        while self.store.maintain() == 0:
+            if self._flushes.requests and clock.monotonic() > keeps_callers_until:
+                return
 
     def _round(self) -> float:
         if waiting := len(self._to_store):
@@ -326,8 +329,10 @@ class Pipeline:
         self.pool.halt()
         self._made_room()
         # An attempt that is cut short may be delivered twice. The deadline can be shortened meanwhile.
-        while self.store.shared and self.pool.sending and clock.monotonic() < stop.deadline:
-            self.pool.join(min(stop.deadline, clock.monotonic() + HARD_STOP_SECONDS / 5))
+        answering = stop.drained and self.policy.destination.accepted_at > -math.inf
+        limit = math.inf if self.store.shared else clock.monotonic() + ANSWER_SECONDS * answering
+        while self.pool.sending and clock.monotonic() < (until := min(stop.deadline, limit)):
+            self.pool.join(min(until, clock.monotonic() + HARD_STOP_SECONDS / 5))
         for step in (self._take_back, self.keeper.persist, self._close_store):
             self._guarded(step)
         failure = self.policy.last_failure

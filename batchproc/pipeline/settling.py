@@ -33,16 +33,19 @@ class Settler:
         self._ledger = ledger
         self._limits = limits
         self._clock = clock
+        self._opened = clock.wall_ns()
         self._log = diagnostics.Throttle()
         self.mutex = Mutex()
         """It guards the policy, and is never held while the store is called."""
         self.policy = Policy(signal, target, limits, clock, warn, shared=store.shared)
 
-    def lease(self, *, closing: bool) -> Batch | None:
+    def lease(self, *, closing: bool, own_first: bool = False) -> Batch | None:
         with self.mutex:
             pick, sizes = self.policy.pick(closing=closing), self.policy.sizes
             if self._store.shared:
                 pick = pick._replace(most_bytes=sizes.bytes.value, most_items=sizes.records.value)
+            elif own_first and not self.policy.destination.control.pending:
+                pick = pick._replace(since=max(pick.since, self._opened), any_lane=True)
         batch = self._store.lease(pick)
         if batch and self._store.shared:
             self._ledger.recovered(batch.count)

@@ -50,6 +50,8 @@ class Pool:
         self.sending = 0
         self.hurried_since: float | None = None
         """When the latest waiting flush began."""
+        self.own_first = False
+        """A flush is waiting, so this process's batches go ahead of adopted ones."""
         self.closing = False
         self.last_attempt_failed = False
         self.on_attempt: Callable[[float, Answer], None] | None = None
@@ -153,8 +155,9 @@ class Pool:
         batch = attempt = None
         try:
             with worker.mutex:
-                if not self.halted and (batch := self._settler.lease(closing=self.closing)):
-                    attempt = self._begin(worker, batch)
+                if not self.halted:
+                    batch = self._settler.lease(closing=self.closing, own_first=self.own_first)
+                    attempt = batch and self._begin(worker, batch)
             if attempt:
                 self._attempt(worker, attempt)
         finally:
@@ -179,7 +182,7 @@ class Pool:
             self._gather_until = clock.monotonic() + min(self._limits.delay, GATHER_SECONDS)
         with self._mutex:
             self.sending += 1
-            worker.batch, worker.started = batch, attempt.started
+            worker.batch = batch
             wakes_another = more_waiting and not self._settler.policy.one_at_a_time
         if wakes_another:
             self.wake()
@@ -188,9 +191,11 @@ class Pool:
     def _attempt(self, worker: _Worker, attempt: Attempt) -> None:
         payload = b"" if attempt.empty else attempt.batch.payload
         try:
-            if self._limits.queue_items != UNLIMITED:  # a leased batch no longer counts as waiting
-                self._changed()
             worker.sender = worker.sender or self._target.open()
+            worker.started = clock.monotonic()  # opening may import a transport, which is not a slow answer
+            # A leased batch no longer counts as waiting, and a shutdown may not wait long for the answer.
+            if self._limits.queue_items != UNLIMITED or self.closing:
+                self._changed()
             if worker.batch is None:
                 return
             answer = worker.sender.send(payload, attempt.batch.tenant)

@@ -11,6 +11,7 @@ from batchproc.host.threads import Latch
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.options import Options
+from batchproc.pipeline.patience import Patience
 from batchproc.pipeline.pipeline import HARD_STOP_SECONDS, Pipeline
 from batchproc.sdk import endings, exporters
 from batchproc.sdk.exporters import ExporterTarget
@@ -68,7 +69,7 @@ class Delivery:
             pipeline = self._pipelines.setdefault(_native.fork_generation(), ours)
             if pipeline is not ours:
                 ours.store.close()
-            endings.refresh()
+            endings.activate(self)
         if self.closed:
             pipeline.begin_stop(self._deadlines[None])
         pipeline.start()
@@ -95,11 +96,27 @@ class Delivery:
 
         return finish
 
-    def begin_shutdown(self, deadline: float, *, shorten: bool = False) -> Callable[..., object]:
+    def shutdown(self, timeout_millis: float | None) -> Callable[[], None]:
+        """Start the shutdown that the application or the SDK has asked for. The result waits for it."""
+        deadline = endings.cut_short(deadline_after(timeout_millis))
+        finish = self.begin_shutdown(deadline, patience=Patience.STOCK)
+
+        def wait() -> None:
+            try:
+                finish()
+            except KeyboardInterrupt:
+                endings.note_interrupt()
+                raise
+
+        return wait
+
+    def begin_shutdown(
+        self, deadline: float, *, shorten: bool = False, patience: Patience | None = None
+    ) -> Callable[..., object]:
         """Start the ordered shutdown, once. The result waits for it, taking `Latch.wait`'s keywords."""
         self._deadlines.setdefault(None, deadline)
         if pipeline := self.pipeline:
-            pipeline.begin_stop(deadline, shorten=shorten)
+            pipeline.begin_stop(deadline, shorten=shorten, patience=patience)
 
         def finish(*, exclusive: bool = False) -> None:
             if pipeline:

@@ -4,25 +4,46 @@ Nothing here takes a lock, since all of it can run inside a signal handler or a 
 """
 
 import contextlib
+import math
 import os
 import signal
 import sys
+import threading
 import weakref
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING
 
 from batchproc import _native
 from batchproc.host import clock, diagnostics, exits
+from batchproc.host.threads import Latch, spawn
 from batchproc.pipeline.options import Options
+from batchproc.pipeline.patience import Patience
 from batchproc.pipeline.pipeline import HARD_STOP_SECONDS
+from batchproc.sdk.exporters import in_background
 
 if TYPE_CHECKING:
     from batchproc.sdk.delivery import Delivery
+    from batchproc.sdk.readers import Collect
 
 GRACE_SHARE = 0.8
+COLLECT_SHARE = 0.5
+"""The part of a drain that collecting metrics may take."""
+COLLECT_PAUSE_SECONDS = 0.1
+INTERRUPTED_SECONDS = 0.5
+"""What is left for all shutdowns together, once Ctrl-C has interrupted one."""
 
-_guarded: dict["weakref.ref[Delivery]", float] = {}
+_Ref = weakref.ref["Delivery"]
+
+_guarded: dict[_Ref, float] = {}
 """Each one's drain, in seconds."""
+_activated: dict[tuple[int, float], set[_Ref]] = {}
+"""Those that may have something to drain, by fork generation and drain, so that `refresh` walks none."""
+_readers: "weakref.WeakKeyDictionary[Delivery, Callable[[], list[Collect]]]" = weakref.WeakKeyDictionary()
+_final_collections: dict[int, Latch] = {}  # by fork generation
+_interrupt = (math.inf, -math.inf)
+"""The deadline that Ctrl-C has set, and until when it applies."""
 _their_handler: object = None
 _main_is_draining: set[int] = set()  # by fork generation
 
@@ -41,13 +62,48 @@ def drain_seconds(options: Options) -> float:
 def guard(delivery: "Delivery") -> None:
     """Drain *delivery* however this process or a fork of it ends, until it is released."""
     if seconds := drain_seconds(delivery.options):
-        _guarded[weakref.ref(delivery, lambda dead: _guarded.pop(dead, None))] = seconds
+        _guarded[weakref.ref(delivery, _forget)] = seconds
         refresh()
+
+
+def activate(delivery: "Delivery") -> None:
+    """From now on *delivery* may have something to drain in this process."""
+    if seconds := _guarded.get(ref := weakref.ref(delivery, _forget)):
+        _activated.setdefault((_native.fork_generation(), seconds), set()).add(ref)
+        if ref not in _guarded:  # another thread has released it meanwhile
+            _forget(ref)
+    refresh()
+
+
+def collect_before_draining(delivery: "Delivery", find_readers: "Callable[[], list[Collect]]") -> None:
+    """Metrics wait in the SDK, so there is something to drain even before *delivery* has had a record."""
+    _readers[delivery] = find_readers
+    activate(delivery)
 
 
 def release(delivery: "Delivery") -> None:
-    if _guarded.pop(weakref.ref(delivery), None):
+    if _forget(weakref.ref(delivery)):
         refresh()
+
+
+def _forget(ref: _Ref) -> bool:
+    guarded = _guarded.pop(ref, None) is not None
+    for refs in _activated.copy().values():
+        refs.discard(ref)
+    return guarded
+
+
+def note_interrupt() -> None:
+    """Ctrl-C has interrupted a shutdown. It ends the exit, but not an application that catches it."""
+    global _interrupt
+    deadline = cut_short(clock.monotonic() + INTERRUPTED_SECONDS)
+    exiting = getattr(threading, "_SHUTTING_DOWN", False)
+    _interrupt = deadline, math.inf if exiting else deadline + INTERRUPTED_SECONDS
+
+
+def cut_short(deadline: float) -> float:
+    cut, applies_until = _interrupt
+    return min(deadline, cut) if clock.monotonic() < applies_until else deadline
 
 
 def refresh() -> None:
@@ -55,7 +111,7 @@ def refresh() -> None:
     if sys.is_finalizing():
         return
     settled = None
-    while settled != (wanted := (bool(_guarded), _active()[1])):  # another thread may be doing the same
+    while settled != (wanted := (bool(_guarded), _shared_drain())):  # another thread may be doing the same
         guarding, seconds = settled = wanted
         _native.sigterm_watch(_respond, seconds)
         if (_native.sigterm_take if guarding else _native.sigterm_give_back)(_on_sigterm):
@@ -82,10 +138,49 @@ def _on_handler_freed(_: object) -> None:
     refresh()
 
 
-def _active() -> tuple[list["Delivery"], float]:
-    """Those that have had a record in this process, and the drain that they share: the longest."""
-    found = {one: seconds for ref, seconds in _guarded.copy().items() if (one := ref()) and one.pipeline}
-    return list(found), max(found.values(), default=0.0)
+def _shared_drain() -> float:
+    """The longest drain, in seconds, of those that may have something to drain in this process."""
+    ours = _native.fork_generation()
+    in_use = [key for key, refs in _activated.copy().items() if refs]
+    return max([seconds for generation, seconds in in_use if generation == ours], default=0.0)
+
+
+def _alive() -> list["Delivery"]:
+    return [delivery for ref in _guarded.copy() if (delivery := ref())]
+
+
+def _active() -> list["Delivery"]:
+    """Those that have had a record in this process."""
+    return [delivery for delivery in _alive() if delivery.pipeline]
+
+
+def _start_collecting(deadline: float, done: Latch) -> Latch:
+    """Have the metric readers export, on other threads, since a callback or one of their locks may block."""
+    finders = [find for one in _alive() if not one.closed and (find := _readers.get(one))]
+
+    def collect_all() -> None:
+        try:
+            collects = [partial(collect, deadline) for find in finders for collect in find()]
+            for ended in [in_background(collect) for collect in collects]:
+                ended.wait(deadline)
+        finally:
+            done.set()
+
+    with contextlib.suppress(RuntimeError):
+        if finders and _shared_drain():
+            spawn("batchproc-call", collect_all)
+            return done
+    done.set()
+    return done
+
+
+def _collect_once(seconds: float, most: float = math.inf) -> bool:
+    """Wait for the last collection of a drain of *seconds*, but for at *most* that long. False if cut off."""
+    now, ours = clock.monotonic(), Latch()
+    deadline = cut_short(now + seconds * COLLECT_SHARE)
+    if (done := _final_collections.setdefault(_native.fork_generation(), ours)) is ours:
+        _start_collecting(deadline, done)
+    return done.wait(min(deadline, now + most), exclusive=True) or deadline <= now + most
 
 
 def _on_sigterm(number: int, frame: FrameType | None) -> None:
@@ -100,7 +195,11 @@ def _respond_on_main_thread() -> None:
     if generation not in _main_is_draining:  # a repeated signal leaves the first to finish
         try:
             _main_is_draining.add(generation)
-            _respond(main_thread=True)
+            # The signal may have interrupted code that holds a lock which collecting needs. Then that code
+            # must run on, and the native layer's thread brings us back here.
+            left = _native.sigterm_seconds_left()
+            if left is None or _collect_once(left, COLLECT_PAUSE_SECONDS):
+                _respond(main_thread=True)
         finally:
             _main_is_draining.discard(generation)
 
@@ -111,33 +210,39 @@ def _respond(*, main_thread: bool = False) -> None:
         _flush()
     if (left := _native.sigterm_seconds_left()) is not None:
         try:
+            end = clock.monotonic() + left
+            _collect_once(left)
             if not main_thread:  # stop the application, even where Python has no handler of ours
                 _native.call_on_main_thread(_respond_on_main_thread)
-            _shut_down(left, hurry=True)
+            _shut_down(end, hurry=True)
         finally:
             _native.sigterm_die()
 
 
 def _on_exit() -> None:
-    _shut_down(_active()[1])
+    seconds = _shared_drain()
+    end = clock.monotonic() + seconds
+    _collect_once(seconds)
+    _shut_down(end, patience=Patience.NONE)
     if _native.sigterm_seconds_left() is not None:  # the exit must not outrun the signal
         _respond(main_thread=True)
     diagnostics.wait_until_written(clock.monotonic() + HARD_STOP_SECONDS, exclusive=True)
 
 
 def _flush() -> None:
-    deliveries, seconds = _active()
-    deadline = clock.monotonic() + seconds
-    for finish in [delivery.begin_flush(deadline) for delivery in deliveries]:
+    now, seconds = clock.monotonic(), _shared_drain()
+    collected_by = now + seconds * COLLECT_SHARE
+    _start_collecting(collected_by, Latch()).wait(collected_by, exclusive=True)
+    for finish in [delivery.begin_flush(now + seconds) for delivery in _active()]:
         finish(exclusive=True)
 
 
-def _shut_down(seconds: float, *, hurry: bool = False) -> None:
-    """Stop them all at once, hard stop included, in *seconds*. In a *hurry*, wait only for records."""
+def _shut_down(end: float, *, hurry: bool = False, patience: Patience | None = None) -> None:
+    """Stop them all at once, hard stop included, by the *end*. In a *hurry*, wait only for records."""
     now, waits = clock.monotonic(), []
-    deadline = now + seconds - min(HARD_STOP_SECONDS, seconds / 2)
-    for delivery in _active()[0]:
-        finish = delivery.begin_shutdown(deadline, shorten=True)
+    deadline = cut_short(end - min(HARD_STOP_SECONDS, (end - now) / 2))
+    for delivery in _active():
+        finish = delivery.begin_shutdown(deadline, shorten=True, patience=patience)
         if hurry and not delivery.stats("").pending:
             finish = delivery.begin_shutdown(now, shorten=True)
         waits.append(finish)

@@ -1,5 +1,6 @@
 """A metric exporter that hands each collection to the pipeline."""
 
+import weakref
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,7 +22,7 @@ from batchproc.otlp.signals import Signal
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.options import read_options
 from batchproc.pipeline.pipeline import Pipeline
-from batchproc.sdk import layout
+from batchproc.sdk import endings, layout, readers
 from batchproc.sdk.delivery import Delivery, deadline_after
 from batchproc.sdk.exporters import ExporterTarget
 from batchproc.sdk.processor import open_pipeline, watch
@@ -67,6 +68,9 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
             delivery.options = replace(settings, max_export_batch_size=1, max_queue_size=most)
         self._codec, self._recognised = layout.codec(Signal.METRICS), layout.recognised(Signal.METRICS)
         self._watch = watch(delivery, meter_provider)
+        endings.collect_before_draining(
+            delivery, partial(readers.feeding, weakref.ref(self), _native.fork_generation())
+        )
 
     def export(
         self, metrics_data: MetricsData, timeout_millis: float = 10_000, **_: Any
@@ -86,7 +90,7 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
     def shutdown(self, timeout_millis: float = 30_000, **kwargs: Any) -> None:
         """Deliver what is queued, and stop. What is undelivered in time stays in the spool, or is counted."""
         # The periodic reader passes its milliseconds as `timeout`.
-        self._delivery.begin_shutdown(deadline_after(kwargs.get("timeout", timeout_millis)))()
+        self._delivery.shutdown(kwargs.get("timeout", timeout_millis))()
 
     def stats(self) -> Stats:
         """Where this process's data points have gone. On the "exporter" path it counts whole collections."""

@@ -93,7 +93,7 @@ class Processor(_native.Front):
         """Wait until what this process had queued before the call is delivered, and flush the exporter.
 
         True only if it all was, and nothing has been lost since the previous flush. It returns False when
-        the time is up, or once the destination has been failing for 7 s; the data then stays queued.
+        the time is up, or when the stock exporter would have stopped retrying; the data then stays queued.
         """
         if passage := self._take_current():
             passage.then(self.force_flush, timeout_millis)
@@ -102,11 +102,11 @@ class Processor(_native.Front):
     def shutdown(self, timeout_millis: float | None = 30_000, **_: object) -> None:
         """Refuse new records, deliver the rest, stop every thread and shut the exporter down.
 
-        What is undelivered when the time is up, or once the destination has been failing for 7 s, stays in
-        the spool, or else is counted and reported as abandoned. It never raises, and may be called again.
+        What is undelivered when the time is up, or when the stock exporter would have stopped retrying,
+        stays in the spool, or else is reported as abandoned. It never raises, and may be called again.
         """
         self._take_current()
-        finish = self._delivery.begin_shutdown(deadline_after(timeout_millis))
+        finish = self._delivery.shutdown(timeout_millis)
         if guide := self._guides.get(_native.fork_generation()):
             guide.forget()
         finish()

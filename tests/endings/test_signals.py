@@ -24,7 +24,6 @@ ALL_THREE = f"""
         for number in range(5):
             loggers.get_logger("child").emit(body=f"log-{{number}}")
             meter.create_counter(f"metric-{{number}}").add(1)
-        reader.collect()
 """
 IN_A_CHILD = "(child := multiprocessing.get_context('fork').Process(target=work)).start(); child.join()"
 

@@ -203,14 +203,14 @@ print(os.waitpid(pids[0], 0)[1]) if pids[0] else os._exit(0)
 
 def test_shutdown_in_an_outage_keeps_the_backlog_and_says_where(app, backend, tmp_path, caplog):
     backend.stop()
-    one = app(backend.destination(), spool=tmp_path)
+    one = app(backend.destination(timeout_millis=2000), spool=tmp_path)
     one.burst(7)
     started = time.monotonic()
     one.shutdown()
-    assert 0.9 < time.monotonic() - started < 6.9
+    assert 0.7 < time.monotonic() - started < 6.9
     assert (one.stats().handed_over, one.stats().dropped) == (7, {})
     assert eventually(
-        lambda: [r.getMessage() for r in caplog.records if str(tmp_path) in r.getMessage()]
+        lambda: [r.getMessage().split(". ")[0] for r in caplog.records if str(tmp_path) in r.getMessage()]
     ) == [
         f"batchproc: kept 7 undelivered spans for {backend.url}/v1/traces in {tmp_path}; "
         "the next process with this destination sends them"
@@ -240,7 +240,7 @@ def test_flush_and_shutdown_wait_only_briefly_for_adopted_data(app, backend):
     heir = app(backend.destination(timeout_millis=60_000))
     heir.end("heir")
     started = time.monotonic()
-    assert not heir.flush()
+    assert heir.flush()
     heir.shutdown()
     assert time.monotonic() - started < 20
     assert (backend.names, heir.stats().handed_over) == (["heir"], 5)
