@@ -160,13 +160,22 @@ class Ring:
         max_bytes: int,
         max_items: int,
         grow: Callable[[Ring, int], bool] | None,
-    ) -> Ring: ...
+        start: Callable[[], bool] | None = None,
+    ) -> Ring:
+        """A producer calls *start* before it adds to an unattended ring. False means no thread can be had."""
+
+    def attend(self) -> bool:
+        """Claim the ring for a builder thread. False if it is claimed already."""
+
+    def leave(self) -> None: ...
     def origin(self, head: bytes, scope: bytes | None, /) -> Origin: ...
     def append(self, origin: Origin, body: bytes, count: int, lane: int, reserved: bool, /) -> bool:
         """Queue encoded data, or count it as dropped. False if the ring blocks and is full."""
 
     def take(self, max_items: int, max_bytes: int, by_lane: bool, /) -> Chunk: ...
-    def take_objects(self, most: int, /) -> list[object]: ...
+    def take_objects(self, most: int, most_bytes: int, /) -> tuple[list[object], int]:
+        """At least one of the oldest objects, if there is any, and their estimated size."""
+
     def state(self) -> tuple[int, int, int, int, int, int, int, bool, int]:
         """The fields of `builder.State`."""
 
@@ -283,7 +292,7 @@ class Front:
 
 # fronts.c
 
-def queue_object(ring: Ring, item: object, wait: bool, /) -> bool:
+def queue_object(ring: Ring, item: object, size: int, wait: bool, /) -> bool:
     """Queue an object, or count it as dropped. False if the ring blocks, is full, and you would *wait*."""
 
 def count_lost(ring: Ring, unencodable: int, too_large: int, /) -> None: ...

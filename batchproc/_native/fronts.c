@@ -5,10 +5,13 @@ static PyObject *queue_object(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Ring *ring;
     PyObject *object;
+    Py_ssize_t size;
     int wait;
-    if (!PyArg_ParseTuple(args, "O!Op", &RingType, &ring, &object, &wait))
+    if (!PyArg_ParseTuple(args, "O!Onp", &RingType, &ring, &object, &size, &wait))
         return NULL;
-    return PyBool_FromLong(ring_push_object(ring, object, LANE_NORMAL, wait ? 0 : NO_WAIT) != PUSH_WAIT);
+    size = Py_MAX(0, Py_MIN(size, INT32_MAX));
+    Push result = ring_push_object(ring, object, (size_t)size, LANE_NORMAL, wait ? 0 : NO_WAIT);
+    return result == PUSH_FAILED ? NULL : PyBool_FromLong(result == PUSH_DONE);
 }
 
 static PyObject *count_lost(PyObject *Py_UNUSED(module), PyObject *args)

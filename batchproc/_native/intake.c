@@ -151,6 +151,9 @@ static int lose(Intake *intake, Drop reason, int flags)
 /* Pushes the object itself if `origin` is NULL, else its encoding. Returns as `lose` does. */
 static int push(Intake *intake, PyObject *record, Origin *origin, int lane, int flags)
 {
+    Py_ssize_t estimate = intake->ring->encodes ? 0 : codec_estimate(intake->codec, record);
+    if (estimate < 0)
+        return lose(intake, DROP_UNENCODABLE, flags);
     Buffer buffer;
     buffer_init(&buffer, Py_MIN(intake->ring->max_bytes, (size_t)1 << 30));
     if (origin && codec_encode(intake->codec, record, &buffer) < 0) {
@@ -160,7 +163,7 @@ static int push(Intake *intake, PyObject *record, Origin *origin, int lane, int 
     Push result;
     PyObject *waiting = NULL;
     while ((result = origin ? ring_push(intake->ring, origin, buffer.data, buffer.size, 1, lane, flags)
-                            : ring_push_object(intake->ring, record, lane, flags)) == PUSH_WAIT) {
+                            : ring_push_object(intake->ring, record, (size_t)estimate, lane, flags)) == PUSH_WAIT) {
         Py_XSETREF(waiting, PyObject_CallMethod(intake->guide, "wait_for_room", "(O)", waiting ? waiting : Py_None));
         if (!waiting)
             break;

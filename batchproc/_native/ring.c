@@ -117,6 +117,15 @@ static bool admit(Ring *ring, size_t size, size_t count, int lane, int flags, Pu
     return false;
 }
 
+/* Calls `start`. 1 if the ring has a builder, 0 if no thread can be had, -1 with an exception set. */
+static int start_builder(Ring *ring)
+{
+    PyObject *started = ring->start ? PyObject_CallNoArgs(ring->start) : Py_NewRef(Py_False);
+    int result = started ? started == Py_True : -1;
+    Py_XDECREF(started);
+    return result;
+}
+
 Push ring_push(Ring *ring, Origin *origin, const uint8_t *body, size_t size, size_t count, int lane, int flags)
 {
     if (origin->ring_id != ring->id || size > INT32_MAX || count >= 1 << 30) {
@@ -124,13 +133,15 @@ Push ring_push(Ring *ring, Origin *origin, const uint8_t *body, size_t size, siz
         return PUSH_FAILED;
     }
     uint32_t crc = ring->grow ? crc32c(0, body, size) : 0;
-    for (bool heap = !ring->grow;;) {
+    for (bool heap = !ring->grow, may_start = true;;) {
         if (ring->generation != fork_generation) /* a callback has forked, and the mappings are the parent's */
             return PUSH_DONE;
         Push result = PUSH_DONE;
+        bool unattended;
         bool finished = true;
         Py_BEGIN_CRITICAL_SECTION(ring);
-        if (admit(ring, size, count, lane, flags, &result)) {
+        unattended = may_start && !ring->attended;
+        if (!unattended && admit(ring, size, count, lane, flags, &result)) {
             Entry entry = {.origin = origin, .size = (uint32_t)size, .count = (uint32_t)count, .lane = (uint32_t)lane};
             if (queue_reserve(&ring->encoded) && segment_write(ring, &entry, body, crc, heap)) {
                 Py_INCREF(origin);
@@ -145,6 +156,13 @@ Push ring_push(Ring *ring, Origin *origin, const uint8_t *body, size_t size, siz
                 finished = false;
         }
         Py_END_CRITICAL_SECTION();
+        if (unattended) {
+            int started = start_builder(ring);
+            if (started < 0)
+                return PUSH_FAILED;
+            may_start = started;
+            continue;
+        }
         if (finished)
             return result;
         PyObject *grew = PyObject_CallFunction(ring->grow, "On", ring, (Py_ssize_t)segment_need(origin, size));
@@ -160,7 +178,10 @@ static PyObject *pop_object(Ring *ring, int lane)
 {
     ring->items--;
     ring->lane_items[lane]--;
-    return queue_pop(&ring->objects[lane]).object;
+    Entry entry = queue_pop(&ring->objects[lane]);
+    ring->waiting_bytes -= entry.size;
+    ring->used_bytes -= entry.size;
+    return entry.object;
 }
 
 /* Locked. The lane of the object that has waited longest, or -1. */
@@ -180,36 +201,56 @@ static size_t object_count(Ring *ring)
     return ring->objects[LANE_HIGH].length + ring->objects[LANE_NORMAL].length + ring->objects[LANE_LOW].length;
 }
 
-Push ring_push_object(Ring *ring, PyObject *object, int lane, int flags)
+/* Locked. Queues the object or counts its loss, unless another must make way first: that one is returned. */
+static PyObject *offer_object(Ring *ring, PyObject *object, size_t size, int lane, int flags, Push *result)
+{
+    bool over_budget = size && ring->used_bytes + ring->store_bytes + size > ring->max_bytes;
+    bool full = (over_budget || ring->items + ring->store_items >= ring->max_items) && !exempt(ring, flags);
+    if (ring->closed || size > ring->max_bytes) {
+        count_drop(ring, ring->closed ? DROP_SHUT_DOWN : DROP_TOO_LARGE, 1, 0);
+        return NULL;
+    }
+    if (full && ring->blocks && !(flags & NO_WAIT)) {
+        *result = PUSH_WAIT;
+        return NULL;
+    }
+    bool shedding_helps = !size || ring->store_bytes + size <= ring->max_bytes;
+    for (int victim = LANE_LOW; full && victim >= lane; victim--)
+        if (ring->objects[victim].length && shedding_helps) {
+            PyObject *shed = pop_object(ring, victim);
+            count_drop(ring, DROP_QUEUE_FULL, 1, COUNTED);
+            return shed;
+        }
+    Queue *queue = &ring->objects[lane];
+    if ((full && !(ring->encodes && has_credit(ring, 0, 1, lane))) || !queue_reserve(queue))
+        count_drop(ring, DROP_QUEUE_FULL, 1, 0);
+    else {
+        *queue_at(queue, queue->length++) =
+            (Entry){.object = Py_NewRef(object), .number = ring->objects_added++, .size = (uint32_t)size};
+        ring->waiting_bytes += size;
+        ring->used_bytes += size;
+        count_queued(ring, 1, lane, 0);
+    }
+    return NULL;
+}
+
+Push ring_push_object(Ring *ring, PyObject *object, size_t size, int lane, int flags)
 {
     Push result = PUSH_DONE;
-    PyObject *shed = NULL;
-    if (ring->generation != fork_generation)
-        return PUSH_DONE;
-    Py_BEGIN_CRITICAL_SECTION(ring);
-    bool full = ring->items + ring->store_items >= ring->max_items && !exempt(ring, flags);
-    if (ring->closed)
-        count_drop(ring, DROP_SHUT_DOWN, 1, 0);
-    else if (full && ring->blocks && !(flags & NO_WAIT))
-        result = PUSH_WAIT;
-    else {
-        for (int victim = LANE_LOW; full && victim >= lane; victim--)
-            if (ring->objects[victim].length) {
-                shed = pop_object(ring, victim);
-                full = false;
-            }
-        Queue *queue = &ring->objects[lane];
-        if ((full && !(ring->encodes && has_credit(ring, 0, 1, lane))) || !queue_reserve(queue))
-            count_drop(ring, DROP_QUEUE_FULL, 1, 0);
-        else {
-            *queue_at(queue, queue->length++) = (Entry){.object = Py_NewRef(object), .number = ring->objects_added++};
-            count_queued(ring, 1, lane, 0);
-        }
+    for (int may_start = 1; ring->generation == fork_generation;) {
+        PyObject *shed = NULL;
+        bool unattended;
+        Py_BEGIN_CRITICAL_SECTION(ring);
+        if (!(unattended = may_start && !ring->attended))
+            shed = offer_object(ring, object, size, lane, flags, &result);
+        Py_END_CRITICAL_SECTION();
         if (shed)
-            count_drop(ring, DROP_QUEUE_FULL, 1, COUNTED);
+            Py_DECREF(shed);
+        else if (!unattended)
+            break;
+        else if ((may_start = start_builder(ring)) < 0)
+            return PUSH_FAILED;
     }
-    Py_END_CRITICAL_SECTION();
-    Py_XDECREF(shed);
     return result;
 }
 
@@ -235,20 +276,26 @@ void ring_transit_done(Ring *ring)
 
 static PyObject *Ring_take_objects(Ring *ring, PyObject *args)
 {
-    Py_ssize_t most, taken = 0;
-    if (!PyArg_ParseTuple(args, "n", &most))
+    Py_ssize_t most, most_bytes, taken = 0, size = 0;
+    if (!PyArg_ParseTuple(args, "nn", &most, &most_bytes))
         return NULL;
     /* Making a list can run the collector, so it is made first and trimmed after. */
     PyObject *objects = PyList_New(most);
     if (!objects)
         return NULL;
     Py_BEGIN_CRITICAL_SECTION(ring);
-    for (int lane; taken < most && (lane = oldest_lane(ring)) >= 0; taken++)
+    for (int lane; taken < most && (lane = oldest_lane(ring)) >= 0; taken++) {
+        Py_ssize_t next = queue_at(&ring->objects[lane], 0)->size;
+        if (taken && size + next > most_bytes)
+            break;
+        size += next;
         PyList_SET_ITEM(objects, taken, pop_object(ring, lane));
+    }
+    ring->store_bytes += (size_t)size;
     ring->store_items += (size_t)taken;
     Py_END_CRITICAL_SECTION();
     Py_SET_SIZE(objects, taken);
-    return objects;
+    return Py_BuildValue("Nn", objects, size);
 }
 
 static PyObject *Ring_append(Ring *ring, PyObject *args)
@@ -333,6 +380,24 @@ static PyObject *Ring_watch_for_loss(Ring *ring, PyObject *Py_UNUSED(ignored))
     Py_RETURN_NONE;
 }
 
+static PyObject *Ring_attend(Ring *ring, PyObject *Py_UNUSED(ignored))
+{
+    bool was_attended;
+    Py_BEGIN_CRITICAL_SECTION(ring);
+    was_attended = ring->attended;
+    ring->attended = true;
+    Py_END_CRITICAL_SECTION();
+    return PyBool_FromLong(!was_attended);
+}
+
+static PyObject *Ring_leave(Ring *ring, PyObject *Py_UNUSED(ignored))
+{
+    Py_BEGIN_CRITICAL_SECTION(ring);
+    ring->attended = false;
+    Py_END_CRITICAL_SECTION();
+    Py_RETURN_NONE;
+}
+
 static PyObject *Ring_close(Ring *ring, PyObject *Py_UNUSED(ignored))
 {
     Py_BEGIN_CRITICAL_SECTION(ring);
@@ -343,13 +408,13 @@ static PyObject *Ring_close(Ring *ring, PyObject *Py_UNUSED(ignored))
 
 static PyObject *Ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 {
-    static char *names[] = {"bell", "encodes", "blocks", "max_bytes", "max_items", "grow", NULL};
+    static char *names[] = {"bell", "encodes", "blocks", "max_bytes", "max_items", "grow", "start", NULL};
     static uint64_t rings;
-    PyObject *bell, *grow;
-    int encodes, blocks;
-    Py_ssize_t max_bytes, max_items;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!$ppnnO", names, &BellType, &bell, &encodes, &blocks, &max_bytes,
-                                     &max_items, &grow))
+    PyObject *bell, *grow = Py_None, *start = Py_None;
+    int encodes = true, blocks = false;
+    Py_ssize_t max_bytes = 0, max_items = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!|$ppnnOO", names, &BellType, &bell, &encodes, &blocks, &max_bytes,
+                                     &max_items, &grow, &start))
         return NULL;
     if (max_bytes < 1 || max_items < 1)
         return PyErr_Format(PyExc_ValueError, "a ring's limits must be positive");
@@ -366,6 +431,7 @@ static PyObject *Ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     ring->max_items = (size_t)max_items;
     ring->bell = (Bell *)Py_NewRef(bell);
     ring->grow = grow == Py_None ? NULL : Py_NewRef(grow);
+    ring->start = start == Py_None ? NULL : Py_NewRef(start);
     ring->wake_items = ring->wake_bytes = SIZE_MAX;
     return (PyObject *)ring;
 }
@@ -376,6 +442,7 @@ static int Ring_traverse(Ring *ring, visitproc visit, void *arg)
     if (ring->generation != fork_generation)
         return 0;
     Py_VISIT(ring->grow);
+    Py_VISIT(ring->start);
     for (int lane = 0; lane < LANES; lane++)
         for (size_t i = 0; i < ring->objects[lane].length; i++)
             Py_VISIT(queue_at(&ring->objects[lane], i)->object);
@@ -387,6 +454,7 @@ static int Ring_clear(Ring *ring)
     if (ring->generation != fork_generation)
         return 0;
     Py_CLEAR(ring->grow);
+    Py_CLEAR(ring->start);
     for (int lane; (lane = oldest_lane(ring)) >= 0;) {
         PyObject *object = pop_object(ring, lane);
         Py_DECREF(object);
@@ -428,6 +496,8 @@ PyTypeObject RingType = {
         {"charge", METHOD(Ring_charge), METH_VARARGS, NULL},
         {"arm", METHOD(Ring_arm), METH_VARARGS, NULL},
         {"watch_for_loss", METHOD(Ring_watch_for_loss), METH_NOARGS, NULL},
+        {"attend", METHOD(Ring_attend), METH_NOARGS, NULL},
+        {"leave", METHOD(Ring_leave), METH_NOARGS, NULL},
         {"close", METHOD(Ring_close), METH_NOARGS, NULL},
         {"add_segment", METHOD(Ring_add_segment), METH_VARARGS, NULL},
         {"disown_segments", METHOD(Ring_disown_segments), METH_NOARGS, NULL},

@@ -85,8 +85,10 @@ struct Ring {
     size_t max_bytes, max_items;
     Bell *bell;
     PyObject *grow; /* called for a mapped segment; NULL if there are none to be had */
+    PyObject *start; /* called to start a builder thread, before a record joins an unattended ring */
 
     bool closed;
+    bool attended; /* a builder thread is running, or is being started */
     Queue encoded, objects[LANES];
     uint64_t records_taken, objects_added, takes;
     size_t items, lane_items[LANES], waiting_bytes; /* of what has not been taken */
@@ -121,11 +123,12 @@ enum {
     RESERVED = 4, /* the caller has checked for room */
 };
 
-/* May call `grow`, and so run Python code. */
+/* May call `start` and `grow`, and so run Python code. */
 Push ring_push(Ring *ring, Origin *origin, const uint8_t *body, size_t size, size_t count, int lane, int flags);
 
-/* Queues a new reference to the object. May free another, and so run Python code. */
-Push ring_push_object(Ring *ring, PyObject *object, int lane, int flags);
+/* Queues a new reference to the object, charged as `size` bytes. May call `start` or free other objects,
+ * and so run Python code. */
+Push ring_push_object(Ring *ring, PyObject *object, size_t size, int lane, int flags);
 
 /* Removes the oldest object if more than `keep` wait, else returns NULL. The caller owns it, and must
  * push or drop it as COUNTED and then call ring_transit_done. */

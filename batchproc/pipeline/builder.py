@@ -98,7 +98,7 @@ class Builder:
                 self._timer = now + self._delay()
             urgent = state.first < min(wanted, end)
             free = self._worker_is_free()
-            full = state.items >= limits.seal_items
+            full = state.items >= limits.seal_items or state.size >= self._batch_bytes()
             due = self._timer if free else max(self._timer, self.sealed_at + LINGER_BEHIND)
             if full:
                 due = min(due, self.sealed_at + (self._linger if free else LINGER_BEHIND))
@@ -146,11 +146,15 @@ class Builder:
     def _arm(self, items: int, due: float, now: float) -> float:
         if now < self._busy_until < due:  # the batch will be full well before it may leave
             items, due = UNLIMITED, self._busy_until
-        self._ring.arm(items, self._batch_bytes())
+        # Objects are sealed only for a free worker, so a full batch of them gains nothing by growing.
+        waits_for_worker = items == UNLIMITED and not self._limits.encodes
+        self._ring.arm(items, UNLIMITED if waits_for_worker else self._batch_bytes())
         return due
 
     def _batch_bytes(self) -> int:
         """Workers split what is too large, so there is no need to follow them down to tiny batches."""
+        if not self._limits.encodes:
+            return self._limits.batch_bytes
         most = self._settler.policy.sizes.bytes.value
         if self._settler.policy.destination.failing and not self._store.location:
             # It may be shed, and copying it takes memory too.
@@ -170,10 +174,9 @@ class Builder:
             if not self._store.grow and state.used > limits.memory_bytes // 4:
                 self._ring.trim(limits.batch_bytes // 2)  # or a burst's room would stay beside its batches
         else:
-            objects = self._ring.take_objects(min(limits.batch_items, state.items))
-            batches = (
-                [Batch(objects, len(objects), 0, Lane.NORMAL, created, ticket=state.first)] if objects else []
-            )
+            objects, size = self._ring.take_objects(min(limits.batch_items, state.items), limits.batch_bytes)
+            batch = Batch(objects, len(objects), size, Lane.NORMAL, created, ticket=state.first)
+            batches = [batch] if objects else []
         for batch in batches:
             self._ledger.sealed(state.first, batch.count)
         self.unplaced += batches

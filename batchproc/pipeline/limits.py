@@ -37,22 +37,24 @@ class Limits(NamedTuple):
         # Left to itself a batch is at most half the queue, so that one can fill while another leaves.
         seal_items = min(options.max_export_batch_size or min(512, queue_items // 2 or 1), queue_items)
         spool_bytes = UNLIMITED if options.spool == "off" else options.max_spool_bytes
+        workers = 1 if metrics else options.workers or (4 if encodes else 1)
+        # What is in flight cannot be shed, so batches are small beside the budgets.
+        request_bytes = min(
+            options.max_batch_bytes,
+            target.max_request_bytes or UNLIMITED,
+            options.max_memory_bytes // 8,
+            spool_bytes // 16,
+        )
         return cls(
             encodes=encodes,
             oldest_first=signal is not Signal.TRACES or not encodes,
             custom_lanes=options.priority is not None,
             blocks=options.overflow == "block",
-            workers=1 if metrics else options.workers or (4 if encodes else 1),
+            workers=workers,
             memory_bytes=options.max_memory_bytes,
             spare_bytes=min(options.max_memory_bytes // 4, spool_bytes // 8),
             queue_items=queue_items,
-            # What is in flight cannot be shed, so batches are small beside the budgets.
-            batch_bytes=min(
-                options.max_batch_bytes,
-                target.max_request_bytes or UNLIMITED,
-                options.max_memory_bytes // 8 or 1,
-                spool_bytes // 16 or 1,
-            ),
+            batch_bytes=(request_bytes if encodes else options.max_memory_bytes // (4 * workers)) or 1,
             batch_items=seal_items if options.max_export_batch_size or not encodes else UNLIMITED,
             seal_items=seal_items,
             attempts=options.max_attempts or (UNLIMITED if encodes else 1),

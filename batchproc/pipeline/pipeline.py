@@ -32,8 +32,13 @@ HARD_STOP_SECONDS = 0.25
 """How far past a shutdown's deadline its caller waits for the hard stop to be finished and reported."""
 FAULT_PAUSE = 0.5
 MAX_ORIGINS = 4096
+IDLE_SECONDS = 1.0
+KEPT_IDLE = 8
+"""So many idle pipelines keep their threads and connections, which a busy process might not get back."""
 
 _COUNTERS = frozenset(field.name for field in fields(Stats))
+_running: dict[int, set["Pipeline"]] = {}
+"""The pipelines that have a builder thread, by fork generation."""
 
 
 class _Wait(NamedTuple):
@@ -62,6 +67,7 @@ class Pipeline:
             max_bytes=limits.memory_bytes,
             max_items=UNLIMITED if store.location else limits.queue_items,
             grow=store.grow,
+            start=self.start,
         )
         self.builder = builder = Builder(ring, store, ledger, pool, settler, limits)
         self.keeper = Keeper(signal, ring, store, ledger, limits, self._account)
@@ -73,7 +79,7 @@ class Pipeline:
         self._origins: dict[tuple[bytes, bytes | None], _native.Origin] = {}
         self._to_store: deque[Callable[[bool], None]] = deque()
         self._stops: dict[None, Flush] = {}
-        self._unstarted = [True]
+        self._start_failed = False
         self._wakes_at = math.inf
         self._room = Latch()
         self._blocked = False
@@ -99,7 +105,7 @@ class Pipeline:
         state = self.builder.state()
         fits = state.used + size <= self.limits.memory_bytes or state.used == 0
         if not self.store.has_room(state.size + size * copies):
-            self._bell.ring()  # an idle builder would never find out that the store has recovered
+            self._wake()  # an idle builder would never find out that the store has recovered
             return False
         return fits and not (state.over or self.builder.stalled)
 
@@ -146,7 +152,7 @@ class Pipeline:
         The argument is False if it could not be made so. Callers that arrive together share one sync.
         """
         self._to_store.append(callback)
-        self._bell.ring()
+        self._wake()
         if self.stopped.is_set:
             self._answer_stored(len(self._to_store), False)
 
@@ -155,22 +161,34 @@ class Pipeline:
         if wait is None:  # look at the latch before the ring, or the room could come and go unseen
             return _Wait(clock.monotonic() + self.limits.age, self._room)
         self._blocked = True
-        self._bell.ring()
+        self._wake()
         wait.room.wait(min(wait.deadline, clock.monotonic() + 1.0))
         return _Wait(wait.deadline, self._room) if clock.monotonic() < wait.deadline else None
 
     # For callers
 
-    def start(self) -> None:
-        """It never raises. If no thread can be had, the next flush or stop tries again."""
+    def start(self) -> bool:
+        """Start the builder thread, if there is none. If that fails, the next record or flush tries again."""
+        if not self.ring.attend():
+            return True
+        failed_before, self._start_failed = self._start_failed, False
         try:
-            self._unstarted.pop()
             spawn("batchproc-build", self._run)
-        except IndexError:
-            pass
         except RuntimeError as error:
-            self._unstarted.append(True)
-            self._log.warn("start", f"cannot start the builder: {error}")
+            self._start_failed = True
+            self.ring.leave()
+            self.ledger.last_error = line = f"cannot start a thread for {self.target.name}: {error}"
+            self._log.warn("start", f"{line}; {self.signal.noun} stay queued until one can be started")
+            return False
+        if failed_before:
+            diagnostics.warn(
+                f"started the thread for {self.target.name}; sending the queued {self.signal.noun}"
+            )
+        return True
+
+    def _wake(self) -> None:
+        self._bell.ring()
+        self.start()
 
     def begin_flush(self, deadline: float) -> Callable[..., bool]:
         """Start a flush. The result waits for it, taking `Latch.wait`'s keywords, and says how it went."""
@@ -208,7 +226,7 @@ class Pipeline:
             self._request(stop)
 
     def wait_stopped(self, deadline: float, *, exclusive: bool = False) -> bool:
-        if not _native.on_own_thread() and not self._unstarted:
+        if not _native.on_own_thread() and not self._start_failed:
             self.stopped.wait(deadline + HARD_STOP_SECONDS, exclusive=exclusive)
             diagnostics.wait_until_written(deadline + HARD_STOP_SECONDS, exclusive=exclusive)
         return self.stopped.is_set
@@ -217,8 +235,7 @@ class Pipeline:
         self._flushes.requests.append(flush)
         if flush.final or not self.pool.nudge():  # which saves a thread switch
             self._bell.ring()
-        self.start()
-        if self.stopped.is_set or self._unstarted:
+        if not self.start() or self.stopped.is_set:
             flush.done.set()
 
     def stats(self, path: str = "native") -> Stats:
@@ -237,6 +254,8 @@ class Pipeline:
     # On our own threads
 
     def _run(self) -> None:
+        running = _running.setdefault(_native.fork_generation(), set())
+        running.add(self)
         if self.limits.oldest_first:  # what a dead process left must go before anything of ours
             self._guarded(self._adopt_all)
         while not self.pool.halted:
@@ -245,9 +264,27 @@ class Pipeline:
             if self._stops and clock.monotonic() > self._stops[None].deadline:
                 break
             self._wakes_at = wake = clock.monotonic() + FAULT_PAUSE if wake is None else wake
-            if not self.pool.halted:
+            if self.pool.halted:
+                break
+            if wake < math.inf or len(running) <= KEPT_IDLE:
                 self._bell.wait(wake - clock.monotonic())
+            elif not self._bell.wait(IDLE_SECONDS) and self._retire(running):
+                return
+        running.discard(self)
         self._finish(self._stops[None])
+
+    def _retire(self, running: set["Pipeline"]) -> bool:
+        """Give up the workers and this thread, if there is nothing to do. `start` brings them back."""
+        if self.store.usage().size or not self.pool.dismiss():
+            return False
+        running.discard(self)
+        self.ring.leave()
+        # Whoever came before `leave` took it that this thread would serve them.
+        wanted = self._bell.wait(0) or self._flushes.requests or self.ledger.counts()["pending"]
+        if wanted and self.ring.attend():
+            running.add(self)
+            return False
+        return True
 
     def _guarded(self, step: Callable[[], float | None]) -> float | None:
         try:
@@ -271,6 +308,8 @@ class Pipeline:
             finally:
                 self._answer_stored(waiting, safe)
         wake = min(self._advance(), self.keeper.tend(self.builder.sealed_at), self.ledger.report())
+        if self.builder.usage.batches:
+            self.pool.retry_start()
         with self._mutex:  # the keeper may have settled what a flush waits for
             return min(wake, self._flushes.resolve())
 
@@ -288,7 +327,7 @@ class Pipeline:
         if self.builder.usage.batches:
             wake = min(wake, clock.monotonic() + TICK_SECONDS)
         if min(wake, self.ledger.report()) < self._wakes_at or self.pool.halted:
-            self._bell.ring()
+            self._wake()
 
     def _account(self) -> State:
         with self._mutex:

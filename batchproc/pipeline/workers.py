@@ -27,6 +27,7 @@ class _Worker:
         self.sender: Sender | None = None
         self.batch: Batch | None = None
         self.started = math.inf
+        self.dismissed = False
 
 
 class Pool:
@@ -74,8 +75,24 @@ class Pool:
                     worker.ended = spawn("batchproc-send", partial(self._run, worker))
                     self._workers += (worker,)
                 except RuntimeError as error:
-                    self._log.warn("start", f"cannot start a worker: {error}")
+                    self._log.warn("start", f"cannot start a worker for {self._target.name}: {error}")
         self._bell.ring()
+
+    def retry_start(self) -> None:
+        """Batches are waiting. If no thread could be had for them, ask again."""
+        if not self._workers:
+            self.wake()
+
+    def dismiss(self) -> bool:
+        """End the workers and their connections, if all are idle. `wake` starts new ones."""
+        with self._mutex:
+            if self._claims:
+                return False
+            for worker in self._workers:
+                worker.dismissed = True
+            self._workers = ()
+        self._bell.ring()
+        return True
 
     def nudge(self) -> bool:
         """Have an idle worker call *changed*, if all are idle. It takes no lock."""
@@ -115,7 +132,7 @@ class Pool:
         return count
 
     def _run(self, worker: _Worker) -> None:
-        while not self.halted:
+        while not (self.halted or worker.dismissed):
             try:
                 if self._nudged:
                     self._nudged = False
@@ -124,7 +141,7 @@ class Pool:
             except Exception as error:
                 self._fault(error)
                 pause = FAULT_PAUSE
-            if pause > 0 and not self.halted:
+            if pause > 0 and not (self.halted or worker.dismissed):
                 self._bell.wait(pause)
         self._bell.ring()
         if worker.sender:
@@ -146,6 +163,8 @@ class Pool:
         if gathering > 0 and hurried_since is None and self._store.usage().size < GATHER_BYTES:
             return gathering
         with self._mutex:
+            if worker.dismissed:
+                return 0.0
             if policy.one_at_a_time and self._claims:
                 self._turned_away = True
                 return math.inf

@@ -97,6 +97,7 @@ class Guide:
 
     def note_loss(self, error: type[BaseException]) -> None:
         """Only the type is kept, since the message may quote the record."""
+        self._pipeline.start()  # an idle pipeline may have no thread to report it
         if error is not OverflowError:
             self._pipeline.ledger.explain("unencodable", diagnostics.printable(f"it raised {error.__name__}"))
 

@@ -32,7 +32,9 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.metrics.view import Aggregation
 
 MAX_COLLECTIONS = 64
-"""The default queue for an exporter that takes objects, whose size in bytes we cannot tell."""
+"""The default queue for an exporter that takes objects."""
+POINT_BYTES = 600
+"""Roughly the memory that one of the SDK's data points holds."""
 
 
 class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
@@ -129,6 +131,9 @@ def _taking_collections(exporter: Any, usual: Target) -> Target:
 
 
 def _hold(pipeline: Pipeline, data: MetricsData) -> None:
-    waiting, patient = None, True
-    while not _native.queue_object(pipeline.ring, data, patient):
+    waiting, patient, size = None, True, POINT_BYTES
+    with suppress(Exception):  # the exporter may be able to read what we cannot
+        scopes = [scope for resource in data.resource_metrics for scope in resource.scope_metrics]
+        size *= sum(len(metric.data.data_points) for scope in scopes for metric in scope.metrics)
+    while not _native.queue_object(pipeline.ring, data, size, patient):
         patient = (waiting := pipeline.wait_for_room(waiting)) is not None

@@ -37,7 +37,8 @@ class MemoryStore(Store):
 
     def put(self, batch: Batch) -> None:
         # A long backlog of large blocks fragments the heap, which then grows far past the budget.
-        if batch.size >= SMALLEST_PAGED and self._memory_size + batch.size > self._max_bytes // 16:
+        large = batch.size >= SMALLEST_PAGED and not isinstance(batch.payload, list)
+        if large and self._memory_size + batch.size > self._max_bytes // 16:
             with contextlib.suppress(OSError):
                 pages = mmap.mmap(-1, batch.size, access=mmap.ACCESS_COPY)
                 pages.write(batch.payload)

@@ -1,0 +1,166 @@
+"""With the backend down and the data in the spool, nobody waits longer than under the stock processor."""
+
+import signal
+import sys
+import time
+
+import pytest
+
+from tests.hosts.comparing import PRELUDE, compare, run
+from tests.support import logs
+from tests.support.app import eventually
+from tests.support.backend import Reply
+from tests.support.processes import Children
+from tests.support.spools import leave_backlog
+
+on_posix = pytest.mark.skipif(sys.platform == "win32", reason="it forks or sends signals")
+
+ONE_SPAN = """
+provider, tracer = traced(batch_processor(http_exporter()))
+tracer.start_span("last").end()
+"""
+THREE_SIGNALS = f"""
+import batchproc
+from {logs.sdk.__name__} import LoggerProvider
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+
+os.environ.update(OTEL_EXPORTER_OTLP_ENDPOINT=URL, OTEL_EXPORTER_OTLP_PROTOCOL="http/protobuf")
+meters = MeterProvider([PeriodicExportingMetricReader(batchproc.MetricExporter())])
+meters.get_meter("host").create_counter("metric").add(1)
+loggers = LoggerProvider()
+loggers.add_log_record_processor(batchproc.BatchLogRecordProcessor(schedule_delay_millis=3_600_000))
+loggers.get_logger("host").emit(body="log")
+traced(batch_processor())[1].start_span("span").end()
+"""
+
+
+@pytest.fixture
+def start(backend, tmp_path):
+    with Children(tmp_path) as children:
+        yield lambda program, **env: children.python("-c", PRELUDE + program, "ours", backend.url, **env)
+
+
+@on_posix
+@pytest.mark.parametrize("reply", [Reply.unavailable(), Reply.unavailable(5), Reply.unauthorized()])
+def test_a_child_with_stored_data_makes_one_attempt(reply):
+    program = """
+    import multiprocessing
+    provider, tracer = traced(batch_processor(http_exporter()))
+    for _ in range(4):
+        child = multiprocessing.get_context("fork").Process(target=lambda: tracer.start_span("child").end())
+        child.start()
+        child.join()
+    os._exit(0)
+    """
+    ours = run(program, reply=lambda _: reply)
+    # Each child's four workers may each have begun on its own batch or an inherited one.
+    assert ours.code == 0 and 4 <= len(ours.backend.requests) <= 10
+    assert ours.err.count("undelivered") == 4 and "dropped" not in ours.err
+
+
+@on_posix
+def test_a_child_with_stored_data_does_not_wait_out_a_hanging_backend(backend, start):
+    backend.hold()
+    program = """
+import multiprocessing
+provider, tracer = traced(batch_processor(http_exporter(timeout=600), drain_millis=4e5, grace_millis=6e5))
+multiprocessing.get_context("fork").Process(target=lambda: tracer.start_span("child").end()).start()
+"""
+    code, _, errors = start(program).finish()
+    assert code == 0 and "kept 1 undelivered span" in errors
+
+
+@logs.needs_logs
+def test_three_signals_wait_once():
+    ours = run(THREE_SIGNALS, reply=lambda _: Reply.unavailable(), env={"OTEL_EXPORTER_OTLP_TIMEOUT": "1"})
+    later = [request.names for request in ours.backend.requests if request.names != ["span"]]
+    assert (ours.code, later, ours.err.count("undelivered")) == (0, [["log"], ["metric"]], 3)
+
+
+@logs.needs_logs
+@on_posix
+def test_ctrl_c_ends_the_exit(backend, start):
+    backend.hold()
+    limits = {"BATCHPROC_DRAIN_MILLIS": "400000", "BATCHPROC_GRACE_MILLIS": "600000"}
+    child = start(THREE_SIGNALS, OTEL_EXPORTER_OTLP_TIMEOUT="600", BATCHPROC_SPOOL="off", **limits)
+    backend.wait_for_requests(1)
+    time.sleep(0.1)  # the request can overtake the start of the wait for it
+    child.send_signal(signal.SIGINT)
+    child.wait(25)
+
+
+@pytest.mark.parametrize("spool", ["on", "off", "named"])
+def test_an_exit_retries_through_a_blip(spool, tmp_path):
+    first = []
+
+    def blip(request):
+        first.append(request.time)
+        return Reply.unavailable() if request.time < first[0] + 1.5 else None
+
+    ours = run(ONE_SPAN, reply=blip, env={"BATCHPROC_SPOOL": str(tmp_path) if spool == "named" else spool})
+    assert ours.names == ["last"]
+
+
+def test_an_exit_does_not_wait_for_a_retry_after_beyond_the_timeout():
+    ours = compare(ONE_SPAN, reply=lambda _: Reply.unavailable(20), timeout=19)
+    assert len(ours.backend.requests) == 1
+
+
+def test_a_flush_gives_up_when_the_exporter_s_timeout_allows_no_retry(app, backend):
+    backend.reply = lambda _: Reply.unavailable()
+    one = app(backend.destination(timeout_millis=700))
+    one.end()
+    assert not one.flush(600_000)
+    assert len(backend.requests) <= 2
+
+
+def test_a_flush_does_not_answer_for_inherited_data(app, backend):
+    leave_backlog(app, backend, 5)
+    backend.reply = lambda request: None if request.names == ["heir"] else Reply.bad_request()
+    heir = app(backend.destination(), max_attempts=1)
+    heir.end("heir")
+    eventually(lambda: heir.stats().dead_lettered == 5)
+    assert heir.flush()
+
+
+def test_a_flush_overtakes_an_inherited_backlog_and_an_exit_makes_headway_on_it(app, backend):
+    names = leave_backlog(app, backend, 60, max_export_batch_size=1)
+    backend.reply = lambda _: time.sleep(0.1)
+    heir = app(backend.destination(), workers=1, max_export_batch_size=1)
+    heir.end("heir")
+    assert heir.flush()
+    heir.shutdown()
+    assert 1 < len(backend.names) < len(names)
+    assert len(backend.names) + heir.stats().handed_over == len(names) + 1
+
+
+@on_posix
+def test_a_signal_handler_can_flush_while_its_thread_reports_a_loss(start, backend):
+    program = """
+import signal
+provider, tracer = traced(processor := batch_processor(http_exporter(), max_memory_bytes="64KiB"))
+tracer.start_span("lost", attributes={"pad": "x" * 100_000}).end()
+
+def handler(*_):
+    tracer.start_span("flushed").end()
+    processor.force_flush(600_000)
+
+def interrupt_each_line(frame, event, argument):
+    if "batchproc" not in frame.f_code.co_filename:
+        return None
+    if (place := (frame.f_code, frame.f_lineno)) not in seen and frame.f_code.co_name == "report":
+        seen.add(place)
+        signal.raise_signal(signal.SIGUSR1)
+    return interrupt_each_line
+
+seen = set()
+signal.signal(signal.SIGUSR1, handler)
+sys.settrace(interrupt_each_line)
+processor.force_flush()
+sys.settrace(None)
+print(len(seen))
+"""
+    code, out, errors = start(program).finish()
+    assert code == 0 and len(backend.names) == int(out) > 0
+    assert errors.count("dropped 1 span") == 1
