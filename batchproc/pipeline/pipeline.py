@@ -70,7 +70,7 @@ class Pipeline:
             start=self.start,
         )
         self.builder = builder = Builder(ring, store, ledger, pool, settler, limits)
-        self.keeper = Keeper(signal, ring, store, ledger, limits, self._account)
+        self.keeper = Keeper(signal, ring, store, ledger, limits, self._account, pool.wake)
         self._flushes = Flushes(builder, ledger, store, pool, settler.policy, target, limits)
         self._drain_patience = Patience.STOCK if options.spool == "on" else Patience.SHORT
         self.policy = settler.policy
