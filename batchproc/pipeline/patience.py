@@ -31,7 +31,7 @@ def retry_seconds(patience: Patience, timeout: float, failure: Answer, *, safe: 
     last_retry = max([at for at in STOCK_RETRIES if at * earliest < timeout], default=0.0)
     seconds = last_retry * earliest if safe else min(last_retry, timeout)
     if failure.retry_after:
-        seconds = min(failure.retry_after * (len(STOCK_RETRIES) + 0.5), timeout)
+        seconds = min(max(failure.retry_after, 1.0) * (len(STOCK_RETRIES) + 0.5), timeout)
     if not paused:
         seconds = max(seconds, 1.0)
     elif safe and patience is Patience.NONE:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from batchproc import _native
 from batchproc.host import clock, diagnostics
-from batchproc.host.threads import Latch, Mutex, spawn
+from batchproc.host.threads import Latch, Mutex
 from batchproc.otlp.sender import Target, Tenant
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.builder import Builder, State
@@ -24,6 +24,7 @@ from batchproc.pipeline.options import Options
 from batchproc.pipeline.patience import Patience
 from batchproc.pipeline.policy.outages import likely_cause
 from batchproc.pipeline.settling import Settler
+from batchproc.pipeline.starting import Starter, untraced
 from batchproc.pipeline.workers import Pool
 from batchproc.stores.contract import Lane, Store
 from batchproc.stores.sealing import encode_tenant
@@ -79,7 +80,7 @@ class Pipeline:
         self._origins: dict[tuple[bytes, bytes | None], _native.Origin] = {}
         self._to_store: deque[Callable[[bool], None]] = deque()
         self._stops: dict[None, Flush] = {}
-        self._start_failed = False
+        self._starter = Starter("batchproc-build", target.name)
         self._wakes_at = math.inf
         self._room = Latch()
         self._blocked = False
@@ -169,21 +170,9 @@ class Pipeline:
 
     def start(self) -> bool:
         """Start the builder thread, if there is none. If that fails, the next record or flush tries again."""
-        if not self.ring.attend():
-            return True
-        failed_before, self._start_failed = self._start_failed, False
-        try:
-            spawn("batchproc-build", self._run)
-        except RuntimeError as error:
-            self._start_failed = True
+        if self.ring.attend() and not self._starter.start(self._run):
             self.ring.leave()
-            self.ledger.last_error = line = f"cannot start a thread for {self.target.name}: {error}"
-            self._log.warn("start", f"{line}; {self.signal.noun} stay queued until one can be started")
             return False
-        if failed_before:
-            diagnostics.warn(
-                f"started the thread for {self.target.name}; sending the queued {self.signal.noun}"
-            )
         return True
 
     def _wake(self) -> None:
@@ -203,6 +192,7 @@ class Pipeline:
 
         def finish(*, exclusive: bool = False) -> bool:
             if not _native.on_own_thread():  # or it could be waiting for itself
+                self._stand_in(flush, exclusive=exclusive)
                 flush.done.wait(deadline, exclusive=exclusive)
             self._acknowledged_loss = lost = self.ledger.counts()["lost"]
             if lost != lost_before:
@@ -226,7 +216,9 @@ class Pipeline:
             self._request(stop)
 
     def wait_stopped(self, deadline: float, *, exclusive: bool = False) -> bool:
-        if not _native.on_own_thread() and not self._start_failed:
+        if not _native.on_own_thread():
+            if stop := self._stops.get(None):
+                self._stand_in(stop, exclusive=exclusive)
             self.stopped.wait(deadline + HARD_STOP_SECONDS, exclusive=exclusive)
             diagnostics.wait_until_written(deadline + HARD_STOP_SECONDS, exclusive=exclusive)
         return self.stopped.is_set
@@ -235,8 +227,26 @@ class Pipeline:
         self._flushes.requests.append(flush)
         if flush.final or not self.pool.nudge():  # which saves a thread switch
             self._bell.ring()
-        if not self.start() or self.stopped.is_set:
+        self.start()
+        if self.stopped.is_set:
             flush.done.set()
+
+    def _stand_in(self, flush: Flush, *, exclusive: bool) -> None:
+        """If no builder can be started, the caller does its work, as it would with the stock processor."""
+        if not (self._starter.failing and self.ring.attend()):
+            return
+        try:
+            with untraced():
+                while not flush.done.is_set and clock.monotonic() < flush.deadline:
+                    wake = self._guarded(self._round)
+                    until = min(flush.deadline, clock.monotonic() + FAULT_PAUSE)
+                    flush.done.wait(until if wake is None else min(wake, until), exclusive=exclusive)
+                if flush.final:
+                    self._finish(flush)
+        finally:
+            if not self.stopped.is_set:
+                self.ring.leave()
+                self.start()
 
     def stats(self, path: str = "native") -> Stats:
         counts, usage = self.ledger.counts(), self.builder.usage
@@ -290,6 +300,8 @@ class Pipeline:
         try:
             return step()
         except BaseException as error:  # nothing may end this thread but a shutdown
+            if not (isinstance(error, Exception) or _native.on_own_thread()):
+                raise
             self.ledger.last_error = detail = diagnostics.printable(repr(error))
             self._log.warn("fault", f"the builder for {self.target.name} failed: {detail}")
             return None
@@ -309,7 +321,7 @@ class Pipeline:
                 self._answer_stored(waiting, safe)
         wake = min(self._advance(), self.keeper.tend(self.builder.sealed_at), self.ledger.report())
         if self.builder.usage.batches:
-            self.pool.retry_start()
+            wake = min(wake, self.pool.stand_in())
         with self._mutex:  # the keeper may have settled what a flush waits for
             return min(wake, self._flushes.resolve())
 

@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from batchproc._native import Bell
+from batchproc._native import Bell, on_own_thread
 from batchproc.host import clock, diagnostics
-from batchproc.host.threads import Latch, Mutex, spawn
+from batchproc.host.threads import Latch, Mutex
 from batchproc.otlp.sender import Answer, Sender, Target, Verdict
 from batchproc.pipeline.limits import UNLIMITED, Limits
 from batchproc.pipeline.policy.steps import Attempt
 from batchproc.pipeline.settling import Settler
+from batchproc.pipeline.starting import Starter
 from batchproc.stores.contract import Batch, Store, StoreError
 
 FAULT_PAUSE = 0.5
@@ -29,6 +30,11 @@ class _Worker:
         self.started = math.inf
         self.dismissed = False
 
+    def close(self) -> None:
+        if self.sender:
+            with contextlib.suppress(Exception):
+                self.sender.close()
+
 
 class Pool:
     def __init__(
@@ -42,6 +48,7 @@ class Pool:
         self._changed = changed
         self._mutex = settler.mutex
         self._bell = Bell()
+        self._starter = Starter("batchproc-send", target.name)
         self._log = diagnostics.Throttle()
         self._workers: tuple[_Worker, ...] = ()
         self._claims = 0  # workers that are leasing or sending
@@ -71,17 +78,22 @@ class Pool:
         with self._mutex:
             if self.sending >= len(self._workers) < self._limits.workers and not self.halted:
                 worker = _Worker()
-                try:
-                    worker.ended = spawn("batchproc-send", partial(self._run, worker))
+                if ended := self._starter.start(partial(self._run, worker)):
+                    worker.ended = ended
                     self._workers += (worker,)
-                except RuntimeError as error:
-                    self._log.warn("start", f"cannot start a worker for {self._target.name}: {error}")
         self._bell.ring()
 
-    def retry_start(self) -> None:
-        """Batches are waiting. If no thread could be had for them, ask again."""
+    def stand_in(self) -> float:
+        """If no worker can be started, make one attempt on this thread. Returns when to call again."""
         if not self._workers:
             self.wake()
+        if self._workers or self.halted:
+            return math.inf
+        worker = _Worker()
+        try:
+            return self._work(worker) + clock.monotonic()
+        finally:
+            worker.close()
 
     def dismiss(self) -> bool:
         """End the workers and their connections, if all are idle. `wake` starts new ones."""
@@ -144,9 +156,7 @@ class Pool:
             if pause > 0 and not (self.halted or worker.dismissed):
                 self._bell.wait(pause)
         self._bell.ring()
-        if worker.sender:
-            with contextlib.suppress(Exception):
-                worker.sender.close()
+        worker.close()
 
     def _fault(self, error: Exception) -> None:
         if isinstance(error, StoreError):
@@ -219,6 +229,9 @@ class Pool:
                 return
             answer = worker.sender.send(payload, attempt.batch.tenant)
         except BaseException as error:  # even SystemExit, from an exporter, must not end the worker
+            if not (isinstance(error, Exception) or on_own_thread()):  # a signal handler's, such as Ctrl-C
+                self._settler.settle(attempt, Answer(Verdict.UNREACHABLE, "interrupted"))
+                raise
             answer = Answer(Verdict.UNREACHABLE, diagnostics.printable(repr(error)), type(error).__name__)
         with worker.mutex:
             if worker.batch is None:  # the hard stop has taken it back

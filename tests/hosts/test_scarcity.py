@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.hosts.comparing import run
+from tests.hosts.comparing import compare, run
 from tests.support.app import Recorder, eventually
 
 on_linux = pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux")
@@ -81,17 +81,16 @@ wait_for_export(2)
 
 
 @on_linux
-def test_a_worker_that_could_not_start_is_tried_again():
-    program = """
-tracer.start_span("first").end()
+@pytest.mark.parametrize("before", ["", "tracer.start_span('before').end()"], ids=["no-builder", "no-worker"])
+def test_a_flush_and_the_exit_deliver_although_the_thread_limit_lasts(before):
+    program = f"""
+{before}
 limit_threads(True)
-print(processor.force_flush(300))
-limit_threads(False)
-wait_for_export(1)
+tracer.start_span("flushed").end()
+print(processor.force_flush())
+tracer.start_span("last").end()
 """
-    ours = run("DELAY = 3_600_000" + NO_THREADS + program, timeout=30)
-    assert (ours.code, ours.out, ours.names) == (0, "False\n", ["first"])
-    assert "cannot start a worker" in ours.err
+    compare("DELAY = 3_600_000" + NO_THREADS + program)
 
 
 @on_linux
