@@ -15,5 +15,5 @@ def test_another_exporter(bench, case, ours, stock):
     ]
     results = bench.interleave(trials, 15)
     caller, whole = ([samples.median(name) for samples in results] for name in ("caller", "cost"))
-    bench.report(f"Another exporter's on_end, {case}", "µs/span", *caller, times=4)
+    bench.report(f"Another exporter's on_end, {case}", "µs/span", *caller, times=2)
     bench.report(f"Another exporter's whole path, {case}", "µs/span", *whole, times=1)

@@ -165,7 +165,7 @@ class Ring:
         """A producer calls *start* before it adds to an unattended ring. False means no thread can be had."""
 
     def attend(self) -> bool:
-        """Claim the ring for a builder thread. False if it is claimed already."""
+        """Note that a builder thread is on its way. False if that was noted already."""
 
     def leave(self) -> None: ...
     def origin(self, head: bytes, scope: bytes | None, /) -> Origin: ...

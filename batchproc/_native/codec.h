@@ -17,9 +17,6 @@ int codec_lane(Codec *codec, PyObject *record);
 /* New references to the record's resource and scope; either may be None. -1 with an exception set. */
 int codec_source(Codec *codec, PyObject *record, PyObject **resource, PyObject **scope);
 
-/* Roughly how many bytes of memory the record holds. -1 with the application's exception set. */
-Py_ssize_t codec_estimate(Codec *codec, PyObject *record);
-
 /* Appends the fields of the Span or LogRecord message, with no tag or length before them.
  * -1 with an exception set: OverflowError if, and only if, the buffer's limit was the cause. */
 int codec_encode(Codec *codec, PyObject *record, Buffer *out);

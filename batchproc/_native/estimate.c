@@ -1,10 +1,13 @@
 /* Estimates the memory that an SDK record keeps alive, for exporters that take objects. */
 #include "fields.h"
+#include "ring.h"
 
 /* Bytes that CPython and the SDK spend on each of these, beside its text. */
 enum { SPAN_BYTES = 2000, LOG_BYTES = 1000, EVENT_BYTES = 500, VALUE_BYTES = 40 };
 /* These bound the work that a cyclic or enormous value can cause. */
 enum { MAX_DEPTH = 8, MAX_VALUES = 1 << 16 };
+/* After this many spans in a row whose details differ by little, only one in 16 is measured. */
+enum { ALIKE_TO_SAMPLE = 256, ALIKE_BYTES = 2048 };
 
 typedef struct {
     size_t bytes, values;
@@ -89,12 +92,12 @@ static int add_parts(Estimate *estimate, Reader span, Name name, ShapeId shape)
     return status;
 }
 
-static int add_span(Estimate *estimate, Codec *codec, PyObject *record)
+/* A span's details are all but its attributes. */
+static int add_details(Estimate *estimate, Reader span)
 {
-    Reader span = reader_of(codec, record, SHAPE_ReadableSpan);
-    estimate->bytes += SPAN_BYTES;
-    if (add_attributes(estimate, span) < 0 || add_field(estimate, span, NAME_name) < 0 ||
-        add_parts(estimate, span, NAME_events, SHAPE_Event) < 0 || add_parts(estimate, span, NAME_links, SHAPE_Link) < 0)
+    Codec *codec = span.codec;
+    if (add_field(estimate, span, NAME_name) < 0 || add_parts(estimate, span, NAME_events, SHAPE_Event) < 0 ||
+        add_parts(estimate, span, NAME_links, SHAPE_Link) < 0)
         return -1;
     PyObject *status = read_field(span, NAME_status);
     int result = !status ? -1
@@ -103,6 +106,30 @@ static int add_span(Estimate *estimate, Codec *codec, PyObject *record)
                      : add_field(estimate, reader_of(codec, status, SHAPE_Status), NAME_description);
     Py_XDECREF(status);
     return result;
+}
+
+/* Walking many events costs more than the stock processor's whole on_end, so steady traffic is sampled.
+ * A change in size goes unseen for about 16 spans, and then every span is measured again. */
+static int add_span(Estimate *estimate, Ring *ring, Reader span)
+{
+    bool measure;
+    size_t last;
+    Py_BEGIN_CRITICAL_SECTION(ring);
+    ring->dice = ring->dice * 1664525 + 1013904223; /* a fixed stride could fall in step with the traffic */
+    measure = ring->alike < ALIKE_TO_SAMPLE || ring->dice >> 28 == 0;
+    last = ring->details_bytes;
+    Py_END_CRITICAL_SECTION();
+    Estimate details = {measure ? 0 : last, 0};
+    int status = measure ? add_details(&details, span) : 0;
+    if (measure) {
+        size_t least = Py_MIN(last, details.bytes), most = Py_MAX(last, details.bytes);
+        Py_BEGIN_CRITICAL_SECTION(ring);
+        ring->alike = most - least > ALIKE_BYTES + least / 4 ? 0 : ring->alike + 1;
+        ring->details_bytes = details.bytes;
+        Py_END_CRITICAL_SECTION();
+    }
+    estimate->bytes += SPAN_BYTES + details.bytes;
+    return status < 0 ? -1 : add_attributes(estimate, span);
 }
 
 static int add_log(Estimate *estimate, Codec *codec, PyObject *record)
@@ -115,10 +142,12 @@ static int add_log(Estimate *estimate, Codec *codec, PyObject *record)
     return failed ? -1 : 0;
 }
 
-Py_ssize_t codec_estimate(Codec *codec, PyObject *record)
+Py_ssize_t estimate_record(Ring *ring, Codec *codec, PyObject *record)
 {
     Estimate estimate = {0, 0};
-    if ((codec->signal == SIGNAL_TRACES ? add_span : add_log)(&estimate, codec, record) < 0) {
+    int status = codec->signal == SIGNAL_TRACES ? add_span(&estimate, ring, reader_of(codec, record, SHAPE_ReadableSpan))
+                                                : add_log(&estimate, codec, record);
+    if (status < 0) {
         if (!PyErr_ExceptionMatches(PyExc_Exception))
             return -1;
         PyErr_Clear(); /* the exporter may be able to read what we cannot */

@@ -151,7 +151,7 @@ static int lose(Intake *intake, Drop reason, int flags)
 /* Pushes the object itself if `origin` is NULL, else its encoding. Returns as `lose` does. */
 static int push(Intake *intake, PyObject *record, Origin *origin, int lane, int flags)
 {
-    Py_ssize_t estimate = intake->ring->encodes ? 0 : codec_estimate(intake->codec, record);
+    Py_ssize_t estimate = intake->ring->encodes ? 0 : estimate_record(intake->ring, intake->codec, record);
     if (estimate < 0)
         return lose(intake, DROP_UNENCODABLE, flags);
     Buffer buffer;

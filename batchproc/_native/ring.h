@@ -11,6 +11,7 @@
 #include "threads.h"
 
 typedef struct Ring Ring;
+struct Codec;
 
 typedef struct Segment {
     struct Segment *next;
@@ -100,6 +101,9 @@ struct Ring {
     bool wake_on_loss;
     uint64_t received, dropped[DROP_REASONS];
 
+    size_t details_bytes; /* of the last span whose details estimate.c measured */
+    uint32_t alike, dice; /* how many in a row were about that size, and the state of the sampling */
+
     Segment *segments, *active;
     uint64_t epoch; /* changes whenever origins must be written again */
     size_t epoch_start;
@@ -137,6 +141,11 @@ void ring_transit_done(Ring *ring);
 
 void ring_drop(Ring *ring, Drop reason, int flags);
 bool ring_is_closed(Ring *ring);
+
+/* estimate.c */
+
+/* Not locked. Roughly how many bytes of memory the record holds. -1 with the application's exception set. */
+Py_ssize_t estimate_record(Ring *ring, struct Codec *codec, PyObject *record);
 
 /* segments.c */
 

@@ -169,7 +169,11 @@ class Flushes:
         failing_since, timeout = self._policy.failing_since, self._target.timeout
         attempt = max(self._pool.oldest_attempt, flush.started)
         if flush.patience is Patience.NONE:
-            return attempt + (PROBE_SECONDS if self._policy.destination.pauses else ANSWER_SECONDS)
+            if self._policy.destination.pauses:
+                return attempt + PROBE_SECONDS
+            # A backlog suggests that the previous process got no answer either.
+            suspect = self._ledger.adopted > 0 and self._policy.destination.accepted_at == -math.inf
+            return attempt + (ANSWER_SECONDS / 2 if suspect else ANSWER_SECONDS)
         began = math.inf if failing_since is None else max(failing_since, self._newest_data_at(flush))
         return max(min(began, continued) + timeout, attempt + PROBE_SECONDS)
 

@@ -81,6 +81,7 @@ class Pipeline:
         self._to_store: deque[Callable[[bool], None]] = deque()
         self._stops: dict[None, Flush] = {}
         self._starter = Starter("batchproc-build", target.name)
+        self._vacancy = [True]  # whichever thread pops the token is the builder
         self._wakes_at = math.inf
         self._room = Latch()
         self._blocked = False
@@ -170,10 +171,21 @@ class Pipeline:
 
     def start(self) -> bool:
         """Start the builder thread, if there is none. If that fails, the next record or flush tries again."""
-        if self.ring.attend() and not self._starter.start(self._run):
+        # An attended ring is not enough: a signal handler may have interrupted the call that attended it.
+        if (self.ring.attend() or self._vacancy) and not self._starter.start(self._run):
             self.ring.leave()
             return False
         return True
+
+    def _become_builder(self) -> bool:
+        try:
+            return self._vacancy.pop()
+        except IndexError:
+            return False
+
+    def _resign(self) -> None:
+        self._vacancy.append(True)
+        self.ring.leave()
 
     def _wake(self) -> None:
         self._bell.ring()
@@ -233,7 +245,7 @@ class Pipeline:
 
     def _stand_in(self, flush: Flush, *, exclusive: bool) -> None:
         """If no builder can be started, the caller does its work, as it would with the stock processor."""
-        if not (self._starter.failing and self.ring.attend()):
+        if not (self._starter.failing and self._become_builder()):
             return
         try:
             with untraced():
@@ -245,7 +257,7 @@ class Pipeline:
                     self._finish(flush)
         finally:
             if not self.stopped.is_set:
-                self.ring.leave()
+                self._resign()
                 self.start()
 
     def stats(self, path: str = "native") -> Stats:
@@ -264,6 +276,8 @@ class Pipeline:
     # On our own threads
 
     def _run(self) -> None:
+        if not self._become_builder():
+            return
         running = _running.setdefault(_native.fork_generation(), set())
         running.add(self)
         if self.limits.oldest_first:  # what a dead process left must go before anything of ours
@@ -288,10 +302,10 @@ class Pipeline:
         if self.store.usage().size or not self.pool.dismiss():
             return False
         running.discard(self)
-        self.ring.leave()
-        # Whoever came before `leave` took it that this thread would serve them.
+        self._resign()
+        # Whoever came before that took it that this thread would serve them.
         wanted = self._bell.wait(0) or self._flushes.requests or self.ledger.counts()["pending"]
-        if wanted and self.ring.attend():
+        if wanted and self._become_builder():
             running.add(self)
             return False
         return True

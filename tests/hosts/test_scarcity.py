@@ -37,6 +37,20 @@ def test_the_memory_budget_bounds_the_queue_of_a_stalled_exporter(app, where):
 
 
 @pytest.mark.native
+def test_the_budget_holds_when_events_grow_after_steady_traffic(app):
+    exporter = Recorder()
+    one = app(exporter, max_memory_bytes="4MiB")
+    one.burst(300)
+    assert one.flush()
+    exporter.gate.clear()
+    for _ in range(500):
+        with one.tracer.start_as_current_span("large") as span:
+            LARGE["event"](span)
+    assert one.stats().pending < 150
+    exporter.gate.set()
+
+
+@pytest.mark.native
 def test_large_spans_leave_before_the_budget_is_reached(app):
     exporter = Recorder()
     one = app(exporter, max_memory_bytes="1MiB", schedule_delay_millis=3_600_000)

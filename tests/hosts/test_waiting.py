@@ -54,7 +54,7 @@ def test_a_child_with_stored_data_makes_one_attempt(reply):
     os._exit(0)
     """
     ours = run(program, reply=lambda _: reply)
-    # Each child's four workers may each have begun on its own batch or an inherited one.
+    # A child's workers may also have begun on the batches that it inherited.
     assert ours.code == 0 and 4 <= len(ours.backend.requests) <= 10
     assert ours.err.count("undelivered") == 4 and "dropped" not in ours.err
 
@@ -136,20 +136,20 @@ def test_a_flush_overtakes_an_inherited_backlog_and_an_exit_makes_headway_on_it(
 
 
 @on_posix
-def test_a_signal_handler_can_flush_while_its_thread_reports_a_loss(start, backend):
+def test_a_signal_handler_can_flush_wherever_it_interrupts_us(start, backend):
     program = """
-import signal
+import signal, batchproc
 provider, tracer = traced(processor := batch_processor(http_exporter(), max_memory_bytes="64KiB"))
-tracer.start_span("lost", attributes={"pad": "x" * 100_000}).end()
 
 def handler(*_):
     tracer.start_span("flushed").end()
     processor.force_flush(600_000)
 
 def interrupt_each_line(frame, event, argument):
-    if "batchproc" not in frame.f_code.co_filename:
+    if not frame.f_code.co_filename.startswith(os.path.join(batchproc.__path__[0], "pipeline")):
         return None
-    if (place := (frame.f_code, frame.f_lineno)) not in seen and frame.f_code.co_name == "report":
+    place = frame.f_code, frame.f_lineno
+    if place not in seen and f"{type(frame.f_locals.get('self')).__name__}.{frame.f_code.co_name}" in WHERE:
         seen.add(place)
         signal.raise_signal(signal.SIGUSR1)
     return interrupt_each_line
@@ -157,10 +157,14 @@ def interrupt_each_line(frame, event, argument):
 seen = set()
 signal.signal(signal.SIGUSR1, handler)
 sys.settrace(interrupt_each_line)
+tracer.start_span("lost", attributes={"pad": "x" * 100_000}).end()
 processor.force_flush()
 sys.settrace(None)
 print(len(seen))
 """
-    code, out, errors = start(program).finish()
-    assert code == 0 and len(backend.names) == int(out) > 0
-    assert errors.count("dropped 1 span") == 1
+    # The second case is the instant between deciding to start the builder and starting it.
+    for where in ('{"Ledger.report", "Pipeline._request"}', '{"Starter.start"}'):
+        before = len(backend.names)
+        code, out, errors = start(f"WHERE = {where}" + program).finish()
+        assert code == 0 and len(backend.names) - before == int(out) > 0
+        assert errors.count("dropped 1 span") == 1
