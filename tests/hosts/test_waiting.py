@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.hosts.comparing import PRELUDE, compare, run
+from tests.hosts.comparing import PRELUDE, run
 from tests.support import logs
 from tests.support.app import eventually
 from tests.support.backend import Reply
@@ -103,8 +103,8 @@ def test_an_exit_retries_through_a_blip(spool, tmp_path):
 
 
 def test_an_exit_does_not_wait_for_a_retry_after_beyond_the_timeout():
-    ours = compare(ONE_SPAN, reply=lambda _: Reply.unavailable(20), timeout=19)
-    assert len(ours.backend.requests) == 1
+    ours = run(ONE_SPAN, reply=lambda _: Reply.unavailable(20), timeout=19)
+    assert (ours.code, len(ours.backend.requests)) == (0, 1)
 
 
 def test_a_flush_gives_up_when_the_exporter_s_timeout_allows_no_retry(app, backend):
