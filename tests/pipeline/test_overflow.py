@@ -122,8 +122,8 @@ def test_an_outage_sheds_old_ordinary_spans_and_keeps_errors(app, backend):
     one = in_outage(app, backend, max_memory_bytes=400_000)
     for number in range(4000):
         one.end(f"error-{number}" if number % 40 == 0 else "plain", size=1000, error=number % 40 == 0)
-    assert not one.flush(200)  # lets the builder shed what the ring took on credit
-    eventually(lambda: one.stats().backlog_bytes <= 400_000)
+    retried = one.stats().retried  # by the next retry, the builder has shed what the ring took on credit
+    eventually(lambda: one.stats().retried > retried and one.stats().backlog_bytes <= 400_000)
     assert one.stats().backlog_bytes > 250_000
     one.end("latest")
     backend.reply = None
