@@ -11,6 +11,7 @@
 #include "threads.h"
 
 typedef struct Ring Ring;
+struct Codec;
 
 typedef struct Segment {
     struct Segment *next;
@@ -85,8 +86,10 @@ struct Ring {
     size_t max_bytes, max_items;
     Bell *bell;
     PyObject *grow; /* called for a mapped segment; NULL if there are none to be had */
+    PyObject *start; /* called to start a builder thread, before a record joins an unattended ring */
 
     bool closed;
+    bool attended; /* a builder thread is running, or is being started */
     Queue encoded, objects[LANES];
     uint64_t records_taken, objects_added, takes;
     size_t items, lane_items[LANES], waiting_bytes; /* of what has not been taken */
@@ -97,6 +100,9 @@ struct Ring {
     size_t wake_items, wake_bytes;
     bool wake_on_loss;
     uint64_t received, dropped[DROP_REASONS];
+
+    size_t details_bytes; /* of the last span whose details estimate.c measured */
+    uint32_t alike, dice; /* how many in a row were about that size, and the state of the sampling */
 
     Segment *segments, *active;
     uint64_t epoch; /* changes whenever origins must be written again */
@@ -121,11 +127,12 @@ enum {
     RESERVED = 4, /* the caller has checked for room */
 };
 
-/* May call `grow`, and so run Python code. */
+/* May call `start` and `grow`, and so run Python code. */
 Push ring_push(Ring *ring, Origin *origin, const uint8_t *body, size_t size, size_t count, int lane, int flags);
 
-/* Queues a new reference to the object. May free another, and so run Python code. */
-Push ring_push_object(Ring *ring, PyObject *object, int lane, int flags);
+/* Queues a new reference to the object, charged as `size` bytes. May call `start` or free other objects,
+ * and so run Python code. */
+Push ring_push_object(Ring *ring, PyObject *object, size_t size, int lane, int flags);
 
 /* Removes the oldest object if more than `keep` wait, else returns NULL. The caller owns it, and must
  * push or drop it as COUNTED and then call ring_transit_done. */
@@ -134,6 +141,11 @@ void ring_transit_done(Ring *ring);
 
 void ring_drop(Ring *ring, Drop reason, int flags);
 bool ring_is_closed(Ring *ring);
+
+/* estimate.c */
+
+/* Not locked. Roughly how many bytes of memory the record holds. -1 with the application's exception set. */
+Py_ssize_t estimate_record(Ring *ring, struct Codec *codec, PyObject *record);
 
 /* segments.c */
 

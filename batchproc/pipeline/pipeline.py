@@ -12,28 +12,34 @@ from typing import NamedTuple
 
 from batchproc import _native
 from batchproc.host import clock, diagnostics
-from batchproc.host.threads import Latch, Mutex, spawn
+from batchproc.host.threads import Latch, Mutex
 from batchproc.otlp.sender import Target, Tenant
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.builder import Builder, State
-from batchproc.pipeline.flushes import PATIENCE, Flush, Flushes
+from batchproc.pipeline.flushes import ADOPTED_SECONDS, ANSWER_SECONDS, Flush, Flushes
 from batchproc.pipeline.keeper import TICK_SECONDS, Keeper
 from batchproc.pipeline.ledger import REASONS, Ledger, Stats
 from batchproc.pipeline.limits import UNLIMITED, Limits
 from batchproc.pipeline.options import Options
+from batchproc.pipeline.patience import Patience
 from batchproc.pipeline.policy.outages import likely_cause
 from batchproc.pipeline.settling import Settler
+from batchproc.pipeline.starting import Starter, untraced
 from batchproc.pipeline.workers import Pool
 from batchproc.stores.contract import Lane, Store
 from batchproc.stores.sealing import encode_tenant
 
 HARD_STOP_SECONDS = 0.25
 """How far past a shutdown's deadline its caller waits for the hard stop to be finished and reported."""
-NAMED_SPOOL_PATIENCE = 1.0
 FAULT_PAUSE = 0.5
 MAX_ORIGINS = 4096
+IDLE_SECONDS = 1.0
+KEPT_IDLE = 8
+"""So many idle pipelines keep their threads and connections, which a busy process might not get back."""
 
 _COUNTERS = frozenset(field.name for field in fields(Stats))
+_running: dict[int, set["Pipeline"]] = {}
+"""The pipelines that have a builder thread, by fork generation."""
 
 
 class _Wait(NamedTuple):
@@ -62,20 +68,20 @@ class Pipeline:
             max_bytes=limits.memory_bytes,
             max_items=UNLIMITED if store.location else limits.queue_items,
             grow=store.grow,
+            start=self.start,
         )
         self.builder = builder = Builder(ring, store, ledger, pool, settler, limits)
         self.keeper = Keeper(signal, ring, store, ledger, limits, self._account, pool.wake)
-        self._flushes = Flushes(
-            builder, ledger, store, pool, settler.policy, math.inf if encodes else target.timeout
-        )
-        self._patience = NAMED_SPOOL_PATIENCE if store.location and options.spool != "on" else PATIENCE
+        self._flushes = Flushes(builder, ledger, store, pool, settler.policy, target, limits)
+        self._drain_patience = Patience.STOCK if options.spool == "on" else Patience.SHORT
         self.policy = settler.policy
         self._mutex = Mutex()
         self._log = diagnostics.Throttle()
         self._origins: dict[tuple[bytes, bytes | None], _native.Origin] = {}
         self._to_store: deque[Callable[[bool], None]] = deque()
         self._stops: dict[None, Flush] = {}
-        self._unstarted = [True]
+        self._starter = Starter("batchproc-build", target.name)
+        self._vacancy = [True]  # whichever thread pops the token is the builder
         self._wakes_at = math.inf
         self._room = Latch()
         self._blocked = False
@@ -101,7 +107,7 @@ class Pipeline:
         state = self.builder.state()
         fits = state.used + size <= self.limits.memory_bytes or state.used == 0
         if not self.store.has_room(state.size + size * copies):
-            self._bell.ring()  # an idle builder would never find out that the store has recovered
+            self._wake()  # an idle builder would never find out that the store has recovered
             return False
         return fits and not (state.over or self.builder.stalled)
 
@@ -148,7 +154,7 @@ class Pipeline:
         The argument is False if it could not be made so. Callers that arrive together share one sync.
         """
         self._to_store.append(callback)
-        self._bell.ring()
+        self._wake()
         if self.stopped.is_set:
             self._answer_stored(len(self._to_store), False)
 
@@ -157,22 +163,33 @@ class Pipeline:
         if wait is None:  # look at the latch before the ring, or the room could come and go unseen
             return _Wait(clock.monotonic() + self.limits.age, self._room)
         self._blocked = True
-        self._bell.ring()
+        self._wake()
         wait.room.wait(min(wait.deadline, clock.monotonic() + 1.0))
         return _Wait(wait.deadline, self._room) if clock.monotonic() < wait.deadline else None
 
     # For callers
 
-    def start(self) -> None:
-        """It never raises. If no thread can be had, the next flush or stop tries again."""
+    def start(self) -> bool:
+        """Start the builder thread, if there is none. If that fails, the next record or flush tries again."""
+        # An attended ring is not enough: a signal handler may have interrupted the call that attended it.
+        if (self.ring.attend() or self._vacancy) and not self._starter.start(self._run):
+            self.ring.leave()
+            return False
+        return True
+
+    def _become_builder(self) -> bool:
         try:
-            self._unstarted.pop()
-            spawn("batchproc-build", self._run)
+            return self._vacancy.pop()
         except IndexError:
-            pass
-        except RuntimeError as error:
-            self._unstarted.append(True)
-            self._log.warn("start", f"cannot start the builder: {error}")
+            return False
+
+    def _resign(self) -> None:
+        self._vacancy.append(True)
+        self.ring.leave()
+
+    def _wake(self) -> None:
+        self._bell.ring()
+        self.start()
 
     def begin_flush(self, deadline: float) -> Callable[..., bool]:
         """Start a flush. The result waits for it, taking `Latch.wait`'s keywords, and says how it went."""
@@ -187,6 +204,7 @@ class Pipeline:
 
         def finish(*, exclusive: bool = False) -> bool:
             if not _native.on_own_thread():  # or it could be waiting for itself
+                self._stand_in(flush, exclusive=exclusive)
                 flush.done.wait(deadline, exclusive=exclusive)
             self._acknowledged_loss = lost = self.ledger.counts()["lost"]
             if lost != lost_before:
@@ -196,10 +214,13 @@ class Pipeline:
 
         return finish
 
-    def begin_stop(self, deadline: float, *, shorten: bool = False) -> None:
-        """Close the ring and start the ordered shutdown. A later call can only *shorten* the deadline."""
+    def begin_stop(self, deadline: float, *, shorten: bool = False, patience: Patience | None = None) -> None:
+        """Close the ring and start the ordered shutdown. A later call can only *shorten* it.
+
+        The default *patience* is that of a drain on SIGTERM.
+        """
         self.ring.close()
-        stop = self._stops.setdefault(None, Flush(deadline, self._patience, final=True))
+        stop = self._stops.setdefault(None, Flush(deadline, patience or self._drain_patience, final=True))
         if shorten:
             stop.deadline = min(stop.deadline, deadline)
         if not stop.done.is_set:  # every caller asks, since a signal handler may have interrupted the first
@@ -207,7 +228,9 @@ class Pipeline:
             self._request(stop)
 
     def wait_stopped(self, deadline: float, *, exclusive: bool = False) -> bool:
-        if not _native.on_own_thread() and not self._unstarted:
+        if not _native.on_own_thread():
+            if stop := self._stops.get(None):
+                self._stand_in(stop, exclusive=exclusive)
             self.stopped.wait(deadline + HARD_STOP_SECONDS, exclusive=exclusive)
             diagnostics.wait_until_written(deadline + HARD_STOP_SECONDS, exclusive=exclusive)
         return self.stopped.is_set
@@ -217,8 +240,25 @@ class Pipeline:
         if flush.final or not self.pool.nudge():  # which saves a thread switch
             self._bell.ring()
         self.start()
-        if self.stopped.is_set or self._unstarted:
+        if self.stopped.is_set:
             flush.done.set()
+
+    def _stand_in(self, flush: Flush, *, exclusive: bool) -> None:
+        """If no builder can be started, the caller does its work, as it would with the stock processor."""
+        if not (self._starter.failing and self._become_builder()):
+            return
+        try:
+            with untraced():
+                while not flush.done.is_set and clock.monotonic() < flush.deadline:
+                    wake = self._guarded(self._round)
+                    until = min(flush.deadline, clock.monotonic() + FAULT_PAUSE)
+                    flush.done.wait(until if wake is None else min(wake, until), exclusive=exclusive)
+                if flush.final:
+                    self._finish(flush)
+        finally:
+            if not self.stopped.is_set:
+                self._resign()
+                self.start()
 
     def stats(self, path: str = "native") -> Stats:
         counts, usage = self.ledger.counts(), self.builder.usage
@@ -236,6 +276,10 @@ class Pipeline:
     # On our own threads
 
     def _run(self) -> None:
+        if not self._become_builder():
+            return
+        running = _running.setdefault(_native.fork_generation(), set())
+        running.add(self)
         if self.limits.oldest_first:  # what a dead process left must go before anything of ours
             self._guarded(self._adopt_all)
         while not self.pool.halted:
@@ -244,21 +288,43 @@ class Pipeline:
             if self._stops and clock.monotonic() > self._stops[None].deadline:
                 break
             self._wakes_at = wake = clock.monotonic() + FAULT_PAUSE if wake is None else wake
-            if not self.pool.halted:
+            if self.pool.halted:
+                break
+            if wake < math.inf or len(running) <= KEPT_IDLE:
                 self._bell.wait(wake - clock.monotonic())
+            elif not self._bell.wait(IDLE_SECONDS) and self._retire(running):
+                return
+        running.discard(self)
         self._finish(self._stops[None])
+
+    def _retire(self, running: set["Pipeline"]) -> bool:
+        """Give up the workers and this thread, if there is nothing to do. `start` brings them back."""
+        if self.store.usage().size or not self.pool.dismiss():
+            return False
+        running.discard(self)
+        self._resign()
+        # Whoever came before that took it that this thread would serve them.
+        wanted = self._bell.wait(0) or self._flushes.requests or self.ledger.counts()["pending"]
+        if wanted and self._become_builder():
+            running.add(self)
+            return False
+        return True
 
     def _guarded(self, step: Callable[[], float | None]) -> float | None:
         try:
             return step()
         except BaseException as error:  # nothing may end this thread but a shutdown
+            if not (isinstance(error, Exception) or _native.on_own_thread()):
+                raise
             self.ledger.last_error = detail = diagnostics.printable(repr(error))
             self._log.warn("fault", f"the builder for {self.target.name} failed: {detail}")
             return None
 
     def _adopt_all(self) -> None:
-        while self.store.maintain() == 0 and not self._stops:
-            pass
+        keeps_callers_until = clock.monotonic() + ADOPTED_SECONDS
+        while self.store.maintain() == 0:
+            if self._flushes.requests and clock.monotonic() > keeps_callers_until:
+                return
 
     def _round(self) -> float:
         if waiting := len(self._to_store):
@@ -268,6 +334,8 @@ class Pipeline:
             finally:
                 self._answer_stored(waiting, safe)
         wake = min(self._advance(), self.keeper.tend(self.builder.sealed_at), self.ledger.report())
+        if self.builder.usage.batches:
+            wake = min(wake, self.pool.stand_in())
         with self._mutex:  # the keeper may have settled what a flush waits for
             return min(wake, self._flushes.resolve())
 
@@ -285,7 +353,7 @@ class Pipeline:
         if self.builder.usage.batches:
             wake = min(wake, clock.monotonic() + TICK_SECONDS)
         if min(wake, self.ledger.report()) < self._wakes_at or self.pool.halted:
-            self._bell.ring()
+            self._wake()
 
     def _account(self) -> State:
         with self._mutex:
@@ -326,8 +394,10 @@ class Pipeline:
         self.pool.halt()
         self._made_room()
         # An attempt that is cut short may be delivered twice. The deadline can be shortened meanwhile.
-        while self.store.shared and self.pool.sending and clock.monotonic() < stop.deadline:
-            self.pool.join(min(stop.deadline, clock.monotonic() + HARD_STOP_SECONDS / 5))
+        answering = stop.drained and self.policy.destination.accepted_at > -math.inf
+        limit = math.inf if self.store.shared else clock.monotonic() + ANSWER_SECONDS * answering
+        while self.pool.sending and clock.monotonic() < (until := min(stop.deadline, limit)):
+            self.pool.join(min(until, clock.monotonic() + HARD_STOP_SECONDS / 5))
         for step in (self._take_back, self.keeper.persist, self._close_store):
             self._guarded(step)
         failure = self.policy.last_failure

@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from batchproc._native import Bell
+from batchproc._native import Bell, on_own_thread
 from batchproc.host import clock, diagnostics
-from batchproc.host.threads import Latch, Mutex, spawn
+from batchproc.host.threads import Latch, Mutex
 from batchproc.otlp.sender import Answer, Sender, Target, Verdict
 from batchproc.pipeline.limits import UNLIMITED, Limits
 from batchproc.pipeline.policy.steps import Attempt
 from batchproc.pipeline.settling import Settler
+from batchproc.pipeline.starting import Starter
 from batchproc.stores.contract import Batch, Store, StoreError
 
 FAULT_PAUSE = 0.5
@@ -27,6 +28,12 @@ class _Worker:
         self.sender: Sender | None = None
         self.batch: Batch | None = None
         self.started = math.inf
+        self.dismissed = False
+
+    def close(self) -> None:
+        if self.sender:
+            with contextlib.suppress(Exception):
+                self.sender.close()
 
 
 class Pool:
@@ -41,6 +48,7 @@ class Pool:
         self._changed = changed
         self._mutex = settler.mutex
         self._bell = Bell()
+        self._starter = Starter("batchproc-send", target.name)
         self._log = diagnostics.Throttle()
         self._workers: tuple[_Worker, ...] = ()
         self._claims = 0  # workers that are leasing or sending
@@ -50,6 +58,8 @@ class Pool:
         self.sending = 0
         self.hurried_since: float | None = None
         """When the latest waiting flush began."""
+        self.own_first = False
+        """A flush is waiting, so this process's batches go ahead of adopted ones."""
         self.closing = False
         self.last_attempt_failed = False
         self.on_attempt: Callable[[float, Answer], None] | None = None
@@ -68,12 +78,33 @@ class Pool:
         with self._mutex:
             if self.sending >= len(self._workers) < self._limits.workers and not self.halted:
                 worker = _Worker()
-                try:
-                    worker.ended = spawn("batchproc-send", partial(self._run, worker))
+                if ended := self._starter.start(partial(self._run, worker)):
+                    worker.ended = ended
                     self._workers += (worker,)
-                except RuntimeError as error:
-                    self._log.warn("start", f"cannot start a worker: {error}")
         self._bell.ring()
+
+    def stand_in(self) -> float:
+        """If no worker can be started, make one attempt on this thread. Returns when to call again."""
+        if not self._workers:
+            self.wake()
+        if self._workers or self.halted:
+            return math.inf
+        worker = _Worker()
+        try:
+            return self._work(worker) + clock.monotonic()
+        finally:
+            worker.close()
+
+    def dismiss(self) -> bool:
+        """End the workers and their connections, if all are idle. `wake` starts new ones."""
+        with self._mutex:
+            if self._claims:
+                return False
+            for worker in self._workers:
+                worker.dismissed = True
+            self._workers = ()
+        self._bell.ring()
+        return True
 
     def nudge(self) -> bool:
         """Have an idle worker call *changed*, if all are idle. It takes no lock."""
@@ -113,7 +144,7 @@ class Pool:
         return count
 
     def _run(self, worker: _Worker) -> None:
-        while not self.halted:
+        while not (self.halted or worker.dismissed):
             try:
                 if self._nudged:
                     self._nudged = False
@@ -122,12 +153,10 @@ class Pool:
             except Exception as error:
                 self._fault(error)
                 pause = FAULT_PAUSE
-            if pause > 0 and not self.halted:
+            if pause > 0 and not (self.halted or worker.dismissed):
                 self._bell.wait(pause)
         self._bell.ring()
-        if worker.sender:
-            with contextlib.suppress(Exception):
-                worker.sender.close()
+        worker.close()
 
     def _fault(self, error: Exception) -> None:
         if isinstance(error, StoreError):
@@ -144,6 +173,8 @@ class Pool:
         if gathering > 0 and hurried_since is None and self._store.usage().size < GATHER_BYTES:
             return gathering
         with self._mutex:
+            if worker.dismissed:
+                return 0.0
             if policy.one_at_a_time and self._claims:
                 self._turned_away = True
                 return math.inf
@@ -153,8 +184,9 @@ class Pool:
         batch = attempt = None
         try:
             with worker.mutex:
-                if not self.halted and (batch := self._settler.lease(closing=self.closing)):
-                    attempt = self._begin(worker, batch)
+                if not self.halted:
+                    batch = self._settler.lease(closing=self.closing, own_first=self.own_first)
+                    attempt = batch and self._begin(worker, batch)
             if attempt:
                 self._attempt(worker, attempt)
         finally:
@@ -179,7 +211,7 @@ class Pool:
             self._gather_until = clock.monotonic() + min(self._limits.delay, GATHER_SECONDS)
         with self._mutex:
             self.sending += 1
-            worker.batch, worker.started = batch, attempt.started
+            worker.batch = batch
             wakes_another = more_waiting and not self._settler.policy.one_at_a_time
         if wakes_another:
             self.wake()
@@ -188,13 +220,18 @@ class Pool:
     def _attempt(self, worker: _Worker, attempt: Attempt) -> None:
         payload = b"" if attempt.empty else attempt.batch.payload
         try:
-            if self._limits.queue_items != UNLIMITED:  # a leased batch no longer counts as waiting
-                self._changed()
             worker.sender = worker.sender or self._target.open()
+            worker.started = clock.monotonic()  # opening may import a transport, which is not a slow answer
+            # A leased batch no longer counts as waiting, and a shutdown may not wait long for the answer.
+            if self._limits.queue_items != UNLIMITED or self.closing:
+                self._changed()
             if worker.batch is None:
                 return
             answer = worker.sender.send(payload, attempt.batch.tenant)
         except BaseException as error:  # even SystemExit, from an exporter, must not end the worker
+            if not (isinstance(error, Exception) or on_own_thread()):  # a signal handler's, such as Ctrl-C
+                self._settler.settle(attempt, Answer(Verdict.UNREACHABLE, "interrupted"))
+                raise
             answer = Answer(Verdict.UNREACHABLE, diagnostics.printable(repr(error)), type(error).__name__)
         with worker.mutex:
             if worker.batch is None:  # the hard stop has taken it back

@@ -1,5 +1,6 @@
 """A metric exporter that hands each collection to the pipeline."""
 
+import weakref
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,7 +22,7 @@ from batchproc.otlp.signals import Signal
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.options import read_options
 from batchproc.pipeline.pipeline import Pipeline
-from batchproc.sdk import encoders
+from batchproc.sdk import encoders, endings, readers
 from batchproc.sdk.delivery import Delivery, deadline_after
 from batchproc.sdk.diversion import DivertingDelivery
 from batchproc.sdk.exporters import ExporterTarget
@@ -32,7 +33,9 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.metrics.view import Aggregation
 
 MAX_COLLECTIONS = 64
-"""The default queue for an exporter that takes objects, whose size in bytes we cannot tell."""
+"""The default queue for an exporter that takes objects."""
+POINT_BYTES = 600
+"""Roughly the memory that one of the SDK's data points holds."""
 
 
 class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
@@ -69,6 +72,9 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
             _take_collections(delivery)
         self._codec, self._stock_encodes = encoders.choose(Signal.METRICS, None, encodes=delivery.encodes)
         self._watch = watch(delivery, meter_provider)
+        endings.collect_before_draining(
+            delivery, partial(readers.feeding, weakref.ref(self), _native.fork_generation())
+        )
 
     def export(
         self, metrics_data: MetricsData, timeout_millis: float = 10_000, **_: Any
@@ -89,7 +95,7 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
     def shutdown(self, timeout_millis: float = 30_000, **kwargs: Any) -> None:
         """Deliver what is queued, and stop. What is undelivered in time stays in the spool, or is counted."""
         # The periodic reader passes its milliseconds as `timeout`.
-        self._delivery.begin_shutdown(deadline_after(kwargs.get("timeout", timeout_millis)))()
+        self._delivery.shutdown(kwargs.get("timeout", timeout_millis))()
 
     def stats(self) -> Stats:
         """Where this process's data points have gone. On the "exporter" path it counts whole collections."""
@@ -136,6 +142,9 @@ def _taking_collections(exporter: Any, usual: Target) -> Target:
 
 
 def _hold(pipeline: Pipeline, data: MetricsData) -> None:
-    waiting, patient = None, True
-    while not _native.queue_object(pipeline.ring, data, patient):
+    waiting, patient, size = None, True, POINT_BYTES
+    with suppress(Exception):  # the exporter may be able to read what we cannot
+        scopes = [scope for resource in data.resource_metrics for scope in resource.scope_metrics]
+        size *= sum(len(metric.data.data_points) for scope in scopes for metric in scope.metrics)
+    while not _native.queue_object(pipeline.ring, data, size, patient):
         patient = (waiting := pipeline.wait_for_room(waiting)) is not None
