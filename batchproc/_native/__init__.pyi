@@ -1,3 +1,4 @@
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar, final
@@ -200,6 +201,10 @@ class Chunk:
     """A layout is literal bytes, and the indexes of groups whose records go between them."""
 
     @property
+    def damaged(self) -> int:
+        """Records left out because their file was truncated or overwritten."""
+
+    @property
     def mapped(self) -> bool: ...
     def groups(self) -> list[tuple[bytes, bytes | None, int, int, int]]:
         """Each group's head, scope, lowest lane, record count and size on the wire."""
@@ -307,5 +312,32 @@ def read_frames(file: bytes, /) -> tuple[list[tuple[int, int, int, int, bytes]],
 class Claim:
     """A lock that lasts until it is released or this process dies. BlockingIOError if it is taken."""
 
-    def __new__(cls, path: str, *, create: bool = False) -> Claim: ...
+    def __new__(cls, path: str, *, create: bool = False, lasting: bool = False) -> Claim:
+        """A *lasting* claim also maps the file, which on most of Linux holds the lock with no descriptor."""
+
+    @property
+    def held(self) -> bool:
+        """False once it is released, or the application has closed its descriptor."""
+
     def release(self) -> None: ...
+
+if sys.platform != "win32":
+    def open_file(path: str, flags: int, /) -> int:
+        """`os.open` with mode 0600, on a descriptor that the application is unlikely to be given next."""
+
+    def list_folder(path: str, /) -> str:
+        """A folder's names, each followed by a slash, read through such a descriptor."""
+
+# counters.c
+
+@final
+class Counters:
+    """Eight atomic integers: the first 64 bytes of a file, or private memory if it cannot be mapped."""
+
+    def __new__(cls, fd: int = -1, /) -> Counters: ...
+    @property
+    def shared(self) -> bool: ...
+    def add(self, index: int, change: int, /) -> int:
+        """Returns the new value."""
+
+    def set(self, index: int, value: int, /) -> None: ...

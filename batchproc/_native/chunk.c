@@ -1,5 +1,6 @@
 /* A Chunk is the oldest encoded records, taken from the ring and grouped by origin. Python lays out
  * the requests; the records are copied once, straight into them. Their room stays taken until released. */
+#include "frames.h"
 #include "ring.h"
 #include "wire.h"
 
@@ -21,6 +22,7 @@ typedef struct {
     Entry *entries;
     Group *groups;
     size_t length, group_count;
+    size_t damaged; /* records that were discarded because their file had been truncated or overwritten */
     bool mapped;
 } Chunk;
 
@@ -36,7 +38,20 @@ static size_t envelope_size(Origin *origin)
     return (size_t)(PyBytes_GET_SIZE(origin->head) + PyBytes_GET_SIZE(origin->scope)) + ENVELOPE_BYTES;
 }
 
-/* Locked. Takes at least one record if there is one. */
+/* Locked. Removes the oldest record from the ring's queue and from its counts. */
+static Entry pop_record(Ring *ring)
+{
+    Entry entry = queue_pop(&ring->encoded);
+    ring->records_taken++;
+    ring->items -= entry.count;
+    ring->lane_items[entry.lane] -= entry.count;
+    ring->waiting_bytes -= entry.size;
+    ring->used_bytes -= entry_cost(entry.size);
+    Py_DECREF(entry.origin);
+    return entry;
+}
+
+/* Locked. Takes or discards at least one record if there is one. */
 static bool fill(Chunk *chunk, Ring *ring, size_t max_items, size_t max_bytes, bool by_lane)
 {
     size_t most = Py_MIN(Py_MIN(ring->encoded.length, max_items), max_bytes), items = 0, bytes = 0;
@@ -45,8 +60,16 @@ static bool fill(Chunk *chunk, Ring *ring, size_t max_items, size_t max_bytes, b
     if (!chunk->entries || !chunk->groups)
         return false;
     ring->takes++;
-    for (; chunk->length < most; chunk->length++) {
+    if (ring->grow)
+        mappings_guard();
+    while (chunk->length < most && ring->encoded.length) {
         Entry *next = queue_at(&ring->encoded, 0);
+        if (next->segment->path && !frame_is_intact(next->segment->data, next->body, next->size)) {
+            Entry lost = pop_record(ring);
+            chunk->damaged += lost.count;
+            segment_release(ring, &lost);
+            continue;
+        }
         Origin *origin = next->origin;
         if (origin->take != ring->takes) {
             origin->take = ring->takes;
@@ -54,7 +77,7 @@ static bool fill(Chunk *chunk, Ring *ring, size_t max_items, size_t max_bytes, b
         }
         uint32_t *index = &origin->group[by_lane ? next->lane : 0];
         size_t size = wire_size(origin, next->size);
-        bool mapped = next->segment->path && !next->segment->disowned;
+        bool mapped = segment_is_durable(next->segment);
         bytes += size + (*index == UINT32_MAX ? envelope_size(origin) : 0);
         if (chunk->length && (bytes > max_bytes || items + next->count > max_items || mapped != chunk->mapped))
             break;
@@ -68,18 +91,12 @@ static bool fill(Chunk *chunk, Ring *ring, size_t max_items, size_t max_bytes, b
         group->size += size;
         group->lane = Py_MAX(group->lane, (int)next->lane);
         items += next->count;
-        ring->lane_items[next->lane] -= next->count;
-        ring->waiting_bytes -= next->size;
         /* From here its batch is charged for it. */
-        ring->used_bytes -= entry_cost(next->size);
         ring->store_bytes += entry_cost(next->size);
         ring->store_lane = Py_MAX(ring->store_lane, (int)next->lane);
-        chunk->entries[chunk->length] = queue_pop(&ring->encoded);
-        chunk->entries[chunk->length].group = *index;
-        Py_DECREF(origin);
+        chunk->entries[chunk->length] = pop_record(ring);
+        chunk->entries[chunk->length++].group = *index;
     }
-    ring->records_taken += chunk->length;
-    ring->items -= items;
     ring->store_items += items;
     return true;
 }
@@ -127,6 +144,8 @@ static uint8_t **check_layout(Chunk *chunk, PyObject *layout, size_t *size)
         PyErr_SetString(PyExc_TypeError, "a layout is a tuple, for a chunk of this process");
         return NULL;
     }
+    if (chunk->ring->grow) /* the caller is about to touch the records */
+        mappings_guard();
     *size = 0;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(layout); i++) {
         PyObject *part = PyTuple_GET_ITEM(layout, i);
@@ -215,6 +234,11 @@ static PyObject *Chunk_mapped(Chunk *chunk, void *Py_UNUSED(closure))
     return PyBool_FromLong(chunk->mapped);
 }
 
+static PyObject *Chunk_damaged(Chunk *chunk, void *Py_UNUSED(closure))
+{
+    return PyLong_FromSize_t(chunk->damaged);
+}
+
 static int Chunk_traverse(Chunk *chunk, visitproc visit, void *arg)
 {
     Py_VISIT(chunk->ring);
@@ -239,7 +263,11 @@ PyTypeObject ChunkType = {
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_dealloc = (destructor)Chunk_dealloc,
     .tp_traverse = (traverseproc)Chunk_traverse,
-    .tp_getset = (PyGetSetDef[]){{"mapped", (getter)Chunk_mapped, NULL, NULL, NULL}, {0}},
+    .tp_getset = (PyGetSetDef[]){
+        {"mapped", (getter)Chunk_mapped, NULL, NULL, NULL},
+        {"damaged", (getter)Chunk_damaged, NULL, NULL, NULL},
+        {0},
+    },
     .tp_methods = (PyMethodDef[]){
         {"groups", METHOD(Chunk_groups), METH_NOARGS, NULL},
         {"render", METHOD(Chunk_render), METH_O, NULL},

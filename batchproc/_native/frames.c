@@ -109,6 +109,12 @@ static bool is_frame(const uint8_t *file, size_t size, size_t offset)
     return get32(frame + AT_CRC) == frame_crc(file, offset, frame[AT_KIND], link, body_crc);
 }
 
+bool frame_is_intact(const uint8_t *file, const uint8_t *body, size_t size)
+{
+    size_t start = (size_t)(body - file);
+    return get32(body - FRAME_HEAD + AT_LENGTH) == size && is_frame(file, start + size, start - FRAME_HEAD);
+}
+
 static PyObject *read_frames(PyObject *Py_UNUSED(module), PyObject *data)
 {
     char *start;

@@ -26,6 +26,9 @@ size_t frame_begun(uint8_t *file, size_t offset);
 /* Marks the frame with this body as no longer to be recovered. */
 void frame_settle(uint8_t *body);
 
+/* Whether the frame that was written with this body is still intact. */
+bool frame_is_intact(const uint8_t *file, const uint8_t *body, size_t size);
+
 /* Zeroes a run of frames so that a process that dies part-way leaves nothing that looks damaged. */
 void frames_wipe(uint8_t *first, size_t size);
 

@@ -4,6 +4,7 @@
 static int exec_module(PyObject *module)
 {
     int (*const parts[])(PyObject *) = {
+        counters_init,
         files_init,
         frames_init,
         fronts_init,

@@ -22,6 +22,7 @@ enum { LANE_HIGH, LANE_NORMAL, LANE_LOW, LANES };
 
 /* Each adds its file's names to the module. Returns -1 with an exception set on failure. */
 int codec_init(PyObject *module);
+int counters_init(PyObject *module);
 int files_init(PyObject *module);
 int frames_init(PyObject *module);
 int fronts_init(PyObject *module);

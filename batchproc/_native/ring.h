@@ -8,6 +8,7 @@
 #ifndef BATCHPROC_RING_H
 #define BATCHPROC_RING_H
 
+#include "mappings.h"
 #include "threads.h"
 
 typedef struct Ring Ring;
@@ -18,6 +19,7 @@ typedef struct Segment {
     size_t size, start, used; /* records go between start and size */
     size_t live;              /* records not yet released; at 0 the segment may be reused */
     PyObject *path;           /* NULL on the heap */
+    Mapping *mapping;         /* likewise */
     bool unsynced;
     bool disowned; /* its file has been deleted or has failed, so it takes no more records */
 } Segment;
@@ -143,6 +145,9 @@ size_t segment_need(Origin *origin, size_t size);
 /* Locked. Copies a record into a segment, and fills in the entry's body and segment. Returns false if that
  * takes a new segment and either `heap` is false or memory has run out. `crc` is the body's. */
 bool segment_write(Ring *ring, Entry *entry, const uint8_t *body, uint32_t crc, bool heap);
+
+/* Locked. Whether the segment's records would survive the process. */
+bool segment_is_durable(Segment *segment);
 
 /* Locked. Gives up one record's room. */
 void segment_release(Ring *ring, Entry *entry);

@@ -35,11 +35,18 @@ static void begin_epoch(Ring *ring)
     Py_CLEAR(ring->written_head);
 }
 
+bool segment_is_durable(Segment *segment)
+{
+    return segment->path && !segment->disowned && !mapping_faulted(segment->mapping);
+}
+
 /* Locked. Empties a segment that holds nothing live. */
 static void recycle(Segment *segment)
 {
-    if (segment->path)
+    if (segment->path) {
+        mappings_guard();
         frames_wipe(segment->data + segment->start, segment->used - segment->start);
+    }
     segment->used = segment->start;
 }
 
@@ -106,6 +113,7 @@ bool segment_write(Ring *ring, Entry *entry, const uint8_t *body, uint32_t crc, 
         return true;
     }
     Origin *origin = entry->origin;
+    mappings_guard();
     if (segment->used == segment->start)
         segment->used += frame_begun(segment->data, segment->used);
     if (segment->used - ring->epoch_start > EPOCH_BYTES)
@@ -120,7 +128,13 @@ bool segment_write(Ring *ring, Entry *entry, const uint8_t *body, uint32_t crc, 
     entry->body = segment->data + segment->used + FRAME_HEAD;
     segment->used += frame_size(entry->size);
     segment->unsynced = true;
-    return true;
+    if (!mapping_faulted(segment->mapping))
+        return true;
+    /* The file no longer backs this segment, so write the record again in another. */
+    segment->disowned = true;
+    segment_release(ring, entry);
+    deactivate(ring);
+    return segment_write(ring, entry, body, crc, heap);
 }
 
 void segment_release(Ring *ring, Entry *entry)
@@ -139,7 +153,7 @@ void segment_release(Ring *ring, Entry *entry)
 static void segment_free(Segment *segment)
 {
     if (segment->path) {
-        file_unmap(segment->data, segment->size);
+        mapping_close(segment->mapping);
         Py_DECREF(segment->path);
         PyMem_RawFree(segment);
     }
@@ -172,18 +186,26 @@ PyObject *Ring_add_segment(Ring *ring, PyObject *args)
     if (!segment)
         return PyErr_NoMemory();
     uint8_t *data;
+    Mapping *mapping;
     Py_BEGIN_ALLOW_THREADS
-    if ((data = file_map(fd, (size_t)size)))
+    if ((mapping = file_map(fd, (size_t)size, &data))) {
+        mappings_guard();
         memcpy(data, header, (size_t)start);
+        if (mapping_faulted(mapping)) {
+            mapping_close(mapping);
+            mapping = NULL;
+            errno = EIO;
+        }
+    }
     Py_END_ALLOW_THREADS
-    if (!data) {
+    if (!mapping) {
         PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, path);
         PyMem_RawFree(segment);
         return NULL;
     }
     Py_BEGIN_CRITICAL_SECTION(ring);
     *segment = (Segment){.next = ring->segments, .data = data, .size = (size_t)size, .start = (size_t)start,
-                         .used = (size_t)start, .path = Py_NewRef(path)};
+                         .used = (size_t)start, .path = Py_NewRef(path), .mapping = mapping};
     ring->segments = segment;
     Py_END_CRITICAL_SECTION();
     Py_RETURN_NONE;
@@ -244,7 +266,7 @@ PyObject *Ring_sync(Ring *ring, PyObject *Py_UNUSED(ignored))
         if (segment->live && segment->unsynced)
             size = segment->used;
         segment->unsynced = false;
-        all_mapped &= (segment->path && !segment->disowned) || !segment->live;
+        all_mapped &= segment_is_durable(segment) || !segment->live;
         Py_END_CRITICAL_SECTION();
         if (size) {
             Py_BEGIN_ALLOW_THREADS

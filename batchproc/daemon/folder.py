@@ -1,22 +1,17 @@
 """What the daemon checks of its disk store before it serves."""
 
-import contextlib
-import os
-import shlex
-from collections import Counter
-from functools import cache
-
 from batchproc.daemon.settings import Settings, SettingsError
 from batchproc.host import diagnostics
 from batchproc.host import files as host
 from batchproc.stores import files
-from batchproc.stores.spool import Spool, has_heir, is_home
+from batchproc.stores.spool import Spool
+from batchproc.stores.stranded import find_stranded
 
 
 def prepare(settings: Settings, spool: Spool) -> None:
     """A store would carry on in memory, and then no request could be acknowledged."""
     try:
-        host.make_private(spool.folder, os.path.basename(spool.root))
+        host.make_private(spool.folder, files.VERSION_FOLDER)
     except OSError as error:
         raise SettingsError(
             f"cannot use the folder {spool.folder} ({error.strerror or error}); "
@@ -26,23 +21,11 @@ def prepare(settings: Settings, spool: Spool) -> None:
 
 def report_stranded(spool: Spool) -> None:
     """Warn of each backlog that no running daemon will send. Our own stores must be open."""
-    is_served = cache(has_heir)
-    counts: Counter[tuple[str, str]] = Counter()
-    endpoints: dict[str, str] = {}
-    for entry in spool.entries():
-        shelf = os.path.dirname(entry.folder)
-        if is_home(entry.folder) and not is_served(shelf) and (count := entry.records()):
-            counts[shelf, entry.signal.noun] += count
-            with contextlib.suppress(OSError, KeyError):
-                endpoints[shelf] = (
-                    endpoints.get(shelf) or files.read(entry.signal, entry.path).about["endpoint"]
-                )
-    for (shelf, noun), count in counts.items():
-        replay = ["batchproc", "spool", "replay", spool.folder, "--queue", os.path.basename(shelf)]
+    for backlog in find_stranded(spool):
         line = (
-            f"{count} stored {noun} for {endpoints.get(shelf, 'an unknown destination')} will not be sent, "
+            f"{backlog.records} stored {backlog.noun} for {backlog.endpoint} will not be sent, "
             "because their URL, headers or client certificate are not among the present ones. "
-            f"To send them in time, add your headers to `{shlex.join(replay)} --redirect --to URL`. "
+            f"To send them in time, add your headers to `{backlog.replay}`. "
             "With --backlog-name, a backlog follows such changes"
         )
         diagnostics.warn(diagnostics.printable(line, 1000))

@@ -1,26 +1,85 @@
 """The platform's calls for private, durable files."""
 
 import contextlib
+import errno
 import os
 import stat
 import sys
+from collections.abc import Iterator
 
-_PRIVATE = os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+from batchproc import _native
+
+if sys.platform == "win32":
+
+    def _open(path: str, flags: int, /) -> int:
+        return os.open(path, flags | os.O_BINARY, 0o600)
+
+    names_in = os.listdir
+
+    def file_size_limit() -> int:
+        return sys.maxsize
+
+else:
+    import resource
+
+    _open = _native.open_file
+
+    def names_in(folder: str, /) -> list[str]:
+        """Raises OSError if *folder* is a link."""
+        return _native.list_folder(folder).split("/")[:-1]
+
+    def file_size_limit() -> int:
+        limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
-def create(path: str) -> int:
-    """Open a new file that only this user can read."""
-    return os.open(path, _PRIVATE, 0o600)
+def check_file_size(size: int) -> None:
+    """Raise OSError for a size over RLIMIT_FSIZE. The kernel would send SIGXFSZ, which can kill the host."""
+    if size > (limit := file_size_limit()):
+        raise OSError(errno.EFBIG, f"RLIMIT_FSIZE allows files of only {limit:,} bytes")
+
+
+@contextlib.contextmanager
+def _closing(fd: int) -> Iterator[int]:
+    """The application may close our descriptor, and reuse its number. We then must not close it."""
+    ours = os.fstat(fd)
+    try:
+        yield fd
+    finally:
+        if not os.path.samestat(ours, os.fstat(fd)):
+            raise OSError(errno.EBADF, "the application closed our descriptor")
+        os.close(fd)
+
+
+def opened(path: str, flags: int = os.O_RDONLY) -> contextlib.AbstractContextManager[int]:
+    """A descriptor. If the file is created, only this user can read it."""
+    return _closing(_open(path, flags))
+
+
+def create(path: str) -> contextlib.AbstractContextManager[int]:
+    return opened(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+
+
+def read(path: str, most: int = sys.maxsize) -> bytes:
+    pieces = []
+    with opened(path) as fd:
+        size = max(os.fstat(fd).st_size, 1 << 16)
+        while most and (piece := os.read(fd, min(size, most))):
+            pieces.append(piece)
+            most, size = most - len(piece), 1 << 16
+    return b"".join(pieces)
 
 
 def write_durably(path: str, data: bytes) -> None:
     """The file appears whole or not at all, and survives a power cut once this returns."""
+    check_file_size(len(data))
     draft = path + ".tmp"
     try:
-        with open(create(draft), "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        with create(draft) as fd:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[os.write(fd, rest) :]
+            os.fsync(fd)
         os.rename(draft, path)
     except OSError:
         remove(draft)
@@ -28,14 +87,18 @@ def write_durably(path: str, data: bytes) -> None:
     sync(os.path.dirname(path))
 
 
+def is_mapped_by(pid: str, path: str) -> bool:
+    """Whether that process has the file mapped, even if it has been deleted. False if we may not look."""
+    with contextlib.suppress(OSError):
+        return read(f"/proc/{pid}/maps").find(os.fsencode(os.path.realpath(path))) >= 0
+    return False
+
+
 def sync(path: str) -> None:
     """Make a file, or a folder's list of names, survive a power cut."""
     if sys.platform != "win32":
-        fd = os.open(path, os.O_RDONLY)
-        try:
+        with opened(path) as fd:
             os.fsync(fd)
-        finally:
-            os.close(fd)
 
 
 def remove(path: str) -> bool:
@@ -53,22 +116,39 @@ def remove_if_empty(*folders: str) -> None:
             os.rmdir(folder)
 
 
-def make_private(parent: str, name: str) -> str:
-    """Create a folder that only this user can enter, in a parent that is theirs or the system's."""
-    path = os.path.join(parent, name)
+def _check_owners(parent: str, path: str) -> str:
+    """Returns the nearest of *path* and its ancestors that exists. Raises OSError if it is not for us."""
     existing = parent
     while not os.path.exists(existing) and existing != os.path.dirname(existing):
         existing = os.path.dirname(existing)
     if sys.platform != "win32" and os.stat(existing).st_uid not in (0, os.geteuid()):
         raise PermissionError(f"{existing} belongs to another user")
+    if not os.path.lexists(path):
+        return existing
+    status = os.lstat(path)
+    if sys.platform != "win32" and (not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid()):
+        raise PermissionError(f"{path} is a link, or belongs to another user")
+    return path
+
+
+def can_make_private(parent: str, name: str) -> bool:
+    """Whether `make_private` should succeed. It creates nothing."""
+    with contextlib.suppress(OSError):
+        existing = _check_owners(parent, os.path.join(parent, name))
+        effective = os.access in os.supports_effective_ids
+        return os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK, effective_ids=effective)
+    return False
+
+
+def make_private(parent: str, name: str) -> str:
+    """Create a folder that only this user can enter, in a parent that is theirs or the system's."""
+    path = os.path.join(parent, name)
+    _check_owners(parent, path)
     os.makedirs(parent, 0o700, exist_ok=True)
     os.makedirs(path, 0o700, exist_ok=True)
-    if sys.platform != "win32":
-        status = os.lstat(path)
-        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
-            raise PermissionError(f"{path} is a link, or belongs to another user")
-        if status.st_mode & 0o077:
-            os.chmod(path, 0o700)
+    _check_owners(parent, path)
+    if sys.platform != "win32" and os.lstat(path).st_mode & 0o077:
+        os.chmod(path, 0o700)
     return path
 
 

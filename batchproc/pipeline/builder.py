@@ -167,6 +167,8 @@ class Builder:
             by_lane = limits.custom_lanes or (behind and not limits.oldest_first)
             chunk = self._ring.take(UNLIMITED if behind else limits.batch_items, self._batch_bytes(), by_lane)
             batches = list(batches_of(chunk, by_lane=by_lane, created=created, ticket=state.first))
+            if chunk.damaged:
+                self._ledger.add(damaged=chunk.damaged)
             if not self._store.grow and state.used > limits.memory_bytes // 4:
                 self._ring.trim(limits.batch_bytes // 2)  # or a burst's room would stay beside its batches
         else:

@@ -110,5 +110,5 @@ class Keeper:
 
     def _expire(self) -> None:
         if self._limits.age < math.inf:
-            for batch in self._store.expire(clock.time_ns() - int(self._limits.age * 1e9)):
+            for batch in self._store.expire(clock.expiry_cutoff(self._limits.age)):
                 self._ledger.dropped(batch, "expired")

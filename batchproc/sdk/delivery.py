@@ -16,6 +16,7 @@ from batchproc.sdk import endings, exporters
 from batchproc.sdk.exporters import ExporterTarget
 from batchproc.sdk.spooling import Spooling
 from batchproc.sdk.targets import choose_target
+from batchproc.stores.disk import DiskStore
 
 DEFAULT_TIMEOUT_MILLIS = 30_000
 
@@ -36,7 +37,7 @@ class Delivery:
         self.options = options
         self.exporter, self.target = choose_target(signal, exporter, options, adopts=adopts)
         self.encodes = not isinstance(self.target, ExporterTarget)
-        self._spooling = Spooling(signal, self.target, options, encodes=self.encodes)
+        self._spooling = Spooling(signal, self.target, options, encodes=self.encodes, collect=self._collect)
         self._generation = _native.fork_generation()
         self._pipelines: dict[int, Pipeline] = {}
         self._exporter_closed: dict[int, Latch] = {}
@@ -68,11 +69,21 @@ class Delivery:
             pipeline = self._pipelines.setdefault(_native.fork_generation(), ours)
             if pipeline is not ours:
                 ours.store.close()
+            self._spooling.jobs.announce(service)
             endings.refresh()
         if self.closed:
             pipeline.begin_stop(self._deadlines[None])
         pipeline.start()
         return pipeline
+
+    def _collect(self, *, final: bool = False) -> None:
+        """Send what forked children have left in the spool, even if this process has had no record."""
+        if (service := self._spooling.jobs.announced()) is None or self.closed:
+            return
+        if self.pipeline is None and self._spooling.has_orphans(service):
+            self.open(service)
+        elif self.pipeline and isinstance(store := self.pipeline.store, DiskStore):
+            store.adopt_in_next_round() if final else store.adopt()
 
     def stats(self, path: str) -> Stats:
         pipeline = self.pipeline
@@ -97,6 +108,8 @@ class Delivery:
 
     def begin_shutdown(self, deadline: float, *, shorten: bool = False) -> Callable[..., object]:
         """Start the ordered shutdown, once. The result waits for it, taking `Latch.wait`'s keywords."""
+        self._collect(final=True)
+        self._spooling.jobs.close()
         self._deadlines.setdefault(None, deadline)
         if pipeline := self.pipeline:
             pipeline.begin_stop(deadline, shorten=shorten)

@@ -1,34 +1,123 @@
 """Whether a processor's data passes through the spool, and the store that follows from that."""
 
+import contextlib
+import weakref
+from collections.abc import Callable
+
+from batchproc import _native
+from batchproc.host import diagnostics
+from batchproc.host import files as host
 from batchproc.otlp.sender import Target
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.options import Options
+from batchproc.sdk import program
+from batchproc.sdk.forked_jobs import ForkedJobs
+from batchproc.stores import files
 from batchproc.stores.contract import Store
 from batchproc.stores.disk import DiskStore
 from batchproc.stores.memory import MemoryStore
+from batchproc.stores.siblings import Siblings
 from batchproc.stores.spool import Spool, default_folder, service_identity
+
+_spools: "weakref.WeakValueDictionary[tuple[int, str, int, float], Spool]" = weakref.WeakValueDictionary()
+"""By fork generation, folder and limits. A process's stores share one, so that they survey it once."""
+_warned: set[str] = set()
 
 
 class Spooling:
-    def __init__(self, signal: Signal, target: Target, options: Options, *, encodes: bool) -> None:
+    def __init__(
+        self,
+        signal: Signal,
+        target: Target,
+        options: Options,
+        *,
+        encodes: bool,
+        collect: Callable[[], None],
+    ) -> None:
+        """Once the process has forked, the bound method *collect* is called every second."""
         self._signal = signal
         self._target = target
         self._options = options
-        self._folder = None
-        if encodes and options.spool != "off":
-            self._folder = default_folder() if options.spool == "on" else options.spool
+        self._folder: str | None = None
+        self._spool: Spool | None = None
+        if options.spool not in ("on", "off") and not encodes:
+            self._warn_of_no_spool(
+                f"spool={options.spool} has no effect, since only an OTLP destination can be spooled",
+                "Use an OTLP exporter or a Destination",
+            )
+        elif encodes and options.spool != "off":
+            try:
+                self._folder = default_folder() if options.spool == "on" else options.spool
+            except OSError as error:
+                self._warn_of_no_spool(str(error), "Set BATCHPROC_SPOOL to a folder")
+        self.jobs = ForkedJobs(collect)
+        with contextlib.suppress(Exception):  # the identity may come from an exporter's own code
+            if self._chosen_folder() is None:
+                self.jobs.close()
+
+    def _warn_of_no_spool(self, why: str, remedy: str) -> None:
+        line = (
+            f"{self._signal.noun} for {self._target.name} are kept only in memory, so a crash loses them: "
+            f'{why}. {remedy}, or set spool="off" to silence this'
+        )
+        if line not in _warned:
+            _warned.add(line)
+            diagnostics.warn(diagnostics.printable(line, 1000))
+
+    def _chosen_folder(self) -> str | None:
+        # If we cannot tell whose data it is, only a folder that the user chose keeps tenants apart.
+        if self._folder and self._options.spool == "on" and self._target.identity() is None:
+            self._warn_of_no_spool(
+                "with a header function, custom session or custom credentials we cannot tell tenants apart",
+                "Set spool= or BATCHPROC_SPOOL to a folder that only this tenant uses",
+            )
+            return None
+        return self._folder
 
     def expected_folder(self) -> str | None:
-        """The folder that the first record will use."""
-        # If we cannot tell whose data it is, only a folder that the user chose keeps tenants apart.
-        known = self._folder and (self._options.spool != "on" or self._target.identity() is not None)
-        return self._folder if known else None
+        """The folder that the first record will use. It creates nothing."""
+        folder = self._chosen_folder()
+        return folder if folder and host.can_make_private(folder, files.VERSION_FOLDER) else None
 
     def new_store(self, service: str, *, closed: bool) -> Store:
-        options, target = self._options, self._target
-        if closed or (folder := self.expected_folder()) is None:
-            return MemoryStore(options.max_memory_bytes)
-        spool = Spool(folder, options.max_spool_bytes, options.max_age_millis / 1000)
-        key = service_identity(service, target.identity() or target.name.encode())
-        about = {"endpoint": target.name, "service": service}
-        return DiskStore(spool, self._signal, key, about, options.max_memory_bytes)
+        if closed or (folder := self._chosen_folder()) is None:
+            return MemoryStore(self._options.max_memory_bytes)
+        name, *former_names = _backlog_names(service)
+        return DiskStore(
+            self._spool_in(folder),
+            self._signal,
+            self._identity(name),
+            {"endpoint": self._target.name, "service": name},
+            self._options.max_memory_bytes,
+            former_identities=[self._identity(former) for former in former_names],
+            adopts_at_once=not self.jobs.parent_collects,
+        )
+
+    def has_orphans(self, service: str) -> bool:
+        """Whether a dead process has left data that a new store would adopt."""
+        if (folder := self._chosen_folder()) is None:
+            return False
+        spool = self._spool_in(folder)
+        with contextlib.suppress(OSError):
+            shelves = [spool.shelf(self._signal, self._identity(name)) for name in _backlog_names(service)]
+            for home in Siblings.of(spool, shelves[0], tuple(shelves[1:])).orphans():
+                with contextlib.closing(home):
+                    if files.names_in(home.path):
+                        return True
+        return False
+
+    def _identity(self, name: str) -> bytes:
+        return service_identity(name, self._target.identity() or self._target.name.encode())
+
+    def _spool_in(self, folder: str) -> Spool:
+        limits = (folder, self._options.max_spool_bytes, self._options.max_age_millis / 1000)
+        key = (_native.fork_generation(), *limits)
+        self._spool = _spools.get(key) or _spools.setdefault(key, Spool(*limits))
+        return self._spool
+
+
+def _backlog_names(service: str) -> list[str]:
+    """The name that keys this program's backlog, then the one that earlier releases used if it differs."""
+    if program.is_unnamed(service):
+        return [f"{service or 'unknown_service'} ({program.program_name()})", service]
+    return [service]

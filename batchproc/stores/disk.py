@@ -8,23 +8,29 @@ import contextlib
 import errno
 import math
 import os
+import sys
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
 
 from batchproc._native import Ring
 from batchproc.host import clock, diagnostics
 from batchproc.host import files as host
+from batchproc.host.threads import Mutex
 from batchproc.otlp.signals import Signal
 from batchproc.stores import files
 from batchproc.stores.contract import Batch, DeadLetter, Hold, Observer, StoreError
 from batchproc.stores.files import Name
 from batchproc.stores.memory import MemoryStore
-from batchproc.stores.spool import DAMAGED, DEAD, Entry, Home, Spool, homes_on, in_order
+from batchproc.stores.recovery import Recovery, read_entry, set_aside
+from batchproc.stores.siblings import SCAN_SECONDS, Siblings
+from batchproc.stores.spool import DEAD, Entry, Home, Spool
+from batchproc.stores.stranded import find_stranded
 
-SMALLEST_SEGMENT, LARGEST_SEGMENT = 256 << 10, 1 << 20
+# Segments start small, since thousands of short-lived processes may each leave one.
+SEGMENT_BYTES = (8 << 10, 64 << 10, 256 << 10, 512 << 10, 1 << 20)
+MERGED_BYTES = 512 << 10
 RETRY_SECONDS = 1.0
-SIBLING_SECONDS = 2.0
-SWEEP_SECONDS = 60.0
+CHECK_SECONDS = 2.0
 SPELL_SECONDS = 0.05
 
 
@@ -32,32 +38,57 @@ class DiskStore(MemoryStore):
     """A batch's receipt is the `Entry` of its file, or None while it has none."""
 
     def __init__(
-        self, spool: Spool, signal: Signal, identity: bytes, about: dict[str, str], max_memory_bytes: int
+        self,
+        spool: Spool,
+        signal: Signal,
+        identity: bytes,
+        about: dict[str, str],
+        max_memory_bytes: int,
+        *,
+        former_identities: Sequence[bytes] = (),
+        adopts_at_once: bool = True,
     ) -> None:
+        """It also adopts what was left under *former_identities*.
+
+        A forked job should not adopt at once: it may exit at any moment, and its parent does the work.
+        """
         super().__init__(max_memory_bytes)
         self._spool = spool
         self._signal = signal
         self._identity = identity
+        self._former_identities = former_identities
         self._about = {"signal": signal.label, **about}
         self._home: Home | None = None
         self._unwritten: dict[Batch, bool] = {}
-        """The batches that have no file. True for a part of one that has, whose room it takes over."""
-        self._segments: dict[str, Name] = {}
+        """The batches that have no file. True if made from other files, whose room it takes over."""
+        self._segments: dict[str, Entry] = {}
+        self._mapped: set[str] = set()
+        """The segments that still take records."""
         self._ring: Ring | None = None
         self._maps = self._grew = True
-        self._path_synced = self._warned = self._closed = self._at_limit = False
-        self._grow_after = self._write_after = self._adopt_after = self._sweep_after = 0.0
+        self._path_synced = self._closed = self._at_limit = False
+        self._grow_after = self._write_after = self._check_after = self._touch_after = 0.0
+        self._former_shelves: tuple[str, ...] = ()
+        self._siblings = Siblings("")
         self._adoption: Generator[None, None, None] | None = None
-        self._has_siblings = False
-        self._touch_after = 0.0
-        self.adopting = True
+        self._adoption_mutex = Mutex()  # the builder and the polling thread both adopt
+        self._adopt_after = 0.0 if adopts_at_once else clock.monotonic() + SCAN_SECONDS
+        self._opened_at = clock.monotonic()
+        self._recovered = 0
+        self.adopting = adopts_at_once
         self.grow = self._grow
 
     def open(self, observer: Observer, ready: Callable[[], None]) -> None:
         super().open(observer, ready)
         self._ready = ready
-        self._spool.claims.append(lambda: self._memory_size)
+        if not self._spool.claims:
+            self._spool.surveyed_until = 0.0
+        self._spool.sweep_soon()
+        self._spool.claims.append(self._claim)
         self._move_in()
+
+    def _claim(self) -> int:
+        return self._memory_size
 
     @property
     def location(self) -> str | None:
@@ -68,28 +99,67 @@ class DiskStore(MemoryStore):
         return self._home is not None and not self._grew
 
     def _move_in(self) -> None:
+        spool = self._spool
         try:
-            self._home = self._spool.move_in(self._signal, self._identity)
-            self._path_synced = False
+            home = spool.move_in(self._signal, self._identity)
+            self._about["salt"] = spool.salt().hex()
+            self._former_shelves = tuple(spool.shelf(self._signal, one) for one in self._former_identities)
         except OSError as error:
             self._fail(error)
+            return
+        self._siblings = Siblings.of(spool, home.shelf, self._former_shelves)
+        self._siblings.join(home, self._adopt_if_due)
+        self._home, self._path_synced = home, False
+
+    def _move_out(self, home: Home) -> None:
+        home.close()
+        self._siblings.leave(home)
 
     def _is_at_home(self) -> bool:
-        if self._home and not os.path.isdir(self._home.path):  # someone has deleted the spool
-            self._home.close()
-            self._home, self._adopt_after = None, 0.0
-            if self._ring:
-                self._ring.disown_segments()
+        home = self._home
+        if home and not os.path.isdir(home.path):  # it was deleted, or the process has changed user
+            self._home, self._check_after = None, 0.0
+            self._move_out(home)
+            self._abandon_segments()
         return self._home is not None
+
+    def _check_files(self) -> None:
+        """Replace our home, its lock or the ring's files if something has deleted or truncated them."""
+        if not self._is_at_home() and clock.monotonic() >= self._write_after:
+            self._move_in()
+        if (home := self._home) and home.restore_lock():
+            self._warn_once("lock", f"the lock in {home.path} was deleted or closed, and is taken again")
+        if not all(map(self._is_intact, self._mapped.copy())):
+            self._abandon_segments()
+
+    def _is_intact(self, segment: str) -> bool:
+        with contextlib.suppress(OSError, KeyError):
+            return os.stat(segment).st_size == self._segments[segment].name.size
+        return segment not in self._mapped  # it was retired meanwhile
+
+    def _abandon_segments(self) -> None:
+        self._mapped = set()
+        if self._ring:
+            self._ring.disown_segments()
+        self._warn_once(
+            "files",
+            f"files in {self._spool.folder} were deleted, truncated or made unreadable while in use, "
+            "and their records may be lost. Keep cleaners out of that folder",
+        )
+
+    def _warn_once(self, kind: str, line: str) -> None:
+        """Once for all of this process's stores for the signal, however many there are."""
+        if (key := (self._signal, kind)) not in self._spool.warned:
+            self._spool.warned.add(key)
+            diagnostics.warn(diagnostics.printable(line, 1000))
 
     def _fail(self, error: OSError) -> None:
         self._write_after = self._grow_after = clock.monotonic() + RETRY_SECONDS
-        if not self._warned:
-            self._warned = True
-            diagnostics.warn(
-                f"cannot use the spool in {diagnostics.printable(self._spool.folder)} "
-                f"({diagnostics.printable(str(error))}); {self._signal.noun} stay in memory meanwhile"
-            )
+        self._warn_once(
+            "unusable",
+            f"cannot use the spool in {self._spool.folder} ({error}); {self._signal.noun} stay in memory "
+            'meanwhile. Fix that, or set BATCHPROC_SPOOL to another folder or to "off"',
+        )
 
     # The ring's segments
 
@@ -102,37 +172,47 @@ class DiskStore(MemoryStore):
         if home is None or not self._maps or clock.monotonic() < self._grow_after:
             return False
         header = files.ring_header(self._about)
-        usual = min(
-            SMALLEST_SEGMENT << min(len(self._segments), 2), LARGEST_SEGMENT, self._spool.max_bytes // 16
-        )
+        usual = SEGMENT_BYTES[min(len(self._segments), len(SEGMENT_BYTES) - 1)]
+        usual = min(usual, self._spool.max_bytes // 16, host.file_size_limit() - files.BLOCK_BYTES + 1)
         name = Name.new("ring", files.room_for(max(usual, len(header) + need)), clock.time_ns())
         path = home.file(name)
         try:
+            host.check_file_size(name.size)
             if not self._spool.take_for_ring(name.room):
                 return False
             try:
-                self._segments[path] = name
-                with open(host.create(path), "rb", buffering=0) as file:
-                    ring.add_segment(file.fileno(), path, header, name.size)
+                with host.create(path) as fd:
+                    self._segments[path] = Entry(name, home.path, self._signal)
+                    ring.add_segment(fd, path, header, name.size)
             except OSError:
-                self.retire([path])
+                host.remove(path)
+                self._segments.pop(path, None)
+                self._spool.give_back(name)
                 raise
         except OSError as error:
             if error.errno == errno.ENOTSUP:
-                self._maps = False
+                self._stop_mapping()
             elif not self._closed:
                 self._fail(error)
             return False
+        self._mapped.add(path)
         self._path_synced = False
         return True
 
+    def _stop_mapping(self) -> None:
+        self._maps = False
+        if sys.platform == "linux" and not self._spool.keeps_abandoned:  # the daemon syncs before it answers
+            self._warn_once(
+                "unmapped",
+                f"the filesystem of {self._spool.folder} cannot hold a mapped queue, so a crash can lose the "
+                f"last 2 s of {self._signal.noun}. Set BATCHPROC_SPOOL to a folder on ext4, XFS or tmpfs",
+            )
+
     def retire(self, segments: Sequence[str]) -> None:
         for path in segments:
-            self._remove(path, self._segments.pop(path))
-
-    def _remove(self, path: str, name: Name) -> None:
-        host.remove(path)
-        self._spool.give_back(name)
+            self._mapped.discard(path)
+            if entry := self._segments.pop(path, None):
+                self._spool.remove(entry)
 
     # Batches
 
@@ -154,10 +234,18 @@ class DiskStore(MemoryStore):
 
     def _load(self, batch: Batch) -> bool:
         """Whether any of the batch could be read."""
-        contents = self._read(batch.receipt.path)
+        try:
+            contents = read_entry(batch.receipt)
+        except PermissionError:  # as after setuid: waiting would not help
+            entry, batch.receipt = batch.receipt, None
+            detail = f"this user may not read {entry.folder}; a process that may will send them"
+            self.observer.dropped(batch, "damaged", diagnostics.printable(detail))
+            return False
         found = contents.batches[0] if contents.batches else Batch(b"", 0, 0, 0, 0)
         if found.count < batch.count:
-            self.observer.dropped(batch, "damaged", self._set_aside(batch.receipt), batch.count - found.count)
+            self.observer.dropped(
+                batch, "damaged", set_aside(self._spool, batch.receipt), batch.count - found.count
+            )
         elif found.count > batch.count:
             self.observer.recovered(found.count - batch.count)
         with self._mutex:
@@ -169,26 +257,6 @@ class DiskStore(MemoryStore):
                 found.tenant,
             )
         return found.count > 0
-
-    def _read(self, path: str, created: int = 0) -> files.Contents:
-        """A file that can never be read counts as damaged."""
-        try:
-            return files.read(self._signal, path, created)
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.EIO, errno.EISDIR):
-                raise
-            return files.Contents({}, [], True)
-
-    def _set_aside(self, entry: Entry) -> str:
-        """Keep a damaged file for inspection, and say where."""
-        folder = os.path.join(os.path.dirname(entry.folder), DAMAGED)
-        try:
-            os.makedirs(folder, 0o700, exist_ok=True)
-            with open(entry.path, "rb") as file:
-                host.write_durably(os.path.join(folder, str(entry.name)), file.read())
-        except OSError:
-            return f"{entry.path} cannot be read"
-        return f"{entry.name} is set aside in {folder}"
 
     def release(self, batch: Batch, delay: float, parts: Sequence[Batch] = ()) -> None:
         with self._mutex:
@@ -225,7 +293,7 @@ class DiskStore(MemoryStore):
             entry, batch.receipt = batch.receipt, None
         super()._forget(batch)
         if entry:
-            self._remove(entry.path, entry.name)
+            self._spool.remove(entry)
 
     def _write(
         self, batch: Batch, payload: bytes, reason: str | None = None, *, promised: bool = False
@@ -252,7 +320,8 @@ class DiskStore(MemoryStore):
                 self._sync_path(home)
                 host.write_durably(entry.path, data)
             except OSError:
-                self._remove(entry.path, name)
+                host.remove(entry.path)
+                self._spool.give_back(name)
                 raise
         except OSError as error:
             self._fail(error)
@@ -283,7 +352,17 @@ class DiskStore(MemoryStore):
     def lease_to_shed(self, *, in_memory: bool) -> Batch | None:
         with self._mutex:  # if the folder is full of other processes' files, our loss would make no room
             helps = in_memory or any(batch.receipt for queue in self._queues.values() for batch in queue)
+        if not helps and self._at_limit and not self._spool.keeps_abandoned:
+            self._warn_once(
+                "full",
+                f"other processes have filled the spool in {self._spool.folder}; {self._signal.noun} stay in "
+                "memory meanwhile. Raise max_spool_bytes",
+            )
         return super().lease_to_shed(in_memory=in_memory) if helps else None
+
+    def expire(self, before: int) -> list[Batch]:
+        """Adopted batches may date from before a step of the clock that only the spool has a record of."""
+        return super().expire(before - self._spool.unseen_step())
 
     def _give_file(self, batch: Batch, *, promised: bool = False) -> bool:
         entry = self._write(batch, batch.payload, promised=promised) if batch in self._unwritten else None
@@ -297,7 +376,7 @@ class DiskStore(MemoryStore):
                     batch.payload = None
                     self._enqueue(batch)
         if entry and not wanted:
-            self._remove(entry.path, entry.name)
+            self._spool.remove(entry)
         elif entry and hold:
             hold.drop()
         return entry is not None or not wanted
@@ -318,7 +397,7 @@ class DiskStore(MemoryStore):
 
     def has_room(self, size: int) -> bool:
         if not (fits := self._spool.has_room(size)):  # someone else may have made room
-            self._sweep_after = min(self._sweep_after, self._spool.surveyed_until)
+            self._spool.sweep_soon()
         return fits and self._home is not None and clock.monotonic() >= self._write_after
 
     # Other processes' files
@@ -330,69 +409,101 @@ class DiskStore(MemoryStore):
             for path in list(self._segments):
                 with contextlib.suppress(OSError):
                     os.utime(path)
-        if self._adoption is None and now >= self._adopt_after:
-            self._adopt_after = now + SIBLING_SECONDS
-            if not self._is_at_home() and now >= self._write_after:
-                self._move_in()
-            self._adoption = self._adopt(self._home) if self._home else None
-        if self._adoption is not None:
-            for _ in self._adoption:
+        if now < self._adopt_after:
+            return self._adopt_after - now
+        if self._adopt_for_a_spell():
+            return 0.0
+        if (home := self._home) is None:
+            return math.inf
+        if now >= self._spool.sweep_at:
+            self._spool.sweep(home.shelf, self.observer)
+        self._report_stranded(home)
+        # A store that opens beside others shares their scans and sweeps, and may have to wait for its first.
+        first_due = self._opened_at + CHECK_SECONDS
+        return first_due - now if now < first_due and len(self._spool.claims) > 1 else math.inf
+
+    def _adopt_if_due(self) -> None:
+        while self._adopt_for_a_spell():
+            pass
+
+    def adopt(self) -> None:
+        """Adopt what dead siblings have left. It is for the polling thread."""
+        self._siblings.scan_soon()
+        self._adopt_if_due()
+
+    def adopt_in_next_round(self) -> None:
+        """Make the next `maintain` scan, and a shutdown wait for that. It takes no lock."""
+        self.adopting, self._adopt_after, self._siblings.scan_at = True, 0.0, 0.0
+
+    def _adopt_for_a_spell(self) -> bool:
+        """Whether there is more to do."""
+        with self._adoption_mutex:
+            now = clock.monotonic()
+            if now >= self._check_after and not self._closed:
+                self._check_after = now + CHECK_SECONDS
+                self._check_files()
+            if self._adoption is None and self._scan_is_due(now) and (home := self._home):
+                most_bytes = min(MERGED_BYTES, self._spool.max_bytes // 32, self._max_bytes // 16)
+                recovery = Recovery(self._spool, self._signal, home, most_bytes, self._queue_recovered)
+                self._adoption = recovery.run(self._siblings.orphans(self._fail), self._fail)
+            for _ in self._adoption or ():
+                self.adopting = True
                 if clock.monotonic() > now + SPELL_SECONDS:
-                    return 0.0
-        self._adoption, self.adopting = None, False
-        if self._home and now >= self._sweep_after:
-            self._sweep_after = now + SWEEP_SECONDS
-            self._spool.sweep(self._home.shelf, self.observer)
-        return self._adopt_after - now if self._has_siblings else math.inf
+                    return True
+            self._end_adoption()
+            self.adopting = again = self._scan_is_due(0.0)  # `adopt_in_next_round` came during the scan
+            return again
 
-    def _adopt(self, home: Home) -> Generator[None, None, None]:
-        """Move dead siblings' files into our home, pausing after each."""
-        self._has_siblings = False
-        for path in homes_on(home.shelf):
-            if path == home.path:
-                continue
-            try:
-                with contextlib.closing(Home(path)):
-                    entries = [Entry(name, path, self._signal) for name in files.names_in(path)]
-                    for entry, created in in_order(entries):
-                        self.adopting = True
-                        self._adopt_file(entry, created, home)
-                        yield
-            except BlockingIOError:
-                self._has_siblings = True
-            except FileNotFoundError:
-                pass  # another adopter came first
-            except OSError as error:
-                self._fail(error)
+    def _scan_is_due(self, now: float) -> bool:
+        return now >= self._siblings.scan_at and self._home is not None and not self._closed
 
-    def _adopt_file(self, entry: Entry, created: int, home: Home) -> None:
-        name = entry.name
-        ours = entry._replace(folder=home.path)
-        if name.kind == "batch":
-            os.rename(entry.path, ours.path)
-            self.observer.recovered(name.records)
-            with self._mutex:
-                self._enqueue(
-                    Batch(None, name.records, name.size, name.lane, name.created, name.offset, receipt=ours)
-                )
-        else:
-            contents = self._read(entry.path, created)
-            if contents.damaged:
-                diagnostics.warn(f"part of a spool file is damaged and lost; {self._set_aside(entry)}")
-            os.rename(entry.path, ours.path)
-            self._spool.rings += name.room
-            hold = Hold(partial(self._remove, ours.path, name))
-            for batch in contents.batches:
-                batch.hold = hold.share()
-                self.observer.recovered(batch.count)
-                self.put(batch)
-            hold.drop()
+    def _queue_recovered(self, batch: Batch) -> None:
+        self._recovered += batch.count
+        self.observer.recovered(batch.count)
+        with self._mutex:
+            self._add(batch)
+            if batch.hold:
+                self._unwritten[batch] = True
+        if self._memory_size > self._max_bytes // 4 and not self._closed:
+            self._give_file(batch, promised=True)
         self._ready()
+
+    def _end_adoption(self) -> None:
+        if self._adoption is not None:
+            self._adoption.close()
+        if self._recovered:
+            records, endpoint = (
+                diagnostics.counted(self._recovered, self._signal.noun),
+                self._about.get("endpoint"),
+            )
+            line = f"recovered {records} for {endpoint} that another process left in {self._spool.folder}"
+            self._warn_once(f"recovered {endpoint}", line)
+        self._adoption, self._recovered = None, 0
+
+    def _report_stranded(self, home: Home) -> None:
+        """Warn of a backlog for our service and URL under another key. The daemon does this for itself."""
+        if self._siblings.checked_for_stranded or self._spool.keeps_abandoned:
+            return
+        self._siblings.checked_for_stranded = True
+
+        def is_ours_but_for_the_key(shelf: str, about: dict[str, str]) -> bool:
+            same = all(about.get(name) == self._about.get(name) for name in ("signal", "endpoint", "service"))
+            return same and shelf not in (home.shelf, *self._former_shelves)
+
+        for backlog in find_stranded(self._spool, is_ours_but_for_the_key):
+            self._warn_once(
+                backlog.replay,
+                f"{diagnostics.counted(backlog.records, backlog.noun)} in the spool for {backlog.endpoint} "
+                "will not be sent by this process, whose headers, client certificate or protocol differ. "
+                f"If a key has changed, send them before they expire: add your headers to `{backlog.replay}`",
+            )
 
     def close(self) -> None:
         self._closed = True
-        if self._adoption is not None:
-            self._adoption.close()
+        with self._adoption_mutex:
+            self._end_adoption()
+        with contextlib.suppress(ValueError):
+            self._spool.claims.remove(self._claim)
         if unsaved := sum(letter.batch.count for letter in super().dead_letters()):
             self.observer.discarded(unsaved)
         for batch in self._empty():
@@ -402,4 +513,4 @@ class DiskStore(MemoryStore):
                 self.observer.dropped(batch, "abandoned")
         self._unwritten.clear()
         if self._home:
-            self._home.close()
+            self._move_out(self._home)

@@ -10,11 +10,13 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from batchproc import _native
+from batchproc.host import files as host
 from batchproc.otlp.signals import Signal
 from batchproc.stores.contract import Batch
 from batchproc.stores.sealing import batches_of, decode_tenant, encode_tenant
 
 VERSION = 1
+VERSION_FOLDER = f"v{VERSION}"
 FRAME_BYTES = 64 << 10
 BLOCK_BYTES = 4096
 
@@ -73,7 +75,7 @@ def room_for(size: int) -> int:
 def names_in(folder: str) -> list[Name]:
     """The spool files in a folder, oldest first. There are none in a folder that cannot be read."""
     try:
-        return sorted(filter(None, map(Name.parse, os.listdir(folder))))
+        return sorted(filter(None, map(Name.parse, host.names_in(folder))))
     except OSError:
         return []
 
@@ -96,12 +98,24 @@ def encode(signal: Signal, batch: Batch, payload: bytes, about: Mapping[str, str
     return _native.write_frames(tuple(frames))
 
 
+def _first_frame(path: str, wanted: Kind) -> bytes:
+    """The body of a frame near a file's start. Empty if it is lost."""
+    with contextlib.suppress(OSError):
+        frames, _ = _native.read_frames(host.read(path, FRAME_BYTES))
+        return next((body for _, kind, _, _, body in frames if kind == wanted), b"")
+    return b""
+
+
+def header(path: str) -> dict[str, str]:
+    """`Contents.about`, without reading the records."""
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        return dict(json.loads(_first_frame(path, Kind.HEADER)))
+    return {}
+
+
 def begun(ring: str) -> int:
     """When a ring's file was last taken into use, which orders it among the others. 0 if that is lost."""
-    frames: list[tuple[int, int, int, int, bytes]] = []
-    with contextlib.suppress(OSError), open(ring, "rb") as file:
-        frames, _ = _native.read_frames(file.read(FRAME_BYTES))
-    return next((int.from_bytes(body, "little") for _, kind, _, _, body in frames if kind == Kind.BEGUN), 0)
+    return int.from_bytes(_first_frame(ring, Kind.BEGUN), "little")
 
 
 class Contents(NamedTuple):
@@ -114,8 +128,10 @@ class Contents(NamedTuple):
 
 def read(signal: Signal, path: str, created: int = 0) -> Contents:
     """Every whole, unsettled record in a batch's file or a ring's. Raises OSError."""
-    with open(path, "rb") as file:
-        frames, damaged = _native.read_frames(file.read())
+    data = host.read(path)
+    frames, damaged = _native.read_frames(data)
+    if name := Name.parse(os.path.basename(path)):  # a process may die before it sizes a new ring's file
+        damaged += 0 < len(data) < name.size and bool(frames)
     ring = _native.Ring(
         _native.Bell(), encodes=True, blocks=False, max_bytes=sys.maxsize, max_items=sys.maxsize, grow=None
     )

@@ -22,6 +22,7 @@ from batchproc.stores.spool import (
     Spool,
     in_order,
     is_home,
+    owner_lives,
 )
 
 MAX_IDLE_HOMES = 64
@@ -163,7 +164,7 @@ def _state_of(folder: str) -> State:
         return State.LIVE
     except OSError:
         pass  # a copy, perhaps, or read-only: `take` has the last word
-    return State.WAITING
+    return State.LIVE if owner_lives(folder) else State.WAITING
 
 
 def _item(entry: Entry, state: State, created: int) -> Item:

@@ -40,7 +40,7 @@ def test_nothing_touches_the_disk_before_the_first_span_or_after_a_clean_exit(ba
     assert not default_spool.exists()
     run(backend, "app.burst(2000, size=1000); app.shutdown()")
     assert len(backend.spans) == 2000
-    assert [path.name for path in default_spool.rglob("*")] == ["v1", "salt"]
+    assert {path.name for path in default_spool.rglob("*")} == {"v1", "salt", "usage"}
 
 
 @pytest.mark.parametrize("word", ["off", "OFF", " Off\r\n", "false", "0"])
@@ -254,12 +254,13 @@ def test_a_really_full_disk_costs_nothing_and_the_spool_resumes(app, backend, mo
 
 
 @as_root
-def test_a_filesystem_that_cannot_reserve_room_is_never_mapped(app, backend, mount):
+def test_a_filesystem_that_cannot_reserve_room_is_never_mapped(app, backend, mount, caplog):
     folder = mount("-t", "ramfs", "ramfs")
     backend.hold()
     one = app(backend.destination(), spool=folder, schedule_delay_millis=3_600_000)
     one.end()
     assert data_files(folder, "ring") == []
+    eventually(lambda: "cannot hold a mapped queue" in caplog.text)
     assert eventually(lambda: data_files(folder, "batch"))
 
 

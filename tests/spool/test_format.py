@@ -128,7 +128,7 @@ def test_damage_to_a_batch_costs_one_frame_and_is_set_aside_and_reported(app, ba
 )
 def test_damage_to_a_ring_costs_only_what_depends_on_it(app, backend, tmp_path, caplog, marker, most_lost):
     run(backend, "app.burst(200, size=1000); os._exit(0)", spool=str(tmp_path))
-    flip(*data_files(tmp_path), marker)
+    flip(data_files(tmp_path)[-1], marker)
     heir = app(backend.destination(), spool=tmp_path)
     heir.end("heir")
     eventually(heir.flush)

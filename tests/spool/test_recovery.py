@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from batchproc.host import files
 from tests.support.app import eventually
 from tests.support.backend import Backend, Reply
 from tests.support.spools import data_files, leave_backlog, run, start
@@ -209,12 +210,12 @@ def test_shutdown_in_an_outage_keeps_the_backlog_and_says_where(app, backend, tm
     one.shutdown()
     assert 0.9 < time.monotonic() - started < 6.9
     assert (one.stats().handed_over, one.stats().dropped) == (7, {})
-    assert eventually(
-        lambda: [r.getMessage() for r in caplog.records if str(tmp_path) in r.getMessage()]
-    ) == [
+    (line,) = eventually(lambda: [r.getMessage() for r in caplog.records if str(tmp_path) in r.getMessage()])
+    assert line.startswith(
         f"batchproc: kept 7 undelivered spans for {backend.url}/v1/traces in {tmp_path}; "
-        "the next process with this destination sends them"
-    ]
+        "the next process with this destination sends them. "
+    )
+    assert one.stats().last_error in line
 
 
 def test_an_interrupted_batch_is_due_at_once_and_has_lost_no_attempt(app, backend):
@@ -252,14 +253,14 @@ def test_a_look_for_dead_siblings_does_not_fail_a_slow_flush(app, backend, monke
     one.end()
     assert one.flush()
     backend.hold()
-    flushed, scandir = threading.Event(), os.scandir
+    flushed, names_in = threading.Event(), files.names_in
 
-    def slow_scandir(path):
+    def slow_listing(path):
         backend.release()
         flushed.wait(5)
-        return scandir(path)
+        return names_in(path)
 
-    monkeypatch.setattr(os, "scandir", slow_scandir)
+    monkeypatch.setattr(files, "names_in", slow_listing)
     one.end()
     result = one.flush()
     flushed.set()

@@ -1,0 +1,79 @@
+"""Letting a parent that has no records of its own send what its forked children leave in the spool.
+
+A backlog is keyed by service name, which only a record reveals. So a child writes the name to a page of
+memory that it shares with its parent, and the parent polls that.
+"""
+
+import contextlib
+import json
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Callable
+
+from batchproc.host import polling
+
+PAGE_BYTES = 4096
+
+
+class ForkedJobs:
+    def __init__(self, collect: Callable[[], None]) -> None:
+        """From the first fork until `close`, the bound method *collect* is called every second."""
+        self._collect = weakref.WeakMethod(collect)
+        self._page: mmap.mmap | None = None
+        self._parent: int | None = None
+        _open[weakref.ref(self, _forget)] = None
+
+    def close(self) -> None:
+        _forget(weakref.ref(self))
+
+    @property
+    def parent_collects(self) -> bool:
+        return self._parent == os.getppid()
+
+    def announce(self, service: str) -> None:
+        if self._page is not None and self._parent != os.getpid():
+            self._page[:] = json.dumps(service).encode().ljust(PAGE_BYTES)[:PAGE_BYTES]
+
+    def announced(self) -> str | None:
+        """The service of a child's records, if this process has forked and a child has had any."""
+        if self._page is not None and self._parent == os.getpid() and self._page[0]:
+            with contextlib.suppress(ValueError):  # a child is half way through writing it
+                return str(json.loads(self._page[:]))
+        return None
+
+
+_open: dict["weakref.ref[ForkedJobs]", None] = {}
+
+
+def _forget(reference: "weakref.ref[ForkedJobs]") -> None:
+    _open.pop(reference, None)
+    if not _open:
+        polling.remove(_collect_all)
+
+
+def _all_open() -> list[ForkedJobs]:
+    return [jobs for reference in _open.copy() if (jobs := reference())]
+
+
+def _collect_all() -> None:
+    for jobs in _all_open():
+        if collect := jobs._collect():
+            collect()
+
+
+def _before_fork() -> None:
+    for jobs in _all_open():
+        with contextlib.suppress(OSError):
+            jobs._page = jobs._page or mmap.mmap(-1, PAGE_BYTES)
+            jobs._parent = os.getpid()
+
+
+def _after_fork() -> None:
+    if _open:
+        polling.add(_collect_all)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork)
