@@ -1,5 +1,6 @@
 """The spool under many processes, files and providers. Each case runs at two sizes, to show linear cost."""
 
+import shutil
 import time
 
 import pytest
@@ -17,6 +18,8 @@ for number in range({}):
 OWN_CPU = "import time; print(time.process_time(), flush=True)\n"
 MIB = 1 << 20
 
+pytestmark = pytest.mark.timeout(900)
+
 
 @pytest.fixture
 def backend():
@@ -29,15 +32,15 @@ def test_forked_jobs(bench, backend, tmp_path, jobs):
     program = OWN_CPU + FORK_JOBS.format(jobs) + "app.shutdown()\n" + OWN_CPU
     before, after = map(float, start(backend, program, spool=str(tmp_path)).communicate()[0].split())
     assert len(backend.names) == len(set(backend.names)) == jobs
-    bench.report(
-        f"Parent of {jobs:,} forked jobs, forking included", "µs a job", (after - before) / jobs * 1e6
-    )
+    bench.report(f"Parent's CPU, {jobs:,} forked jobs", "µs a job", (after - before) / jobs * 1e6)
 
 
 @pytest.mark.parametrize("count", [1000, 10_000])
 def test_leftover_files(bench, backend, tmp_path, count):
-    program = "from batchproc.host import polling; polling.add = lambda check: None"
-    start(backend, program + FORK_JOBS.format(count) + "os._exit(0)", spool=str(tmp_path)).communicate()
+    start(backend, "app.end(); os._exit(0)", spool=str(tmp_path)).communicate()
+    (ring,) = data_files(tmp_path)
+    for number in range(1, count):
+        shutil.copytree(ring.parent, ring.parent.with_name(f"0-{number:08x}"))
     assert len(data_files(tmp_path)) == count
     program = f"""
 import time

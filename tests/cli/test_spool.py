@@ -98,7 +98,7 @@ def test_a_killed_applications_spans_are_replayed_once(backend, default_spool):
     assert stored() == {"waiting": 5}
     assert [replay(backend).code for _ in range(2)] == [0, 0]
     assert backend.names == numbered("span", 5)
-    assert [path.name for path in default_spool.rglob("*")] == ["v1", "salt"]
+    assert {path.name for path in default_spool.rglob("*")} == {"v1", "salt", "usage"}
 
 
 def test_a_killed_daemons_store_keeps_its_tenants_and_the_order_of_metrics(each_backend, tmp_path):
