@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import sys
-import sysconfig
 
 
 def is_unnamed(service: str) -> bool:
@@ -29,5 +28,5 @@ _program, _folder = _describe()  # at import, since the application may change b
 
 def program_name() -> str:
     """The script's path. Many applications share a launcher such as gunicorn, so that adds the directory."""
-    launchers = (sysconfig.get_path("scripts"), sysconfig.get_path("purelib"))
-    return f"{_program} in {_folder}" if _program.startswith(launchers) else _program
+    installed = os.path.dirname(_program) == os.path.dirname(sys.executable or "") or "-packages" in _program
+    return f"{_program} in {_folder}" if installed else _program
