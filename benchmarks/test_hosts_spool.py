@@ -1,12 +1,13 @@
 """The spool under many processes, files and providers. Each case runs at two sizes, to show linear cost."""
 
+import os
 import shutil
 import time
 
 import pytest
 
 from tests.support.backend import Backend
-from tests.support.spools import data_files, size_of, start
+from tests.support.spools import data_files, start
 
 FORK_JOBS = """
 for number in range({}):
@@ -18,13 +19,21 @@ for number in range({}):
 OWN_CPU = "import time; print(time.process_time(), flush=True)\n"
 MIB = 1 << 20
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:Benchmark fixture was not used")]
 
 
 @pytest.fixture
 def backend():
     with Backend() as server:
         yield server
+
+
+def bytes_in(folder):
+    """A file that moves during the walk counts once, and one that has gone by its end not at all."""
+    paths = {name: os.path.join(home, name) for home, _, names in os.walk(folder) for name in names}
+    return sum(
+        int(name.split("-")[4]) for name, path in paths.items() if "-" in name and os.path.exists(path)
+    )
 
 
 @pytest.mark.parametrize("jobs", [1000, 10_000])
@@ -79,7 +88,7 @@ os._exit(0)
     peak = 0
     with start(backend, program, spool=str(tmp_path)) as parent:
         while parent.poll() is None:
-            peak = max(peak, size_of(tmp_path))
+            peak = max(peak, bytes_in(tmp_path))
             time.sleep(0.2)
         waiting = [float(line) for line in parent.stdout]
     assert len(waiting) == workers

@@ -309,6 +309,7 @@ class DiskStore(MemoryStore):
         name = Name.new("batch", len(data), batch.created, batch.offset, batch.lane, batch.count)
         entry = Entry(name, folder, self._signal)
         try:
+            self._sync_path(home)  # first, since a survey misses room that is taken but has no file yet
             if not self._spool.make_room(
                 name.room, home.shelf, self.observer, for_waste=dead, promised=promised
             ):
@@ -317,7 +318,6 @@ class DiskStore(MemoryStore):
             try:
                 if dead:
                     os.makedirs(folder, 0o700, exist_ok=True)
-                self._sync_path(home)
                 host.write_durably(entry.path, data)
             except OSError:
                 host.remove(entry.path)

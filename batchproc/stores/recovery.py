@@ -79,11 +79,10 @@ class Recovery:
         if not merges:
             self._merge()  # or this file's records could overtake older ones
         batches = self._read(entry, created) if merges or name.kind == "ring" else None
-        os.rename(entry.path, ours.path)
+        self._spool.move(entry, ours)
         if batches is None:
             self._queue(Batch(None, name.records, name.size, name.lane, created, name.offset, receipt=ours))
             return
-        self._spool.rings += name.room if name.kind == "ring" else 0
         self._sources.append(ours)
         for batch in batches:
             self._parts.setdefault((batch.lane, batch.tenant), []).append(batch)

@@ -291,6 +291,12 @@ class Spool:
         self._usage.give_back(name.room)
         self.rings -= name.room if name.kind == "ring" else 0
 
+    def move(self, entry: Entry, to: Entry) -> None:
+        """Make a dead process's file this process's own."""
+        self._usage.note_move(entry.name.room)
+        os.rename(entry.path, to.path)
+        self.rings += entry.name.room if entry.name.kind == "ring" else 0
+
     def remove(self, *entries: Entry) -> None:
         """Remove files of this process's own."""
         for entry in entries:

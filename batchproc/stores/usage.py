@@ -58,6 +58,11 @@ class SharedUsage:
     def give_back(self, size: int) -> None:
         self._counters.add(FREED, size)
 
+    def note_move(self, size: int) -> None:
+        """A survey in progress may count a file that moves twice, or not at all."""
+        self._counters.add(TAKEN, size)
+        self._counters.add(FREED, size)
+
     def begin_survey(self) -> Callable[[int], None]:
         """The result takes the bytes that a survey found, and corrects the count.
 
