@@ -150,6 +150,8 @@ class Spool:
         self.folder = folder
         self.root = os.path.join(folder, files.VERSION_FOLDER)
         self.max_bytes = max_bytes
+        self._ceiling = max_bytes if keeps_abandoned else max_bytes - max_bytes // 128
+        """Applications stop a little short, since a survey among many writers can leave the count low."""
         self.age_precision = min(60.0, max_age / 8)
         self.max_batch_bytes = max_bytes - min(max_bytes // 4, 16 << 20)
         """The rest is for rings, so that new records are crash-safe however long the backlog."""
@@ -252,7 +254,7 @@ class Spool:
 
     @property
     def _batch_limit(self) -> int:
-        return min(self.max_batch_bytes + self.rings, self.max_bytes)
+        return min(self.max_batch_bytes + self.rings, self._ceiling)
 
     def is_full(self, size: int) -> bool:
         """Whether there is no room for a batch's file of this size."""
@@ -268,7 +270,7 @@ class Spool:
 
     def take_for_ring(self, size: int) -> bool:
         """Rings leave room for a batch's file, or they could never be emptied."""
-        if not self._take(size, self.max_bytes - min(self.max_bytes // 8, 4 << 20)):
+        if not self._take(size, self._ceiling - min(self.max_bytes // 8, 4 << 20)):
             self.sweep_soon()
             return False
         self.rings += size
@@ -319,7 +321,7 @@ class Spool:
         in_the_way = self.waste and (self.is_full(size) or self._disk_lacks(size))
         if stale or in_the_way or (self._has_abandoned and self.is_full(size)):
             self.sweep(shelf, observer, size, for_waste=for_waste)
-        most = math.inf if self.keeps_abandoned else self.max_bytes
+        most = math.inf if self.keeps_abandoned else self._ceiling
         if not self._take(size, most if promised else self._batch_limit):
             return False
         self.waste += size if for_waste else 0
