@@ -135,7 +135,7 @@ class DiskStore(MemoryStore):
     def _is_intact(self, segment: str) -> bool:
         with contextlib.suppress(OSError, KeyError):
             return os.stat(segment).st_size == self._segments[segment].name.size
-        return segment not in self._mapped  # it was retired meanwhile
+        return segment not in self._segments  # it has been retired, perhaps before it was listed as mapped
 
     def _abandon_segments(self) -> None:
         self._mapped = set()
@@ -514,3 +514,4 @@ class DiskStore(MemoryStore):
         self._unwritten.clear()
         if self._home:
             self._move_out(self._home)
+        self._spool.let_go()

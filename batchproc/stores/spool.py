@@ -185,6 +185,12 @@ class Spool:
         step = -self.expiry_cutoff() + clock.expiry_cutoff(self._max_age)
         return step if step > clock.SMALLEST_STEP_NS else 0
 
+    def let_go(self) -> None:
+        """Unmap the usage file, if no store of this process is open."""
+        if not self.claims:
+            self._usage.detach()
+            self.surveyed_until = self.sweep_at = 0.0
+
     def sweep_soon(self) -> None:
         self.sweep_at = min(self.sweep_at, self.surveyed_until)
 

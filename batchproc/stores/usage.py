@@ -42,6 +42,9 @@ class SharedUsage:
             if (status.st_ino != self._inode or not self.shared) and (mapped := Counters(fd)).shared:
                 self._counters, self._inode = mapped, status.st_ino
 
+    def detach(self) -> None:
+        self._counters, self._inode = Counters(), None
+
     @property
     def used(self) -> int:
         return self._counters.add(TAKEN, 0) - self._counters.add(FREED, 0)

@@ -66,10 +66,11 @@ def test_a_hung_backend_delays_death_only_by_the_drain_and_the_loss_is_reported_
 @pytest.mark.parametrize("spool", ["on"])
 def test_what_the_drain_cannot_deliver_is_sent_by_the_next_process(run, backend):
     backend.stop()
-    status, _, errors = run("Traced().end(10, 'old'); terminate()", **BRIEF).finish()
+    named = {"OTEL_SERVICE_NAME": "shop"}
+    status, _, errors = run("Traced().end(10, 'old'); terminate()", **BRIEF, **named).finish()
     assert status == KILLED and "kept 10 undelivered spans" in errors
     backend.start()
-    run("app = Traced(); app.end(10, 'new'); app.processor.force_flush(); idle()")
+    run("app = Traced(); app.end(10, 'new'); app.processor.force_flush(); idle()", **named)
     backend.wait_for(20)
     assert_arrived(backend, 10, ["old", "new"])
 
