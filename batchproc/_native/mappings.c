@@ -85,13 +85,27 @@ static void on_sigbus(int number, siginfo_t *info, void *context)
     errno = saved;
 }
 
-/* Nothing tells us when a handler changes, and a system call for every record would cost too much. */
+/* The kernel kills a process whose thread faults with SIGBUS blocked, whatever the handler. */
+static void unblock_sigbus(void)
+{
+    sigset_t bus;
+    sigemptyset(&bus);
+    sigaddset(&bus, SIGBUS);
+    pthread_sigmask(SIG_UNBLOCK, &bus, NULL);
+}
+
+/* Nothing tells us when a handler or a mask changes, and a system call for every record would cost too much. */
 void mappings_guard(void)
 {
     static _Atomic int64_t checked_at;
+    static _Thread_local int64_t unblocked_at;
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     int64_t now = (int64_t)time.tv_sec * 1000000000 + time.tv_nsec, before = checked_at;
+    if (now - unblocked_at >= RECHECK_NANOSECONDS) {
+        unblocked_at = now;
+        unblock_sigbus();
+    }
     if (now - before < RECHECK_NANOSECONDS || !atomic_compare_exchange_strong(&checked_at, &before, now))
         return;
     struct sigaction current, ours = {.sa_sigaction = on_sigbus, .sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK};

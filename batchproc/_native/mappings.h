@@ -18,7 +18,8 @@ void mapping_close(Mapping *mapping);
 /* Whether some of the mapping is no longer backed by its file. */
 bool mapping_faulted(Mapping *mapping);
 
-/* Call this before touching a mapping. It reinstalls our handler if the application has replaced it. */
+/* Call this before touching a mapping. It reinstalls our handler if the application has replaced it, and
+ * unblocks SIGBUS in the calling thread. */
 void mappings_guard(void);
 
 #endif

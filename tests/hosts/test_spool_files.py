@@ -216,3 +216,15 @@ print(app.stats().exported, sum(app.stats().dropped.values()))
         exported, lost = map(int, process.communicate("\n", timeout=60)[0].split())
         assert lost and exported + lost == 610 and data_files(spool, "batch")
     assert {f"after-{number}" for number in range(10)} <= set(backend.names)
+
+
+def test_a_truncated_ring_spares_a_host_that_blocks_every_signal():
+    program = f"""{START}
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+end("before", 10)
+for path in spooled("*.ring") + spooled("usage"):
+    os.truncate(path, 0)
+end("after", 1)
+"""
+    ours = run(program)
+    assert ours.code == 0 and "after-0" in ours.names, ours.err
