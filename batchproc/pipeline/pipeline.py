@@ -171,11 +171,14 @@ class Pipeline:
 
     def start(self) -> bool:
         """Start the builder thread, if there is none. If that fails, the next record or flush tries again."""
-        # An attended ring is not enough: a signal handler may have interrupted the call that attended it.
-        if (self.ring.attend() or self._vacancy) and not self._starter.start(self._run):
-            self.ring.leave()
-            return False
-        return True
+        started = False
+        try:
+            # An attended ring is not enough: a signal handler may have interrupted the call that attended it.
+            started = not (self.ring.attend() or self._vacancy) or bool(self._starter.start(self._run))
+        finally:  # a signal handler may also raise
+            if not started:
+                self.ring.leave()
+        return started
 
     def _become_builder(self) -> bool:
         try:
@@ -308,6 +311,8 @@ class Pipeline:
         if wanted and self._become_builder():
             running.add(self)
             return False
+        if wanted:  # the bell may have been rung for our successor
+            self._bell.ring()
         return True
 
     def _guarded(self, step: Callable[[], float | None]) -> float | None:
