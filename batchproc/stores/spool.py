@@ -343,11 +343,14 @@ class Spool:
         self.sweep_at = started + SWEEP_SECONDS
         too_old = self.expiry_cutoff()
 
-        def is_full() -> bool:
-            return self.is_full(wanted) if wanted else self.used > self.max_bytes
+        def is_full(spare: int = 0) -> bool:
+            return self.is_full(wanted + spare) if wanted else self.used + spare > self.max_bytes
 
+        # Eviction frees more than is wanted, or every write to a full spool would need a survey.
+        margin, spare = self.max_bytes // 32, 0
         for entry in waste:
-            in_the_way = is_full() or (wanted > 0 and self._disk_lacks(wanted))
+            if in_the_way := is_full(spare) or (wanted > 0 and self._disk_lacks(wanted + spare)):
+                spare = margin
             if (entry.name.created < too_old or in_the_way) and self._remove(entry):
                 self.waste -= entry.name.room
                 observer.discarded(entry.name.records if os.path.basename(entry.folder) == DEAD else 0)
@@ -358,15 +361,16 @@ class Spool:
                 abandoned.setdefault(entry.folder, []).append(entry)
         evicts = not (for_waste or self.keeps_abandoned)
         tried = evicts and is_full()
+        spare = margin if tried else 0
         is_served = cache(has_heir)
         for folder, its_entries in abandoned.items():
-            in_the_way = evicts and is_full() and not is_served(os.path.dirname(folder))
+            in_the_way = evicts and is_full(spare) and not is_served(os.path.dirname(folder))
             if its_entries[0].name.created >= too_old and not in_the_way:
                 continue
             with contextlib.suppress(OSError), contextlib.closing(Home(folder)):
                 for entry in its_entries:
                     expired = _last_written(entry) < too_old
-                    if expired or (in_the_way and is_full()):
+                    if expired or (in_the_way and is_full(spare)):
                         count = entry.records()
                         if self._remove(entry):
                             observer.cleared(count, "expired" if expired else "spool_full")
