@@ -24,8 +24,10 @@ typedef struct {
 static uint64_t *select_counter(Counters *counters, PyObject *args, long long *number)
 {
     int index;
-    if (!PyArg_ParseTuple(args, "iL", &index, number))
+    unsigned long long wrapped; /* an overwritten file can need a correction of any size */
+    if (!PyArg_ParseTuple(args, "iK", &index, &wrapped))
         return NULL;
+    *number = (long long)wrapped;
     if (index < 0 || index >= COUNT) {
         PyErr_SetString(PyExc_IndexError, "no such counter");
         return NULL;
