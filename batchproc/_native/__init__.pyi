@@ -224,6 +224,9 @@ class Chunk:
     def groups(self) -> list[tuple[bytes, bytes | None, int, int, int]]:
         """Each group's head, scope, lowest lane, record count and size on the wire."""
 
+    def discard_damaged(self) -> bool:
+        """Leave out the records whose file has changed. If there are any, earlier layouts are void."""
+
     def render(self, layout: tuple[bytes | int, ...], /) -> bytes: ...
     def release(self, layout: tuple[bytes | int, ...], /) -> None: ...
 

@@ -51,7 +51,7 @@ static Entry pop_record(Ring *ring)
     return entry;
 }
 
-/* Locked. Takes or discards at least one record if there is one. */
+/* Locked. Takes at least one record if there is one. */
 static bool fill(Chunk *chunk, Ring *ring, size_t max_items, size_t max_bytes, bool by_lane)
 {
     size_t most = Py_MIN(Py_MIN(ring->encoded.length, max_items), max_bytes), items = 0, bytes = 0;
@@ -60,16 +60,8 @@ static bool fill(Chunk *chunk, Ring *ring, size_t max_items, size_t max_bytes, b
     if (!chunk->entries || !chunk->groups)
         return false;
     ring->takes++;
-    if (ring->grow)
-        mappings_guard();
-    while (chunk->length < most && ring->encoded.length) {
+    while (chunk->length < most) {
         Entry *next = queue_at(&ring->encoded, 0);
-        if (next->segment->path && !frame_is_intact(next->segment->data, next->body, next->size)) {
-            Entry lost = pop_record(ring);
-            chunk->damaged += lost.count;
-            segment_release(ring, &lost);
-            continue;
-        }
         Origin *origin = next->origin;
         if (origin->take != ring->takes) {
             origin->take = ring->takes;
@@ -229,6 +221,35 @@ static PyObject *Chunk_release(Chunk *chunk, PyObject *layout)
     Py_RETURN_NONE;
 }
 
+/* Only for the thread that took the chunk, before it has shared it. */
+static PyObject *Chunk_discard_damaged(Chunk *chunk, PyObject *Py_UNUSED(ignored))
+{
+    Ring *ring = chunk->ring;
+    if (!ring->grow || ring->generation != fork_generation)
+        Py_RETURN_FALSE;
+    mappings_guard();
+    size_t kept = 0, length;
+    Py_BEGIN_CRITICAL_SECTION(ring);
+    length = chunk->length;
+    for (size_t i = 0; i < length; i++) {
+        Entry *entry = &chunk->entries[i];
+        Group *group = &chunk->groups[entry->group];
+        if (group->released || !entry->segment->path ||
+            frame_is_intact(entry->segment->data, entry->body, entry->size)) {
+            chunk->entries[kept++] = *entry;
+            continue;
+        }
+        group->count -= entry->count;
+        group->size -= wire_size(group->origin, entry->size);
+        chunk->damaged += entry->count;
+        chunk->mapped = false;
+        segment_release(ring, entry);
+    }
+    chunk->length = kept;
+    Py_END_CRITICAL_SECTION();
+    return PyBool_FromLong(kept < length);
+}
+
 static PyObject *Chunk_mapped(Chunk *chunk, void *Py_UNUSED(closure))
 {
     return PyBool_FromLong(chunk->mapped);
@@ -270,6 +291,7 @@ PyTypeObject ChunkType = {
     },
     .tp_methods = (PyMethodDef[]){
         {"groups", METHOD(Chunk_groups), METH_NOARGS, NULL},
+        {"discard_damaged", METHOD(Chunk_discard_damaged), METH_NOARGS, NULL},
         {"render", METHOD(Chunk_render), METH_O, NULL},
         {"release", METHOD(Chunk_release), METH_O, NULL},
         {0},

@@ -50,13 +50,11 @@ class _Draft:
         return tuple(parts)
 
 
-def batches_of(chunk: Chunk, *, by_lane: bool, created: int, ticket: int | None) -> Iterator[Batch]:
-    """One batch for each tenant, and for each lane if the chunk was taken by lane.
-
-    A batch of mixed lanes is filed under the lowest. Records in a mapped file stay there, held by the batch.
-    """
+def _drafts_of(chunk: Chunk, by_lane: bool) -> dict[tuple[bytes, int], _Draft]:
     drafts: dict[tuple[bytes, int], _Draft] = {}
     for group, (head, scope, lane, count, size) in enumerate(chunk.groups()):
+        if not (count or size):  # all were damaged
+            continue
         key = (head if scope is None else b"", lane if by_lane else 0)
         draft = drafts.get(key) or drafts.setdefault(key, _Draft(lane))
         draft.lane = max(draft.lane, lane)
@@ -65,9 +63,21 @@ def batches_of(chunk: Chunk, *, by_lane: bool, created: int, ticket: int | None)
             draft.requests.append(group)
         else:
             draft.resources.setdefault(head, []).append((scope, group, size))
-    for (tenant, _), draft in drafts.items():
-        layout = draft.layout()
-        payload = chunk.render(layout)
+    return drafts
+
+
+def batches_of(chunk: Chunk, *, by_lane: bool, created: int, ticket: int | None) -> Iterator[Batch]:
+    """One batch for each tenant, and for each lane if the chunk was taken by lane.
+
+    A batch of mixed lanes is filed under the lowest. Records in a mapped file stay there, held by the batch.
+    """
+    while True:
+        drafts = _drafts_of(chunk, by_lane)
+        layouts = [draft.layout() for draft in drafts.values()]
+        payloads = [chunk.render(layout) for layout in layouts]
+        if not chunk.discard_damaged():  # after the copy, since a file can be truncated at any moment
+            break
+    for ((tenant, _), draft), layout, payload in zip(drafts.items(), layouts, payloads, strict=True):
         batch = Batch(payload, draft.count, len(payload), draft.lane, created, ticket=ticket)
         batch.tenant = decode_tenant(tenant)
         if chunk.mapped:

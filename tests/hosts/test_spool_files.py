@@ -228,3 +228,22 @@ end("after", 1)
 """
     ours = run(program)
     assert ours.code == 0 and "after-0" in ours.names, ours.err
+
+
+def test_a_ring_truncated_while_it_is_sealed_sends_no_garbage():
+    program = f"""{START}
+from batchproc.pipeline import builder
+def truncating(chunk, seal=builder.batches_of, **how):
+    builder.batches_of = seal
+    for path in spooled("*.ring"):
+        os.truncate(path, 2000)
+    return seal(chunk, **how)
+builder.batches_of = truncating
+end("span", 100)
+processor = provider._active_span_processor._span_processors[0]
+provider.shutdown()
+print(processor.stats().dropped["damaged"])
+"""
+    ours = run(program)
+    assert ours.code == 0 and "span-0" in ours.names, ours.err
+    assert len(ours.names) + int(ours.out) == 100
