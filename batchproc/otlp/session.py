@@ -25,6 +25,8 @@ from batchproc.otlp.http import with_content_headers
 from batchproc.otlp.sender import Answer, Verdict
 from batchproc.otlp.target import OtlpTarget, Transport
 
+_UNMATCHED = "Connection refused by Responses"
+"""How the ConnectionError begins that the responses package raises for a URL that a test has not allowed."""
 _BUSY = Answer(Verdict.UNREACHABLE, "the session is still busy with an earlier request", "SessionBusy")
 _inherited: list[object] = []
 
@@ -114,7 +116,8 @@ class _PatchedTransports(SessionTransports):
         reason = getattr(error.__context__, "reason", None)
         if isinstance(reason, NewConnectionError) and isinstance(reason.__cause__, OSError):
             return answers.from_error(reason.__cause__, connected=False)
-        if isinstance(error, OSError | HTTPError | MemoryError) or not isinstance(error, Exception):
+        passing = isinstance(error, OSError | HTTPError | MemoryError) or not isinstance(error, Exception)
+        if passing and not str(error).startswith(_UNMATCHED):
             return super()._failure(error)
         # No network error, so the patch forbids the request. A retry would send the data once it is lifted.
         name = type(error).__name__

@@ -50,6 +50,18 @@ send("after")
     compare(HELPERS + START + program)
 
 
+def test_what_responses_refuses_is_not_sent_once_the_mock_has_ended():
+    pytest.importorskip("responses")
+    program = """
+import responses
+with responses.RequestsMock():
+    send("during")
+send("after")
+"""
+    ours = compare(HELPERS + START + program, env={"OTEL_EXPORTER_OTLP_TIMEOUT": "1"})
+    assert ours.names == ["after"]
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
