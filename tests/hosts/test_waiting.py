@@ -61,10 +61,11 @@ def test_a_child_with_stored_data_makes_one_attempt(reply):
 
 @on_posix
 def test_a_child_with_stored_data_does_not_wait_out_a_hanging_backend(backend, start):
+    """The whole drain outlasts the test's own timeout."""
     backend.hold()
     program = """
 import multiprocessing
-provider, tracer = traced(batch_processor(http_exporter(timeout=600), drain_millis=4e5, grace_millis=6e5))
+provider, tracer = traced(batch_processor(http_exporter(timeout=600), drain_millis=62e3, grace_millis=6e5))
 multiprocessing.get_context("fork").Process(target=lambda: tracer.start_span("child").end()).start()
 """
     code, _, errors = start(program).finish()
