@@ -167,7 +167,7 @@ def test_priority_decides_which_logs_are_shed_and_leaves_the_rest_in_order(closi
         one.emit(f"{number:4}" + "x" * 1000, ["ERROR", "INFO"][number % 20] if number % 20 < 2 else "DEBUG")
         if number % 100 == 0:
             one.flush(2)
-    eventually(lambda: one.stats().dropped)
+    assert not one.flush() and one.stats().dropped  # a batch can be overtaken while it is being shed
     backend.start()
     one.flush()
     numbers = [int(body[:4]) for body in backend.names]
