@@ -58,6 +58,7 @@ def run(tmp_path):
             where = {
                 "OTEL_EXPORTER_OTLP_ENDPOINT": backend.url,
                 "OTEL_EXPORTER_OTLP_PROTOCOL": backend.protocol,
+                "BATCHPROC_SPOOL": str(tmp_path / "spool"),  # an old gRPC exporter gets no unnamed one
             }
             status, output, errors = children.script(*parts, **where).finish()
             assert (status, errors) == (0, "")

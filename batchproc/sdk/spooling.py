@@ -68,7 +68,8 @@ class Spooling:
         # If we cannot tell whose data it is, only a folder that the user chose keeps tenants apart.
         if self._folder and self._options.spool == "on" and self._target.identity() is None:
             self._warn_of_no_spool(
-                "with a header function, custom session or custom credentials we cannot tell tenants apart",
+                "we cannot tell tenants apart with a header function, a custom session or credentials, "
+                "or a gRPC exporter older than 1.37",
                 "Set spool= or BATCHPROC_SPOOL to a folder that only this tenant uses",
             )
             return None
