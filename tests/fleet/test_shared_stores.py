@@ -125,7 +125,8 @@ def test_a_daemon_with_a_wrong_clock_neither_expires_nor_reorders_data(url, join
     time.sleep(0.6)  # a correction is only as exact as a round trip, and one over 0.5 s is not used
     right = time.time_ns
     with monkeypatch.context() as patch:
-        patch.setattr(time, "time_ns", lambda: right() + error)
+        for module in ("time", "batchproc.host.clock"):
+            patch.setattr(f"{module}.time_ns", lambda: right() + error)
         store.put(batch_of("b"))
         assert store.expire(time.time_ns() - DAY) == []
         store.poll()

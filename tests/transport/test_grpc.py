@@ -97,8 +97,8 @@ def test_the_collector_takes_our_requests_and_we_understand_its_refusals(tmp_pat
             names = [str(n) * size for n in range(5) for size in (1, 200_000, 3 << 20)]
             assert {sender.send(payload(name), ()).verdict for name in names} == {Verdict.DELIVERED}
             assert sender.send(payload("x" * (24 << 20)), ()).verdict is Verdict.TOO_LARGE
-            assert sender.send(b"\xff\xff", ()).verdict is Verdict.REFUSED
+            assert sender.send(b"\xff\xff", ()).code == ("INTERNAL" if protocol == "grpc" else "400")
             backend.reply = lambda _: Reply.throttled(7)
             answer = sender.send(payload(), ())
-            assert (answer.verdict, answer.retry_after) == (Verdict.RETRY, 7)
+            assert (answer.verdict, answer.retry_after) == (Verdict.THROTTLED, 7)
         assert backend.names == names
