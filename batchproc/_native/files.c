@@ -177,11 +177,6 @@ static void close_if_ours(Claim *claim)
     claim->fd = -1;
 }
 
-static bool claim_is_held(Claim *claim)
-{
-    return claim->fd < 0 ? claim->mapping != NULL : owns_descriptor(claim);
-}
-
 static void lock_claims(void)
 {
     pthread_mutex_lock(&claims_mutex);
@@ -190,6 +185,17 @@ static void lock_claims(void)
 static void unlock_claims(void)
 {
     pthread_mutex_unlock(&claims_mutex);
+}
+
+static bool claim_is_held(Claim *claim)
+{
+    bool held;
+    Py_BEGIN_ALLOW_THREADS
+    lock_claims();
+    held = claim->fd < 0 ? claim->mapping != NULL : owns_descriptor(claim);
+    unlock_claims();
+    Py_END_ALLOW_THREADS
+    return held;
 }
 
 static void disown_claims(void)
