@@ -97,7 +97,9 @@ def test_the_collector_takes_our_requests_and_we_understand_its_refusals(tmp_pat
             names = [str(n) * size for n in range(5) for size in (1, 200_000, 3 << 20)]
             assert {sender.send(payload(name), ()).verdict for name in names} == {Verdict.DELIVERED}
             assert sender.send(payload("x" * (24 << 20)), ()).verdict is Verdict.TOO_LARGE
-            assert sender.send(b"\xff\xff", ()).code == ("INTERNAL" if protocol == "grpc" else "400")
+            malformed = sender.send(b"\xff\xff", ())
+            expected = (Verdict.DENIED, "INTERNAL") if protocol == "grpc" else (Verdict.REFUSED, "400")
+            assert (malformed.verdict, malformed.code) == expected
             backend.reply = lambda _: Reply.throttled(7)
             answer = sender.send(payload(), ())
             assert (answer.verdict, answer.retry_after) == (Verdict.THROTTLED, 7)
