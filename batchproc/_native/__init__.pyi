@@ -304,11 +304,14 @@ class Intake:
 class Front:
     """A subclass supplies `_open_intake(record, patched) -> Intake | None`, and for logs `_is_echo()`."""
 
-    def _watch_export(self, exporter: object, /) -> None:
-        """While the exporter's `export` is not what it is now, use a second intake, opened as *patched*."""
+    def _set_patched(self, patched: bool, snapshot: tuple[object, ...], /) -> None:
+        """Choose between two intakes. Once the *snapshot* is out of date, `_check_patches()` chooses."""
 
     def _on_end(self, span: object) -> None: ...
     def _on_emit(self, log_record: object) -> None: ...
+
+def class_version(cls: type, any_name: str, /) -> int:
+    """It changes when the class or one of its bases does. 0 if Python has run out of versions."""
 
 # fronts.c
 

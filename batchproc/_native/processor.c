@@ -1,50 +1,81 @@
 /* Front, the base of the span and log processors. It has one Intake for each process that it is used in, and
- * a second for the records that end while the `export` of its adopted exporter is patched. */
+ * a second for the records that end while its adopted exporter is patched. */
 #include "intake.h"
 #include "threads.h"
 
 typedef struct {
     PyObject_HEAD
-    Intake *intakes[2]; /* indexed by export_is_patched, and guarded by the front's critical section */
-    /* The adopted exporter, its __dict__ and its class's `export`, or NULL. Set once, by the constructor. */
-    PyObject *exporter, *attributes, *export;
+    /* The front's critical section guards these. */
+    Intake *intakes[2]; /* indexed by `patched` */
+    bool patched;
+    PyObject *snapshot; /* what `patched` was decided on, or NULL if no exporter is adopted */
 } Front;
 
-static PyObject *export_name;
+/* A snapshot is a flat tuple of these triples. */
+enum { NAMESPACE, NAME, VALUE, TRIPLE };
 
-static bool export_is_patched(Front *front)
+/* A triple with no name stands for a class's version or a dict's size. Version 0 means that Python has none. */
+static bool snapshot_holds(PyObject *snapshot)
 {
-    if (!front->exporter)
-        return false;
-    if (_PyType_Lookup(Py_TYPE(front->exporter), export_name) != front->export)
-        return true;
-    if (PyDict_Contains(front->attributes, export_name) == 0)
-        return false;
-    /* Undoing a patch can leave the original behind as a bound method. */
-    PyObject *method = PyErr_Occurred() ? NULL : PyObject_GetAttr(front->exporter, export_name);
-    if (!method)
-        PyErr_Clear();
-    bool original = method && PyMethod_Check(method) && PyMethod_GET_FUNCTION(method) == front->export
-                    && PyMethod_GET_SELF(method) == front->exporter;
-    Py_XDECREF(method);
-    return !original;
+    for (Py_ssize_t i = 0; i + TRIPLE <= PyTuple_GET_SIZE(snapshot); i += TRIPLE) {
+        PyObject **triple = &PyTuple_GET_ITEM(snapshot, i);
+        bool same;
+        if (triple[NAME] != Py_None)
+            same = PyDict_GetItem(triple[NAMESPACE], triple[NAME]) == triple[VALUE];
+        else {
+            size_t mark = PyType_Check(triple[NAMESPACE]) ? ((PyTypeObject *)triple[NAMESPACE])->tp_version_tag
+                                                          : (size_t)PyDict_Size(triple[NAMESPACE]);
+            same = mark && mark == PyLong_AsUnsignedLongMask(triple[VALUE]);
+        }
+        if (!same)
+            return false;
+    }
+    return true;
 }
 
-static PyObject *Front_watch_export(Front *front, PyObject *exporter)
+static PyObject *class_version(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    if (front->exporter) /* another thread may be reading the fields */
-        Py_RETURN_NONE;
-    if (!(front->attributes = PyObject_GenericGetDict(exporter, NULL)))
+    PyTypeObject *type;
+    PyObject *name;
+    if (!PyArg_ParseTuple(args, "O!U", &PyType_Type, &type, &name))
         return NULL;
-    front->export = Py_XNewRef(_PyType_Lookup(Py_TYPE(exporter), export_name));
-    front->exporter = Py_NewRef(exporter);
+    _PyType_Lookup(type, name); /* which assigns a version to a class that has none */
+    return PyLong_FromUnsignedLong(type->tp_version_tag);
+}
+
+static PyObject *Front_set_patched(Front *front, PyObject *args)
+{
+    PyObject *snapshot, *previous;
+    int patched;
+    if (!PyArg_ParseTuple(args, "pO!", &patched, &PyTuple_Type, &snapshot))
+        return NULL;
+    Py_BEGIN_CRITICAL_SECTION(front);
+    previous = front->snapshot;
+    front->snapshot = Py_NewRef(snapshot);
+    front->patched = patched;
+    Py_END_CRITICAL_SECTION();
+    Py_XDECREF(previous);
     Py_RETURN_NONE;
 }
 
 /* A new reference to this process's intake, which the processor opens on first use. */
 static Intake *intake_of(Front *front, PyObject *record)
 {
-    int patched = export_is_patched(front);
+    PyObject *snapshot;
+    int patched;
+    Py_BEGIN_CRITICAL_SECTION(front);
+    snapshot = Py_XNewRef(front->snapshot);
+    patched = front->patched;
+    Py_END_CRITICAL_SECTION();
+    bool changed = snapshot && !snapshot_holds(snapshot);
+    Py_XDECREF(snapshot);
+    if (changed) {
+        PyObject *answer = PyObject_CallMethod((PyObject *)front, "_check_patches", NULL);
+        if (!answer)
+            return NULL;
+        patched = answer == Py_True;
+        Py_DECREF(answer);
+    }
     Intake *intake;
     Py_BEGIN_CRITICAL_SECTION(front);
     intake = (Intake *)Py_XNewRef((PyObject *)front->intakes[patched]);
@@ -95,9 +126,7 @@ static int Front_traverse(Front *front, visitproc visit, void *arg)
     for (size_t i = 0; i < Py_ARRAY_LENGTH(front->intakes); i++)
         if (front->intakes[i] && intake_is_current(front->intakes[i]))
             Py_VISIT(front->intakes[i]);
-    Py_VISIT(front->exporter);
-    Py_VISIT(front->attributes);
-    Py_VISIT(front->export);
+    Py_VISIT(front->snapshot);
     return 0;
 }
 
@@ -106,9 +135,7 @@ static int Front_clear(Front *front)
     for (size_t i = 0; i < Py_ARRAY_LENGTH(front->intakes); i++)
         if (front->intakes[i] && intake_is_current(front->intakes[i]))
             Py_CLEAR(front->intakes[i]);
-    Py_CLEAR(front->exporter);
-    Py_CLEAR(front->attributes);
-    Py_CLEAR(front->export);
+    Py_CLEAR(front->snapshot);
     return 0;
 }
 
@@ -132,14 +159,13 @@ static PyTypeObject FrontType = {
          "_on_end($self, /, span)\n--\n\nQueue a sampled span. Never raises, and waits only with overflow=\"block\"."},
         {"_on_emit", METHOD(Front_emit), METH_FASTCALL | METH_KEYWORDS,
          "_on_emit($self, /, log_record)\n--\n\nQueue a log record. Never raises, and waits only with overflow=\"block\"."},
-        {"_watch_export", METHOD(Front_watch_export), METH_O, NULL},
+        {"_set_patched", METHOD(Front_set_patched), METH_VARARGS, NULL},
         {0},
     },
 };
 
 int processor_init(PyObject *module)
 {
-    if (!export_name && !(export_name = PyUnicode_InternFromString("export")))
-        return -1;
-    return PyModule_AddType(module, &FrontType);
+    static PyMethodDef functions[] = {{"class_version", class_version, METH_VARARGS, NULL}, {0}};
+    return PyModule_AddType(module, &FrontType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
 }

@@ -33,6 +33,9 @@ CONNECTING = (
 )
 """These have no effect on a connection that is already open."""
 
+POOL_MANAGER = _seams("urllib3", ["PoolManager.request", "PoolManager.urlopen"])
+"""Only the stock exporter's own `export` passes through these."""
+
 
 def sending(session_method: str | None) -> Seams:
     """What each request passes through, from that method of a `requests.Session`, or else from urllib3."""

@@ -1,10 +1,14 @@
 """What the pipeline needs from anything that it delivers to."""
 
+import sys
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 Tenant = tuple[tuple[str, str], ...]
 """Headers that travel with one batch. Batches of different tenants never merge."""
+
+ALL_BLOCKED = sys.maxsize
+"""`Answer.rejected` when a test tool in this process forbade the request."""
 
 
 class Verdict(Enum):

@@ -6,7 +6,6 @@ requests, or has the hub make them under gevent or eventlet, and workers wait fo
 
 import encodings.idna  # noqa: F401  (requests imports these two on first use)
 import netrc  # noqa: F401
-import sys
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,7 +21,7 @@ from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp import answers
 from batchproc.otlp.headers import Headers, checked, redact
 from batchproc.otlp.http import with_content_headers
-from batchproc.otlp.sender import Answer, Verdict
+from batchproc.otlp.sender import ALL_BLOCKED, Answer, Verdict
 from batchproc.otlp.target import OtlpTarget, Transport
 
 _UNMATCHED = "Connection refused by Responses"
@@ -122,7 +121,7 @@ class _PatchedTransports(SessionTransports):
         # No network error, so the patch forbids the request. A retry would send the data once it is lifted.
         name = type(error).__name__
         detail = f"a patch on requests, urllib3 or socket raised {name}"
-        return Answer(Verdict.DELIVERED, detail, name, rejected=sys.maxsize)
+        return Answer(Verdict.DELIVERED, detail, name, rejected=ALL_BLOCKED)
 
 
 def through_patches(target: OtlpTarget, method: str) -> Transport:

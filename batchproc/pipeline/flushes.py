@@ -17,9 +17,9 @@ from batchproc.stores.contract import Store
 ADOPTED_SECONDS = 0.4
 """How long all of a pipeline's callers together wait for other processes' data."""
 ANSWER_SECONDS = 1.0
-"""How long a caller waits for an answer that the stock processor would not wait for."""
-ANSWER_SHARE = 0.2
-"""A drain that has been given longer waits this part of its time."""
+"""The least that a caller waits for an answer that the stock processor would not wait for."""
+ANSWER_SHARE = 0.4
+"""The part of a drain that it waits for such an answer."""
 PROBE_SECONDS = 0.2
 """The wait for an answer from a destination that is known to be failing."""
 EXPORTER_SECONDS = 7.0
@@ -173,10 +173,7 @@ class Flushes:
         if flush.patience is Patience.NONE:
             if self._policy.destination.pauses:
                 return attempt + PROBE_SECONDS
-            # A backlog suggests that the previous process got no answer either.
-            suspect = self._ledger.adopted > 0 and self._policy.destination.accepted_at == -math.inf
-            seconds = max(ANSWER_SECONDS, (flush.deadline - flush.started) * ANSWER_SHARE)
-            return attempt + (seconds / 2 if suspect else seconds)
+            return attempt + max(ANSWER_SECONDS, (flush.deadline - flush.started) * ANSWER_SHARE)
         began = math.inf if failing_since is None else max(failing_since, self._newest_data_at(flush))
         return max(min(began, continued) + timeout, attempt + PROBE_SECONDS)
 

@@ -50,15 +50,15 @@ _given_up: dict[str, _Wait] = {}
 """By server. The SDK shuts its providers down one after another, and they should wait once between them."""
 
 
-def _server(target: Target) -> str:
+def server_of(target: Target) -> str:
     return target.name.split("://")[-1].partition("/")[0]
 
 
 def note_given_up(target: Target, began: float, now: float) -> None:
-    _given_up[_server(target)] = _Wait(began, now)
+    _given_up[server_of(target)] = _Wait(began, now)
 
 
 def earlier_wait(target: Target, now: float) -> float:
     """When the wait began that a shutdown starting *now* continues. Infinite if there is none."""
-    wait = _given_up.get(_server(target))
+    wait = _given_up.get(server_of(target))
     return wait.began if wait and now < wait.ended + SAME_WAIT_SECONDS else math.inf

@@ -226,6 +226,8 @@ class Pipeline:
         stop = self._stops.setdefault(None, Flush(deadline, patience or self._drain_patience, final=True))
         if shorten:
             stop.deadline = min(stop.deadline, deadline)
+        if stop.deadline <= clock.monotonic():  # an attempt that we cannot wait for could only be repeated
+            self.pool.halted = True
         if not stop.done.is_set:  # every caller asks, since a signal handler may have interrupted the first
             self.pool.closing = True
             self._request(stop)
@@ -286,11 +288,13 @@ class Pipeline:
         if self.limits.oldest_first:  # what a dead process left must go before anything of ours
             self._guarded(self._adopt_all)
         while not self.pool.halted:
+            if self._stops and clock.monotonic() >= self._stops[None].deadline:
+                break
             self._wakes_at = math.inf
             wake = self._guarded(self._round)
-            if self._stops and clock.monotonic() > self._stops[None].deadline:
-                break
             self._wakes_at = wake = clock.monotonic() + FAULT_PAUSE if wake is None else wake
+            if self._stops:
+                wake = min(wake, self._stops[None].deadline)
             if self.pool.halted:
                 break
             if wake < math.inf or len(running) <= KEPT_IDLE:

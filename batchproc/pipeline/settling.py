@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from batchproc.host import diagnostics
 from batchproc.host.threads import Mutex
-from batchproc.otlp.sender import Answer, Target, Verdict
+from batchproc.otlp.sender import ALL_BLOCKED, Answer, Target, Verdict
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.ledger import DEAD_LETTERED, Ledger
 from batchproc.pipeline.limits import Limits
@@ -15,6 +15,7 @@ from batchproc.stores.contract import Batch, Store, StoreError
 
 # An innocent batch loses a lease to each crash or store outage that it happens to be in flight for.
 EXPIRIES_TO_BURY = 5
+BLOCKED_SECONDS = 5.0
 
 
 class Settler:
@@ -70,6 +71,9 @@ class Settler:
 
     def settle(self, attempt: Attempt, answer: Answer) -> None:
         batch, attempts = attempt.batch, attempt.batch.attempts
+        if answer.rejected == ALL_BLOCKED and batch.ticket is None:  # the block is not meant for adopted data
+            self.release(batch, BLOCKED_SECONDS)
+            return
         with self.mutex:
             step = self.policy.settle(attempt, answer)
         if not isinstance(step, Requeue | GiveUp):

@@ -20,6 +20,7 @@ from batchproc.host.diagnostics import printable
 from batchproc.host.once import warn_once
 from batchproc.otlp import environment
 from batchproc.otlp.headers import Headers, checked
+from batchproc.otlp.patches import POOL_MANAGER, any_patched
 from batchproc.otlp.route import Url, parse_proxy, proxy_from_environment
 from batchproc.otlp.sender import Target
 from batchproc.otlp.signals import Signal
@@ -67,12 +68,32 @@ def adopt(exporter: object, signal: Signal, *, timeout: float | None = None) -> 
     return None
 
 
-def find_patch(exporter: object) -> str | None:
-    """As `find_change`, for a stock exporter with its HTTP client and transport, if it has them."""
+def parts_of(exporter: object) -> list[object]:
+    """A stock exporter, with its HTTP client and transport if it has them."""
     client = vars(exporter).get("_client")
     if ".http." in stock_classes(exporter)[0].__module__ and client is not None:
-        return find_change(exporter, client, getattr(client, "_transport", None))
-    return find_change(exporter)
+        return [exporter, client, getattr(client, "_transport", None)]
+    return [exporter]
+
+
+def find_patch(exporter: object) -> str | None:
+    """As `find_change`, for all the parts of a stock exporter and the connections that they hold."""
+    parts = parts_of(exporter)
+    if change := find_change(*parts):
+        return change
+    stub = type(vars(exporter).get("_client"))
+    if ".grpc." in stock_classes(exporter)[0].__module__ and not stub.__name__.endswith(("Stub", "_Parked")):
+        return f"it sends through a {stub.__name__}"
+    pool = vars(parts[-1]).get("_pool")
+    if pool is not None and (any_patched(POOL_MANAGER) or {"request", "urlopen"} & vars(pool).keys()):
+        return "its `PoolManager` is patched"
+    return None
+
+
+def connection_of(exporter: object) -> list[object]:
+    """What adoption read only once. If any of it is replaced, our target is out of date."""
+    parts = filter(stock_classes, parts_of(exporter))
+    return [vars(part).get(name) for part in parts for name in ("_endpoint", "_session", "_pool")]
 
 
 def explain(exporter: object, signal: Signal, cause: str) -> str:

@@ -146,6 +146,20 @@ class Delivery:
 
         return finish
 
+    def begin_child_drain(self, deadline: float) -> Callable[..., object]:
+        """As `begin_shutdown`, in a forked child. Children that run in turn wait once for a hung backend."""
+        stored = self.pipeline and self.pipeline.store.location
+        if stored and self._spooling.sibling_went_unanswered():
+            return self.begin_shutdown(clock.monotonic(), shorten=True)
+        finish = self.begin_shutdown(deadline, shorten=True, patience=Patience.NONE)
+
+        def wait(*, exclusive: bool) -> None:
+            finish(exclusive=exclusive)
+            if (stats := self.stats("")).abandoned_in_flight and not stats.exported:
+                self._spooling.note_unanswered()
+
+        return wait
+
     def _close_exporter(self, deadline: float) -> None:
         generation, ours = _native.fork_generation(), Latch()
         if self._exporter_closed.setdefault(generation, ours) is ours:

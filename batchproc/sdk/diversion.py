@@ -26,12 +26,20 @@ class DivertingDelivery(Delivery):
         """Adjusts the second delivery before its first use."""
         super().__init__(signal, exporter, options)
         self.adopted = self.exporter if self.encodes else None
+        self._connection = adoption.connection_of(self.adopted) if self.adopted is not None else []
 
-    def current(self, *, patched: bool = False) -> Delivery:
-        """The delivery for a record that ends now. *patched* says that `export` is known to be replaced."""
-        if self.adopted is None or self.closed:
-            return self
-        if not (change := "its `export` is patched" if patched else adoption.find_patch(self.adopted)):
+    def find_patch(self) -> str | None:
+        """Why records that end now must go through the adopted exporter's `export`. None if they need not."""
+        if self.adopted is None:
+            return None
+        if change := adoption.find_patch(self.adopted):
+            return change
+        moved = adoption.connection_of(self.adopted) != self._connection
+        return "its endpoint or session has been replaced" if moved else None
+
+    def current(self, change: str | None) -> Delivery:
+        """The delivery for a record that ends now, given the result of `find_patch`."""
+        if not change or self.closed:
             return self
         if not self._diverted:
             warn_once(adoption.explain(self.adopted, self.signal, change))
@@ -73,7 +81,7 @@ class DivertingDelivery(Delivery):
             backlog_age_millis=max(first.backlog_age_millis, second.backlog_age_millis),
             last_error=second.last_error or first.last_error,
         )
-        diverting = self.pipeline is None or adoption.find_patch(self.adopted)
+        diverting = self.pipeline is None or self.find_patch()
         return replace(total, path="exporter", spool=None) if diverting else total
 
     def _close_exporter(self, *args: Any, **kwargs: Any) -> None:

@@ -19,6 +19,8 @@ from batchproc.sdk.samples import sample
 STOCK_PATH = "stock-encoder"
 """The value of `Stats.path` while the stock encoder is in use."""
 
+_REDACTABLE = ("_encode_span", "_encode_log", "_encode_key_value", "_encode_value")
+
 
 class StockEncoder:
     """Encodes one span or log record at a time with the SDK's encoder, in the pieces that the ring stores.
@@ -67,7 +69,7 @@ def choose(signal: Signal, snapshot: Callable[[Any], object] | None, *, encodes:
             return layout.codec(signal), False
         return layout.codec(signal, private=False), False
     try:
-        stock = _stock_function(signal)
+        _stock_function(signal)
     except ImportError as error:
         warn_once(
             f"cannot find the stock encoder of {signal.noun} ({printable(str(error))}), so fields that are "
@@ -77,7 +79,7 @@ def choose(signal: Signal, snapshot: Callable[[Any], object] | None, *, encodes:
     try:
         if not layout.recognised(signal):
             cause = "have fields that batchproc does not know"
-        elif _is_patched(stock):
+        elif not is_stock(_stock_function(signal)) or is_patched(signal):
             cause = "have a patched encoder"
         elif not _encoders_agree(signal, snapshot):
             cause = "are encoded differently by batchproc"
@@ -109,16 +111,25 @@ def _stock_function(signal: Signal) -> Callable[[Any], Any]:
     return encode_logs
 
 
-def _is_patched(stock: Callable[[Any], Any]) -> bool:
+def _helpers(signal: Signal) -> list[tuple[dict[str, object], str, object]]:
+    """Each of the stock encoder's private functions, with its module's namespace and its name."""
+    try:
+        home = _stock_function(signal).__module__
+    except ImportError:
+        return []
+    namespaces = [getattr(sys.modules.get(name), "__dict__", {}) for name in (home, home.rpartition(".")[0])]
+    members = [(names, name, value) for names in namespaces for name, value in names.copy().items()]
+    return [member for member in members if member[1].startswith(("_encode_", "encode_"))]
+
+
+def is_patched(signal: Signal) -> bool:
     """A patch of the encoder's helpers may redact only certain values, which no sample would show."""
-    modules = [stock.__module__, stock.__module__.rpartition(".")[0]]
-    helpers = [
-        function
-        for module in modules
-        for name, function in getattr(sys.modules.get(module), "__dict__", {}).items()
-        if name.startswith("_encode_")
-    ]
-    return not all(map(is_stock, [stock, *helpers]))
+    return not all(is_stock(function) for _, _, function in _helpers(signal))
+
+
+def snapshot(signal: Signal) -> tuple[object, ...]:
+    """As `patches.snapshot`, for the helpers through which a record's text passes."""
+    return tuple(item for helper in _helpers(signal) if helper[1] in _REDACTABLE for item in helper)
 
 
 def _encoders_agree(signal: Signal, snapshot: Callable[[Any], object] | None) -> bool:

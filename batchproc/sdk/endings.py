@@ -120,7 +120,7 @@ def refresh() -> None:
             _follow_their_handler()
             exits.after_exit_handlers(_on_exit)
         if seconds:
-            exits.before_worker_exit(_on_exit)
+            exits.before_worker_exit(partial(_on_exit, child=True))
 
 
 def _follow_their_handler() -> None:
@@ -221,11 +221,11 @@ def _respond(*, main_thread: bool = False) -> None:
             _native.sigterm_die()
 
 
-def _on_exit() -> None:
+def _on_exit(*, child: bool = False) -> None:
     seconds = _shared_drain()
     end = clock.monotonic() + seconds
     _collect_once(seconds)
-    _shut_down(end, patience=Patience.NONE)
+    _shut_down(end, child=child, patience=Patience.NONE)
     if _native.sigterm_seconds_left() is not None:  # the exit must not outrun the signal
         _respond(main_thread=True)
     diagnostics.wait_until_written(clock.monotonic() + HARD_STOP_SECONDS, exclusive=True)
@@ -239,12 +239,17 @@ def _flush() -> None:
         finish(exclusive=True)
 
 
-def _shut_down(end: float, *, hurry: bool = False, patience: Patience | None = None) -> None:
+def _shut_down(
+    end: float, *, hurry: bool = False, child: bool = False, patience: Patience | None = None
+) -> None:
     """Stop them all at once, hard stop included, by the *end*. In a *hurry*, wait only for records."""
     now, waits = clock.monotonic(), []
     deadline = cut_short(end - min(HARD_STOP_SECONDS, (end - now) / 2))
     for delivery in _active():
-        finish = delivery.begin_shutdown(deadline, shorten=True, patience=patience)
+        if child:
+            finish = delivery.begin_child_drain(deadline)
+        else:
+            finish = delivery.begin_shutdown(deadline, shorten=True, patience=patience)
         if hurry and not delivery.stats("").pending:
             finish = delivery.begin_shutdown(now, shorten=True)
         waits.append(finish)
@@ -252,6 +257,13 @@ def _shut_down(end: float, *, hurry: bool = False, patience: Patience | None = N
         finish(exclusive=True)
 
 
+def _activate_readers() -> None:
+    """The SDK restarts its metric readers in a forked child, so the child may have metrics to drain."""
+    for delivery in _alive():
+        if delivery in _readers:
+            activate(delivery)
+
+
 # A child that inherits Python's handler without the native layer would miss a signal sent as it starts.
 if sys.platform != "win32":
-    os.register_at_fork(before=refresh)
+    os.register_at_fork(before=refresh, after_in_child=_activate_readers)

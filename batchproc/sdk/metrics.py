@@ -7,10 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from opentelemetry.exporter.otlp.proto.common._internal.metrics_encoder import (
-    OTLPMetricExporterMixin,
-    encode_metrics,
-)
+from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.sdk.metrics import export
 from opentelemetry.sdk.metrics.export import MetricExportResult, MetricsData
 
@@ -38,7 +35,7 @@ POINT_BYTES = 600
 """Roughly the memory that one of the SDK's data points holds."""
 
 
-class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
+class MetricExporter(export.MetricExporter):
     """Queues each collection, and delivers them in order from a background thread.
 
     *exporter* is any metric exporter, a `Destination`, or None for OTLP as the `OTEL_EXPORTER_OTLP_*`
@@ -60,13 +57,11 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
         # The reader has already waited out its interval.
         settings = replace(read_options(options), schedule_delay_millis=0.0)
         self._delivery = delivery = DivertingDelivery(Signal.METRICS, exporter, settings)
-        if (exporter := delivery.exporter) is None:
-            self._common_configuration(preferred_temporality, preferred_aggregation)
-        else:
-            super().__init__(
-                (getattr(exporter, "_preferred_temporality", None) or {}) | (preferred_temporality or {}),
-                (getattr(exporter, "_preferred_aggregation", None) or {}) | (preferred_aggregation or {}),
-            )
+        source = _stock_preferences() if delivery.exporter is None else delivery.exporter
+        super().__init__(
+            (getattr(source, "_preferred_temporality", None) or {}) | (preferred_temporality or {}),
+            (getattr(source, "_preferred_aggregation", None) or {}) | (preferred_aggregation or {}),
+        )
         delivery.prepare = _take_collections
         if not delivery.encodes:
             _take_collections(delivery)
@@ -81,7 +76,7 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
     ) -> MetricExportResult:
         """Queue a collection and return, without waiting for the network. It fails only after shutdown."""
         if metrics_data.resource_metrics:
-            delivery = self._delivery.current()
+            delivery = self._delivery.current(self._delivery.find_patch())
             pipeline = open_pipeline(delivery, self._watch, metrics_data.resource_metrics[0].resource)
             (self._submit if delivery.encodes else _hold)(pipeline, metrics_data)
             if pipeline.stopped.is_set:  # no thread of ours is left to report it
@@ -117,6 +112,20 @@ class MetricExporter(export.MetricExporter, OTLPMetricExporterMixin):
         else:
             points = sum(_native.survey(Signal.METRICS, request))
         pipeline.submit(request, (0, points, 0), reserved=False)
+
+
+def _stock_preferences() -> object:
+    """An object with the temporality and aggregation that the variables give the stock OTLP exporters."""
+    try:
+        from opentelemetry.exporter.otlp.proto.common._internal.metrics_encoder import OTLPMetricExporterMixin
+
+        preferences = OTLPMetricExporterMixin()
+        preferences._common_configuration()
+    except (ImportError, AttributeError):  # a whole exporter uses only public names, but is slow to import
+        from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+
+        return OTLPMetricExporter(endpoint="http://127.0.0.1")
+    return preferences
 
 
 def _export_collection(exporter: Any, timeout: float, batch: list[MetricsData]) -> object:

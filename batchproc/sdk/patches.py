@@ -7,6 +7,8 @@ from functools import cache
 from itertools import pairwise
 from types import CodeType, FunctionType, MethodType
 
+from batchproc._native import class_version
+
 _PACKAGES = ("opentelemetry.exporter.otlp.", "opentelemetry.exporter.http.")
 
 # The attributes that adoption reads, or that are known to have no say in what is sent.
@@ -53,6 +55,8 @@ _KNOWN_ATTRIBUTES = frozenset(
         "_proxy_managers",
     ]
 )
+# The attributes that tests and wrappers replace after construction.
+_REPLACEABLE = frozenset(["_client", "_endpoint", "_session", "_transport", "_pool"])
 # Methods that have no say in what is sent.
 _BYSTANDERS = frozenset(["__init__", "shutdown", "force_flush", "close"])
 
@@ -77,7 +81,7 @@ def find_change(*parts: object) -> str | None:
     for part in parts:
         if not (classes := stock_classes(part)):
             return f"it sends through a {type(part).__name__}"
-        module = getattr(sys.modules.get(classes[0].__module__), "__dict__", {}).copy()
+        module = _module_of(part).copy()
         methods += [item for cls in classes for item in vars(cls).copy().items()]
         methods += [(name, value) for name, value in module.items() if name.startswith("encode_")]
     used, initialised, sending = set[str](), set[str](), list[CodeType]()
@@ -107,6 +111,32 @@ def find_change(*parts: object) -> str | None:
             elif (name.startswith("_") or name in initialised) and any(_reads(x, name) for x in sending):
                 return f"it has a setting, `{name}`, that batchproc does not know"
     return None
+
+
+def snapshot(*parts: object) -> tuple[object, ...]:
+    """All that `find_change` depends on, in a form that C can compare for every record.
+
+    It is a run of triples: a dict, a key and its value; a dict, None and its size; or a class, None and its
+    version. Take it before calling `find_change`, so that no patch can come between the two unseen.
+    """
+    triples: list[object] = []
+    for part in filter(stock_classes, parts):
+        attributes, module = vars(part), _module_of(part)
+        for watched in (part, attributes.get("_pool")):
+            if hasattr(watched, "__dict__"):
+                triples += type(watched), None, class_version(type(watched), "export")
+                triples += vars(watched), None, len(vars(watched))
+        for name, value in attributes.copy().items():
+            if name in _REPLACEABLE or hasattr(type(part), name):
+                triples += attributes, name, value
+        for name, value in module.copy().items():
+            if name.startswith("encode_"):
+                triples += module, name, value
+    return tuple(triples)
+
+
+def _module_of(part: object) -> dict[str, object]:
+    return getattr(sys.modules.get(stock_classes(part)[0].__module__), "__dict__", {})
 
 
 def _sends(name: str) -> bool:

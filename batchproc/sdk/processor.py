@@ -9,7 +9,7 @@ from batchproc.otlp.signals import Signal
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.options import read_options
 from batchproc.pipeline.pipeline import Pipeline
-from batchproc.sdk import chain, encoders
+from batchproc.sdk import adoption, chain, encoders, patches
 from batchproc.sdk.delivery import Delivery, deadline_after
 from batchproc.sdk.diversion import DivertingDelivery
 from batchproc.sdk.guide import Guide
@@ -69,18 +69,32 @@ class Processor(_native.Front):
         self._codec, stock = encoders.choose(self._signal, self._snapshot, encodes=self._delivery.encodes)
         self._stock_encoder = encoders.StockEncoder(self._signal, self._snapshot) if stock else None
         self._guides: dict[tuple[int, Delivery], Guide] = {}
+        self._patch: str | None = None
         if self._delivery.adopted is not None:
-            self._watch_export(self._delivery.adopted)
+            self._check_patches()
         self._watch = watch(self._delivery, meter_provider)
 
     def _meet(self, scope: object) -> bool:
         """Called for a scope's first record, and again every second or so. False ignores the scope."""
         return True
 
+    def _check_patches(self) -> bool:
+        """Called from C when the adopted exporter has changed. True if records must go through `export`."""
+        state = patches.snapshot(*adoption.parts_of(self._delivery.adopted))
+        state += encoders.snapshot(self._signal)
+        if change := self._delivery.find_patch() or self._find_encoder_patch():
+            self._patch = change
+        self._set_patched(bool(change), state)
+        return bool(change)
+
+    def _find_encoder_patch(self) -> str | None:
+        bypassed = not self._stock_encoder and encoders.is_patched(self._signal)
+        return "the stock encoder is patched" if bypassed else None
+
     def _open_intake(self, record: object, patched: int) -> _native.Intake | None:
         """Called from C until this process has had a record that is to be exported.
 
-        Records that end while the adopted exporter's `export` is *patched* have an intake of their own.
+        Records that end while the adopted exporter is *patched* have an intake of their own.
         """
         try:
             if not self._codec.wanted(record):
@@ -88,7 +102,7 @@ class Processor(_native.Front):
             resource = self._codec.source(record)[0]
         except Exception:  # the intake will count it
             resource = None
-        delivery = self._delivery.current(patched=bool(patched))
+        delivery = self._delivery.current(self._patch if patched else None)
         pipeline = open_pipeline(delivery, self._watch, resource)
         ours = Guide(self, pipeline, self._delivery.options.priority)
         guide = self._guides.setdefault((_native.fork_generation(), delivery), ours)

@@ -1,7 +1,9 @@
 """Whether a processor's data passes through the spool, and the store that follows from that."""
 
 import contextlib
+import os
 import weakref
+import zlib
 from collections.abc import Callable
 
 from batchproc import _native
@@ -10,6 +12,7 @@ from batchproc.host import files as host
 from batchproc.otlp.sender import Target
 from batchproc.otlp.signals import Signal
 from batchproc.pipeline.options import Options
+from batchproc.pipeline.patience import server_of
 from batchproc.sdk import program
 from batchproc.sdk.forked_jobs import ForkedJobs
 from batchproc.stores import files
@@ -18,6 +21,9 @@ from batchproc.stores.disk import DiskStore
 from batchproc.stores.memory import MemoryStore
 from batchproc.stores.siblings import Siblings
 from batchproc.stores.spool import Spool, default_folder, service_identity
+
+UNANSWERED_SECONDS = 10.0
+"""For so long after one child has waited in vain for an answer, its parent's other children do not wait."""
 
 _spools: "weakref.WeakValueDictionary[tuple[int, str, int, float], Spool]" = weakref.WeakValueDictionary()
 """By fork generation, folder and limits. A process's stores share one, so that they survey it once."""
@@ -106,6 +112,17 @@ class Spooling:
                     if files.names_in(home.path):
                         return True
         return False
+
+    def note_unanswered(self) -> None:
+        if self._spool:
+            self._spool.usage.note_unanswered(self._unanswered_key())
+
+    def sibling_went_unanswered(self) -> bool:
+        key = self._unanswered_key()
+        return self._spool is not None and self._spool.usage.unanswered_within(key, UNANSWERED_SECONDS)
+
+    def _unanswered_key(self) -> int:
+        return zlib.crc32(f"{os.getppid()} {server_of(self._target)}".encode())
 
     def _identity(self, name: str) -> bytes:
         return service_identity(name, self._target.identity() or self._target.name.encode())

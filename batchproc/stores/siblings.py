@@ -24,8 +24,10 @@ class Siblings:
         """By home, the function that makes each of this process's stores adopt."""
         self._living: set[str] = set()
         self._rested_at = self.scan_at = 0.0
-        self._has_left = False
-        """A store of this process has closed since the last scan began, and left data."""
+        self._left: set[str] = set()
+        """The homes with data that this process's stores have closed, and that no scan has covered."""
+        self._left_until = 0.0
+        """Until then scans pass over those, since the SDK is probably shutting every provider down."""
         self.checked_for_stranded = False
 
     @classmethod
@@ -38,6 +40,7 @@ class Siblings:
 
     def join(self, home: Home, adopt: Callable[[], None]) -> None:
         self._rested_at = self._rested_at if self._stores else 0.0
+        self._left_until = 0.0
         self.scan_soon()
         self._stores[home.path] = adopt
 
@@ -47,8 +50,8 @@ class Siblings:
         if not self._stores:
             polling.remove(self._poll)
         elif os.path.isdir(home.path):
-            self._has_left = True
-            self.scan_soon()
+            self._left_until = clock.monotonic() + SCAN_SECONDS / 2
+            self._left.add(home.path)
             polling.add(self._poll)
 
     def _poll(self) -> None:
@@ -58,8 +61,11 @@ class Siblings:
     def orphans(self, failed: Callable[[OSError], None] = lambda error: None) -> Iterator[Home]:
         """Claim dead processes' homes one at a time, oldest first. The caller closes each."""
         started = clock.monotonic()
-        self.scan_at, self._has_left = started + SCAN_SECONDS, False
-        others = {path for shelf in self._shelves for path in homes_on(shelf, but=self._stores)}
+        self.scan_at = started + SCAN_SECONDS
+        if started >= self._left_until:
+            self._left.clear()
+        ours = {*self._stores.copy(), *self._left.copy()}
+        others = {path for shelf in self._shelves for path in homes_on(shelf, but=ours)}
         self._rested_at = started + min(50 * (clock.monotonic() - started), SCAN_SECONDS)
         self._living = living = self._living & others
         known, rechecks = _random.sample(list(living), len(living)), 0
@@ -80,7 +86,7 @@ class Siblings:
                 yield home
         if living and self._stores:
             polling.add(self._poll)
-        elif not self._has_left:
+        elif not self._left:
             polling.remove(self._poll)
 
 

@@ -155,7 +155,7 @@ class Spool:
         self.age_precision = min(60.0, max_age / 8)
         self.max_batch_bytes = max_bytes - min(max_bytes // 4, 16 << 20)
         """The rest is for rings, so that new records are crash-safe however long the backlog."""
-        self._usage = SharedUsage(os.path.join(self.root, "usage"))
+        self.usage = SharedUsage(os.path.join(self.root, "usage"))
         self._salt = b""
         self.rings = 0
         """The part of `used` that is this process's rings."""
@@ -175,10 +175,10 @@ class Spool:
 
     @property
     def used(self) -> int:
-        return self._usage.used
+        return self.usage.used
 
     def expiry_cutoff(self) -> int:
-        return self._usage.expiry_cutoff(self._max_age)
+        return self.usage.expiry_cutoff(self._max_age)
 
     def unseen_step(self) -> int:
         """Nanoseconds by which the wall clock recently stepped forward before this process started."""
@@ -188,7 +188,7 @@ class Spool:
     def let_go(self) -> None:
         """Unmap the usage file, if no store of this process is open."""
         if not self.claims:
-            self._usage.detach()
+            self.usage.detach()
             self.surveyed_until = self.sweep_at = 0.0
 
     def sweep_soon(self) -> None:
@@ -199,7 +199,7 @@ class Spool:
         fake_files.require_real()
         host.make_private(self.folder, files.VERSION_FOLDER)
         self._make_salt()
-        self._usage.attach()
+        self.usage.attach()
         self.expiry_cutoff()  # which records the clock, so that a later process can notice a step
         shelf = self.shelf(signal, identity)
         for _ in range(8):
@@ -250,7 +250,7 @@ class Spool:
 
     def _survey(self) -> list[Entry]:
         """Every file, oldest first. It corrects the count of bytes in use, which includes drafts."""
-        correct, entries, found = self._usage.begin_survey(), [], 0
+        correct, entries, found = self.usage.begin_survey(), [], 0
         for folder, signal in self._folders():
             for text in map(os.path.basename, _paths_in(folder)):
                 if name := Name.parse(text.removesuffix(".tmp")):
@@ -287,7 +287,7 @@ class Spool:
         """Raises OSError if the disk is too full."""
         if self.used + size <= limit and self._disk_lacks(size):
             raise OSError(errno.ENOSPC, "the disk is nearly full")
-        taken = self._usage.take(size, limit)
+        taken = self.usage.take(size, limit)
         self._growth += size if taken else 0
         return taken
 
@@ -297,12 +297,12 @@ class Spool:
 
     def give_back(self, name: Name) -> None:
         """Return the room that was taken for a file that could not be made."""
-        self._usage.give_back(name.room)
+        self.usage.give_back(name.room)
         self.rings -= name.room if name.kind == "ring" else 0
 
     def move(self, entry: Entry, to: Entry) -> None:
         """Make a dead process's file this process's own."""
-        self._usage.note_move(entry.name.room)
+        self.usage.note_move(entry.name.room)
         os.rename(entry.path, to.path)
         self.rings += entry.name.room if entry.name.kind == "ring" else 0
 
@@ -321,7 +321,7 @@ class Spool:
         any case.
         """
         stale = clock.monotonic() >= self.surveyed_until
-        if not self._usage.shared:
+        if not self.usage.shared:
             stale |= self._growth + size > self.max_bytes // 32
         elif self.surveyed_until:
             stale &= self.is_full(size)
@@ -384,7 +384,7 @@ class Spool:
 
     def _remove(self, entry: Entry) -> bool:
         removed = host.remove(entry.path)  # if someone else has, a survey counts that
-        self._usage.give_back(entry.name.room if removed else 0)
+        self.usage.give_back(entry.name.room if removed else 0)
         return removed
 
 

@@ -1,11 +1,14 @@
 """Mocks, cassettes, blocked sockets and fake filesystems affect us as they do the stock processor."""
 
 import itertools
+from unittest import mock
 
 import pytest
 
 from tests.hosts.comparing import compare, run
+from tests.support.app import eventually
 from tests.support.backend import Reply
+from tests.support.spools import leave_backlog
 
 START = "provider, tracer = traced(batch_processor(http_exporter()))\n"
 HELPERS = """
@@ -101,6 +104,18 @@ send("after")
 """
     ours = compare(HELPERS + program, withheld=["blocked"])
     assert "dropped 1 span" in ours.err and "BlockedError" in ours.err
+
+
+def test_a_block_does_not_cost_another_process_s_backlog(app, backend):
+    names = leave_backlog(app, backend, 3)
+    with mock.patch("socket.socket.connect", side_effect=RuntimeError("blocked")) as connect:
+        blocked = app(backend.destination())
+        blocked.end("blocked")
+        eventually(lambda: connect.called)
+        blocked.shutdown()
+    assert (blocked.stats().dropped, blocked.stats().handed_over) == ({"rejected": 1}, 3)
+    app(backend.destination()).end("later")
+    eventually(lambda: set(backend.names) >= set(names))
 
 
 @pytest.mark.parametrize("built", ["inside", "outside"])

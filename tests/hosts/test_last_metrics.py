@@ -45,10 +45,11 @@ KILLED = -signal.SIGTERM
         ("metered(); terminate(); time.sleep(600)", KILLED),
         ("metered(Wrapper); terminate(); time.sleep(600)", KILLED),
         ("metered()", 0),
+        ("metered(); in_a_child(lambda: (terminate(), time.sleep(600))); os._exit(0)", 0),
         ("in_a_child(metered)", 0),
         ("metered(); ours = signal.signal(15, lambda *args: ours(*args)); terminate(); os._exit(3)", 3),
     ],
-    ids=["sigterm", "wrapped", "exit", "child", "chained-handler"],
+    ids=["sigterm", "wrapped", "exit", "inherited", "child", "chained-handler"],
 )
 def test_the_first_interval_s_metrics_arrive_once(program, code):
     ours = run(METERED + program)

@@ -10,6 +10,7 @@ import batchproc
 from batchproc.otlp.signals import Signal
 from tests.hosts.comparing import compare, run
 from tests.support import logs
+from tests.support.backend import Backend
 
 REDACTING = """
 from unittest import mock
@@ -36,6 +37,52 @@ def test_what_ends_after_a_patch_goes_through_it_with_one_warning(patch):
     ours = compare(REDACTING + patch + AFTERWARDS, withheld=["withheld-span"])
     assert ours.names == ["before", "after"]
     assert ours.err.count("\n") == ours.err.count("`export` is patched") == 1
+
+
+LATE_PATCHES = {
+    "encode_spans": """
+module = sys.modules[type(exporter).__module__]
+encode = module.encode_spans
+module.encode_spans = lambda spans: encode([span for span in spans if span.name != "withheld-span"])
+""",
+    "_encode_span": """
+from opentelemetry.exporter.otlp.proto.common._internal import trace_encoder
+encode = trace_encoder._encode_span
+def masked(span):
+    message = encode(span)
+    message.name = message.name.replace("withheld", "masked")
+    return message
+trace_encoder._encode_span = masked
+""",
+}
+
+
+@pytest.mark.parametrize("patch", LATE_PATCHES.values(), ids=LATE_PATCHES)
+def test_a_late_patch_of_the_encoder_is_honoured(patch):
+    ours = compare(REDACTING + patch + AFTERWARDS, withheld=["withheld-span"])
+    assert ours.err.count("\n") == ours.err.count("is patched") == 1
+
+
+def test_a_late_mock_of_the_connection_pool_gets_what_it_gets_with_stock():
+    program = f"""{REDACTING}
+with mock.patch("urllib3.PoolManager.request", return_value=mock.Mock(status=200)) as request:
+    tracer.start_span("during").end()
+    processor.force_flush()
+tracer.start_span("after").end()
+print(request.call_count)
+"""
+    assert "after" in compare(program).names
+
+
+def test_a_replaced_endpoint_is_followed(app, backend):
+    exporter = backend.exporter()
+    one = app(exporter)
+    one.end("before")
+    with Backend() as other:
+        getattr(exporter, "_client", exporter)._endpoint = other.url + "/v1/traces"
+        one.end("after")
+        assert one.flush()
+    assert (backend.names, other.names) == (["before"], ["after"])
 
 
 def test_what_a_patch_may_withhold_never_reaches_the_disk(isolated):

@@ -72,6 +72,33 @@ multiprocessing.get_context("fork").Process(target=lambda: tracer.start_span("ch
     assert code == 0 and "kept 1 undelivered span" in errors
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="children tell each other through a mapped file")
+def test_only_the_first_child_waits_for_a_hanging_backend(backend, start):
+    backend.hold()
+    program = """
+import multiprocessing
+def job(name):
+    traced(batch_processor(http_exporter()))[1].start_span(name).end()
+for name in "abc":
+    child = multiprocessing.get_context("fork").Process(target=job, args=[name])
+    child.start()
+    child.join()
+"""
+    code, _, errors = start(program).finish()
+    assert (code, errors.count("undelivered")) == (0, 3)
+    assert [request.names for request in backend.requests] == [["a"]]
+
+
+def test_providers_that_shut_down_in_turn_leave_each_other_s_backlogs_alone():
+    program = """
+    providers = [traced(batch_processor(http_exporter())) for _ in range(20)]
+    for provider, tracer in providers:
+        tracer.start_span("one").end()
+    """
+    ours = run(program, reply=lambda _: Reply.unauthorized())
+    assert (ours.code, ours.err.count("kept 1 undelivered span"), "recovered" in ours.err) == (0, 20, False)
+
+
 @logs.needs_logs
 def test_three_signals_wait_once():
     ours = run(THREE_SIGNALS, reply=lambda _: Reply.unavailable(), env={"OTEL_EXPORTER_OTLP_TIMEOUT": "1"})
