@@ -8,7 +8,7 @@ WARNINGS ?= -Wall -Wextra
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/batchproc-dev
 
 BIN := $(VENV)/bin
-NATIVE := $(wildcard batchproc/_native/*.[ch])
+NATIVE := $(wildcard batchproc/_native/*.[ch] batchproc/_native/*/*.[ch])
 PYTEST := $(abspath $(BIN))/python -m pytest -q -n $(JOBS) --dist worksteal
 MATRIX := $(CACHE)/matrix-$(firstword $(shell pwd | cksum))
 WITHOUT_PEERS := -m "not collector and not fleet and not backends"
@@ -59,14 +59,14 @@ test-collector: build collector web build/node/.installed build/go-client
 	$(PYTEST) -m collector
 
 test-fleet: build kafka
-	$(PYTEST) --dist loadgroup -m fleet tests/fleet tests/test_manual_commands.py
+	$(PYTEST) --dist loadgroup -m fleet tests/fleet tests/manual/test_commands.py
 
 test-backends: nginx build backends
 	$(PYTEST) -m backends tests/backends
 
 test-crashes: export CRASHES ?= 1000
 test-crashes: build
-	$(PYTEST) tests/spool/test_recovery.py -k a_kill_at_any_instant
+	$(PYTEST) tests/wal/test_recovery.py -k a_kill_at_any_instant
 
 # The tests marked `native`, and those that import the extension, under ASan and UBSan with C assertions on.
 # They run in a copy of the tree, so that the processes they start load the instrumented build too.
@@ -106,17 +106,17 @@ test-mutants: build build/matrix/3.14t-newest
 
 # A pair is PYTHON-SDK, and `make matrix-3.12-1.39` tests one. Each SDK here changed something that we read.
 PAIRS := 3.10-1.30 3.11-1.35 3.12-1.39 3.13-1.41 3.14-1.43 3.10-1.44 3.12-1.45 3.14-newest 3.14t-newest
-MATRIX_TESTS ?= tests $(addprefix --ignore=tests/,applications backends fleet) --ignore-glob='tests/test_manual*'
+MATRIX_TESTS ?= tests $(addprefix --ignore=tests/,applications backends fleet manual)
 pair_python = $(firstword $(subst -, ,$*))
 pair_sdk = $(patsubst %,==%.*,$(filter-out newest,$(lastword $(subst -, ,$*))))
 free_threaded = $(filter %t,$(pair_python))
 # Neither gevent nor grpcio has a free-threaded build, and the tests in these folders need grpcio.
-WITHOUT_GIL := -k "not grpc and not gevent and not the_daemon" $(addprefix --ignore=tests/,cli daemon peers transport)
+WITHOUT_GIL := -k "not grpc and not gevent and not the_daemon" $(addprefix --ignore=tests/,cli daemon otlp peers settings sdk/test_stock_exporters.py)
 
 matrix: $(addprefix matrix-,$(PAIRS))
 
-matrix-short: MATRIX_TESTS = tests/test_versions.py tests/test_*_encoding.py tests/signals/test_logs.py \
-	tests/pipeline/test_drop_in.py tests/endings/test_exit.py
+matrix-short: MATRIX_TESTS = tests/internals/test_versions.py tests/native/test_*_encoding.py tests/sdk/test_logs.py \
+	tests/sdk/test_drop_in.py tests/sdk/exit_hooks/test_exit.py
 matrix-short: matrix-3.10-1.30 matrix-3.14-newest matrix-3.14t-newest
 
 matrix-%: build/matrix/%

@@ -23,8 +23,9 @@ setup(
     ext_modules=[
         Extension(
             "batchproc._native",
-            sources=sorted(glob("batchproc/_native/*.c")),
-            depends=sorted(glob("batchproc/_native/*.h")),
+            sources=sorted(glob("batchproc/_native/**/*.c", recursive=True)),
+            depends=sorted(glob("batchproc/_native/**/*.h", recursive=True)),
+            include_dirs=["batchproc/_native"],
             extra_compile_args=["/std:c11"] if sys.platform == "win32" else ["-O3", "-fvisibility=hidden"],
         )
     ],

@@ -9,8 +9,8 @@ import urllib3
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, TracesData
 
-from batchproc.otlp.signals import Signal
-from batchproc.sdk.layout import codec
+from batchproc.internals.layout import codec
+from batchproc.signals import Signal
 from benchmarks.apps import App
 from benchmarks.scenarios import bursts
 from benchmarks.trial import Sample

@@ -15,9 +15,9 @@ import urllib3
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from batchproc.otlp.destination import Destination, resolve
-from batchproc.otlp.sender import Answer, Verdict
-from batchproc.otlp.signals import Signal
+from batchproc.otlp.sender import ExportResult, Outcome
 from batchproc.otlp.to_json import to_json
+from batchproc.signals import Signal
 from benchmarks.apps import App
 from benchmarks.trial import Sample
 from tests.support.collector import Collector
@@ -116,8 +116,8 @@ class JsonSender:
         response = self._pool.request(
             "POST", "/v1/traces", body, headers={"Content-Type": "application/json"}
         )
-        return Answer(
-            Verdict.DELIVERED if response.status == 200 else Verdict.REFUSED, response.data.decode()
+        return ExportResult(
+            Outcome.DELIVERED if response.status == 200 else Outcome.REFUSED, response.data.decode()
         )
 
 
@@ -180,7 +180,7 @@ class Load:
                 if self._pause:
                     time.sleep(max(started + n * self._pause - time.monotonic(), 0))
                 answer = self._senders[client].send(self._requests[n % len(self._requests)], ())
-                if answer.verdict is not Verdict.DELIVERED:
+                if answer.outcome is not Outcome.DELIVERED:
                     raise RuntimeError(f"round rejected: {answer.detail}")
 
         list(self._threads.map(send, range(self._clients)))

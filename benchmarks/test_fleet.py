@@ -19,7 +19,7 @@ pytestmark = pytest.mark.parametrize("kind", KINDS)
 TARGETS = {"redis": 200_000, "postgres": 100_000}
 
 
-class Delivery(Load):
+class PipelineHandle(Load):
     """Its rate is from the first request to the last delivery, and it times the server's processes too."""
 
     def __init__(self, relay, sink, server=None):
@@ -45,8 +45,8 @@ def test_throughput(bench, tmp_path, kind):
     with serve("http") as sink, KINDS[kind]() as server:
         flags = ("--to", sink.url, "--compression", "none")
         trials = [
-            Delivery(Daemon(tmp_path / kind, *flags, store=server.url), sink, server),
-            Delivery(Daemon(tmp_path / "disk", *flags), sink),
+            PipelineHandle(Daemon(tmp_path / kind, *flags, store=server.url), sink, server),
+            PipelineHandle(Daemon(tmp_path / "disk", *flags), sink),
         ]
         shared, disk = bench.interleave(trials, 5)
     label, rate = f"Through {kind}", shared.median("rate")

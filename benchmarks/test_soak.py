@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from batchproc.otlp.destination import Destination, resolve
-from batchproc.otlp.sender import Verdict
-from batchproc.otlp.signals import Signal
+from batchproc.otlp.sender import Outcome
+from batchproc.signals import Signal
 from benchmarks import relays
 from benchmarks.sink import serve
 from benchmarks.trial import Sample
@@ -126,8 +126,8 @@ class Sidecar(Subject):
             while not self._stopping.wait(size / RATE):
                 names = [str(number) for number in range(acknowledged, acknowledged + size)]
                 answer = sender.send(request_of(names, signal, padding=2 * PADDING), ())
-                assert answer.verdict in (Verdict.DELIVERED, Verdict.RETRY), answer
-                acknowledged += size * (answer.verdict is Verdict.DELIVERED)
+                assert answer.outcome in (Outcome.DELIVERED, Outcome.RETRY), answer
+                acknowledged += size * (answer.outcome is Outcome.DELIVERED)
         return acknowledged
 
     def finish(self):

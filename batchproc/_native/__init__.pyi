@@ -1,18 +1,18 @@
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar, final
+from typing import Any, TypeVar, final
 
 from _typeshed import ReadableBuffer
 from typing_extensions import disjoint_base
 
-# threads.c
+# os/threads.c
 
 @final
-class Bell:
+class Notifier:
     """Wakes one waiter. A ring that nobody is waiting for is kept for the next wait."""
 
-    def ring(self) -> None: ...
+    def notify(self) -> None: ...
     def wait(self, seconds: float, /) -> bool:
         """False on a timeout or a signal. It may return early, so loop on your own condition."""
 
@@ -31,11 +31,11 @@ def descriptor_identity(descriptor: int, /) -> tuple[int, int] | None:
 def monotonic() -> float: ...
 def time_ns() -> int: ...
 
-# codec.c
+# encode/codec.c
 
 @final
 class Codec:
-    """One signal's encoder. `batchproc.sdk.layout.codec` makes them."""
+    """One signal's encoder. `batchproc.internals.layout.codec` makes them."""
 
     def __new__(
         cls,
@@ -61,44 +61,44 @@ class Codec:
         name of a metric that lost one.
         """
 
-    def lane(self, record: object, /) -> int: ...
+    def priority(self, record: object, /) -> int: ...
     def wanted(self, record: object, /) -> bool:
         """False for a span that is not sampled."""
 
     def source(self, record: object, /) -> tuple[object, object]:
         """The record's resource and scope."""
 
-# requests.c
+# proto/requests.c
 
 _Payload = TypeVar("_Payload", bound=ReadableBuffer)
 
 def survey(signal: int, payload: ReadableBuffer, /) -> tuple[int, int, int]:
-    """Count a serialized request's records by lane: high, normal, low. ValueError on bad framing."""
+    """Count a serialized request's records by priority: high, normal, low. ValueError on bad framing."""
 
 def split(
     signal: int,
     payload: _Payload,
     max_bytes: int,
     max_items: int,
-    lanes: int = 7,
+    priorities: int = 7,
     *,
     record: int = -1,
     inverted: bool = False,
 ) -> list[tuple[_Payload | bytes, int]]:
     """Cut a request into standalone requests, in order, each with its record count.
 
-    *lanes* is a mask of the records to keep. *record* is the index of one to leave out or, if *inverted*,
+    *priorities* is a mask of the records to keep. *record* is the index of one to leave out or, if *inverted*,
     of the only one to keep. Every piece has a record, so there may be no pieces.
     A payload that fits is returned itself. A piece passes *max_bytes* only if it has one record, or
     if its envelope takes over half of *max_bytes*: it then carries about as much again, so only a
     lower *max_items* is sure to make it smaller. A resource, scope or metric without records
-    goes with the normal lane, where a piece has room for it.
+    goes with the normal priority, where a piece has room for it.
     """
 
 def find_fault(schema: bytes, payload: ReadableBuffer, /) -> tuple[str, list[tuple[int, int]]] | None:
     """The first breach of a table of rules (schema.h), and the (field number, index) steps to it."""
 
-# repair.c
+# proto/repair.c
 
 def repair_request(
     schema: bytes, roles: bytes, payload: ReadableBuffer, /
@@ -108,7 +108,7 @@ def repair_request(
     Raises ValueError if the request's own fields cannot be told apart.
     """
 
-# json.c
+# proto/json.c
 
 def encode_document(plan: object, document: object, most_depth: int, fault: list[str], /) -> bytes:
     """Parsed JSON as protobuf, in which each value that cannot be converted has the wrong wire type.
@@ -116,7 +116,7 @@ def encode_document(plan: object, document: object, most_depth: int, fault: list
     *fault* gets the cause of the first such value, and then the names that lead to it, innermost first.
     """
 
-# resources.c
+# proto/resources.c
 
 def resources(payload: ReadableBuffer, most: int = ..., /) -> list[tuple[bytes, int]]:
     """For each top-level entry of a request, its serialized resource and the offset at which it ends."""
@@ -124,7 +124,7 @@ def resources(payload: ReadableBuffer, most: int = ..., /) -> list[tuple[bytes, 
 def series(payload: ReadableBuffer, /) -> list[int]:
     """For each point of a metrics request, a hash of its metric's name and its attributes."""
 
-# sigterm.c
+# os/sigterm.c
 
 def sigterm_take(handler: Callable[..., object], /) -> bool:
     """Install *handler* if SIGTERM has its default action, and put the native layer in front of it.
@@ -150,36 +150,42 @@ def sigterm_seconds_left() -> float | None:
 
 def sigterm_die() -> None: ...
 
-# ring.c
+# queue/ring.c
 
 @final
-class Origin:
+class ResourceScope:
     """What a run of records shares: a resource and scope, or the tenant of whole requests."""
 
 @final
 class Ring:
     def __new__(
         cls,
-        bell: Bell,
+        notifier: Notifier,
         *,
-        encodes: bool,
-        blocks: bool,
+        encodes: bool = True,
+        blocks: bool = False,
         max_bytes: int,
         max_items: int,
-        grow: Callable[[Ring, int], bool] | None,
+        grow: Callable[[Ring, int], bool] | None = None,
         start: Callable[[], bool] | None = None,
     ) -> Ring:
-        """A producer calls *start* before it adds to an unattended ring. False means no thread can be had."""
+        """A producer calls *start* before it adds to a ring with no builder. False means that none starts."""
 
-    def attend(self) -> bool:
+    def claim_builder(self) -> bool:
         """Note that a builder thread is on its way. False if that was noted already."""
 
-    def leave(self) -> None: ...
-    def origin(self, head: bytes, scope: bytes | None, /) -> Origin: ...
-    def append(self, origin: Origin, body: bytes, count: int, lane: int, reserved: bool, /) -> bool:
+    def release_builder(self) -> None: ...
+    def resource_scope(self, head: bytes, scope: bytes | None, /) -> ResourceScope: ...
+    def append(
+        self, resource_scope: ResourceScope, body: bytes, count: int, priority: int, reserved: bool, /
+    ) -> bool:
         """Queue encoded data, or count it as dropped. False if the ring blocks and is full."""
 
-    def take(self, max_items: int, max_bytes: int, by_lane: bool, /) -> Chunk: ...
+    def append_object(self, item: object, size: int, wait: bool, /) -> bool:
+        """Queue an object, or count it as dropped. False if the ring blocks, is full, and you *wait*."""
+
+    def count_lost(self, unencodable: int, too_large: int, /) -> None: ...
+    def take(self, max_items: int, max_bytes: int, by_priority: bool, /) -> Chunk: ...
     def take_objects(self, most: int, most_bytes: int, /) -> tuple[list[object], int]:
         """At least one of the oldest objects, if there is any, and their estimated size."""
 
@@ -189,14 +195,14 @@ class Ring:
     def counts(self) -> tuple[int, tuple[int, int, int, int]]:
         """Records received, and dropped by reason."""
 
-    def charge(self, size: int, items: int, lowest_lane: int, /) -> None:
+    def charge(self, size: int, items: int, lowest_priority: int, /) -> None:
         """Say how much of the budget the store is using."""
 
     def arm(self, items: int, size: int, /) -> None:
-        """Ring the bell, once, when either is reached."""
+        """Ring the notifier, once, when either is reached."""
 
     def watch_for_loss(self) -> None:
-        """Ring the bell at the next drop."""
+        """Ring the notifier at the next drop."""
 
     def close(self) -> None: ...
     def add_segment(self, fd: int, path: str, header: bytes, size: int, /) -> None:
@@ -222,7 +228,7 @@ class Chunk:
     @property
     def mapped(self) -> bool: ...
     def groups(self) -> list[tuple[bytes, bytes | None, int, int, int]]:
-        """Each group's head, scope, lowest lane, record count and size on the wire."""
+        """Each group's head, scope, lowest priority, record count and size on the wire."""
 
     def discard_damaged(self) -> bool:
         """Leave out the records whose file has changed. If there are any, earlier layouts are void."""
@@ -230,56 +236,42 @@ class Chunk:
     def render(self, layout: tuple[bytes | int, ...], /) -> bytes: ...
     def release(self, layout: tuple[bytes | int, ...], /) -> None: ...
 
-# passage.c
+# sdk/deferred.c
 
 @final
-class Passage:
+class DeferredCommit:
     """One record's trip down a chain. As it ends, it takes itself out of *by_record*."""
 
-    def __new__(cls, by_record: dict[int, Passage], chain: object, record: object, /) -> Passage: ...
+    def __new__(
+        cls, by_record: dict[int, DeferredCommit], chain: object, record: object, /
+    ) -> DeferredCommit: ...
     @property
     def chain(self) -> object: ...
     def then(self, queue: Callable[[Any], object], record: object, /) -> None:
-        """Call `queue(record)` when the passage ends, or now if it has."""
+        """Call `queue(record)` when the deferred commit ends, or now if it has."""
 
     def take(self) -> list[tuple[Callable[[Any], object], object]]:
         """Remove what `then` was given."""
 
     def end(self) -> None: ...
 
-def find_passage(
-    by_record: dict[int, Passage], current: ContextVar[Passage | None], record: object, /
-) -> Passage | None:
+def find_deferred(
+    by_record: dict[int, DeferredCommit], current: ContextVar[DeferredCommit | None], record: object, /
+) -> DeferredCommit | None:
     """The record's own or else the current one, unless that has ended."""
 
-def run_passage(
-    by_record: dict[int, Passage],
-    current: ContextVar[Passage | None],
+def run_deferred(
+    by_record: dict[int, DeferredCommit],
+    current: ContextVar[DeferredCommit | None],
     chain: object,
     method: Callable[..., object],
     args: tuple[object, ...],
     kwargs: dict[str, object],
     /,
 ) -> object:
-    """Call the chain's *method*, with its first argument in a new passage that ends as the call does."""
+    """Call the chain's *method*, with its first argument in a new deferred commit that ends as the call does."""
 
-# intake.c
-
-class _Guide(Protocol):
-    def describe(
-        self, resource: object, scope: object, record: object, routing: int, /
-    ) -> tuple[object, ...]:
-        """The source for this pair. *routing* is false outside on_end, where no route is needed."""
-
-    def follow(self, record: object, /) -> Passage | None:
-        """Give a passage to a record that is in none, if a chain is carrying it."""
-
-    def note_late(self) -> None:
-        """A record was committed after the ring had closed."""
-
-    def note_loss(self, error: type[BaseException], /) -> None: ...
-    @property
-    def wait_for_room(self) -> Callable[..., object]: ...
+# sdk/intake.c
 
 @final
 class Intake:
@@ -287,22 +279,22 @@ class Intake:
         cls,
         ring: Ring,
         codec: Codec,
-        guide: _Guide,
-        passage_of: Callable[[object], Passage | None],
-        priority: Callable[[object], int] | None,
+        resolver: object,
+        deferred_of: Callable[[object], DeferredCommit | None],
+        prioritize: Callable[[object], int] | None,
         snapshot: Callable[[object], object] | None,
         encode: Callable[[object], bytes] | None,
         /,
     ) -> Intake: ...
-    def commit(self, record: object, /) -> None: ...
+    def commit(self, record: object, no_wait: bool = ..., /) -> None: ...
     def encode_held(self, most: int, /) -> None: ...
     def forget(self) -> None: ...
 
-# processor.c
+# sdk/processor.c
 
 @disjoint_base
-class Front:
-    """A subclass supplies `_open_intake(record, patched) -> Intake | None`, and for logs `_is_echo()`."""
+class ProcessorBase:
+    """A subclass supplies `_open_intake(record, patched) -> Intake | None`, and for logs `_is_recursive()`."""
 
     def _set_patched(self, patched: bool, snapshot: tuple[object, ...], /) -> None:
         """Choose between two intakes. Once the *snapshot* is out of date, `_check_patches()` chooses."""
@@ -310,30 +302,27 @@ class Front:
     def _on_end(self, span: object) -> None: ...
     def _on_emit(self, log_record: object) -> None: ...
 
+def snapshot_holds(snapshot: tuple[object, ...], /) -> bool: ...
 def class_version(cls: type, any_name: str, /) -> int:
     """It changes when the class or one of its bases does. 0 if Python has run out of versions."""
 
-# fronts.c
+# sdk/gc.c
 
-def queue_object(ring: Ring, item: object, size: int, wait: bool, /) -> bool:
-    """Queue an object, or count it as dropped. False if the ring blocks, is full, and you would *wait*."""
-
-def count_lost(ring: Ring, unencodable: int, too_large: int, /) -> None: ...
 def note_collection(phase: str, info: object, /) -> None:
     """For `gc.callbacks`."""
 
 def collecting() -> bool:
     """Whether this thread is inside the garbage collector, as far as `note_collection` has been told."""
 
-# frames.c
+# queue/frames.c
 
 def write_frames(frames: tuple[tuple[int, int, bytes], ...], /) -> bytes:
-    """A file of (kind, lane, body) frames. A tenant's frame is the parent of the next."""
+    """A file of (kind, priority, body) frames. A tenant's frame is the parent of the next."""
 
 def read_frames(file: bytes, /) -> tuple[list[tuple[int, int, int, int, bytes]], int]:
-    """The sound, unsettled frames as (offset, kind, parent, lane, body), and how many bytes are damaged."""
+    """The sound, unsettled frames as (offset, kind, parent, priority, body), and how many bytes are damaged."""
 
-# files.c
+# os/files.c
 
 @final
 class Claim:
@@ -355,7 +344,7 @@ if sys.platform != "win32":
     def list_folder(path: str, /) -> str:
         """A folder's names, each followed by a slash, read through such a descriptor."""
 
-# counters.c
+# os/counters.c
 
 @final
 class Counters:

@@ -18,17 +18,17 @@
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
 enum { SIGNAL_TRACES, SIGNAL_LOGS, SIGNAL_METRICS };
-enum { LANE_HIGH, LANE_NORMAL, LANE_LOW, LANES };
+enum { PRIORITY_HIGH, PRIORITY_NORMAL, PRIORITY_LOW, PRIORITIES };
 
 /* Each adds its file's names to the module. Returns -1 with an exception set on failure. */
 int codec_init(PyObject *module);
 int counters_init(PyObject *module);
 int files_init(PyObject *module);
 int frames_init(PyObject *module);
-int fronts_init(PyObject *module);
+int gc_init(PyObject *module);
 int intake_init(PyObject *module);
 int json_init(PyObject *module);
-int passage_init(PyObject *module);
+int deferred_init(PyObject *module);
 int processor_init(PyObject *module);
 int repair_init(PyObject *module);
 int requests_init(PyObject *module);

@@ -1,27 +1,26 @@
 """`batchproc check`"""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from batchproc.cli import output
-from batchproc.cli.courier import pipeline_notes
+from batchproc.cli.blocking_sender import pipeline_notes
 from batchproc.cli.destinations import application_route, signals_with_endpoints
 from batchproc.cli.flags import with_settings
 from batchproc.cli.output import AsJson, Exit, fail
 from batchproc.daemon.routes import routes
-from batchproc.daemon.settings import DECLARED, OPTIONS, Settings
-from batchproc.daemon.values import without_secrets
 from batchproc.otlp import environment
-from batchproc.otlp.route import first_set
 from batchproc.otlp.sender import Target
-from batchproc.otlp.signals import Signal
-from batchproc.pipeline.options import read_options, variable
+from batchproc.otlp.urls import first_set
+from batchproc.settings.daemon import DECLARED, Settings
+from batchproc.settings.declaring import variable
+from batchproc.settings.options import OPTIONS, read_options
+from batchproc.settings.values import is_url, without_secrets
+from batchproc.signals import Signal
 from batchproc.stores.contract import StoreError
-from batchproc.stores.location import is_url
 from batchproc.stores.shared_server import connect
 
 if TYPE_CHECKING:
@@ -59,7 +58,7 @@ def check(
 ) -> None:
     """Show the effective settings, try each destination with an empty request, and explain any failure."""
     from batchproc.cli import diagnosis
-    from batchproc.daemon.door import Door
+    from batchproc.daemon.authenticator import Authenticator
     from batchproc.daemon.listening import Certificates
     from batchproc.otlp.target import OtlpTarget
 
@@ -73,7 +72,7 @@ def check(
             found, shown = [application_route(settings, signals)], _application_settings(signals)
         else:
             found, shown = routes(settings), _daemon_settings(settings)
-            Door(settings)  # these raise what `serve` would
+            Authenticator(settings)  # these raise what `serve` would
             Certificates.of(settings)
     if not as_json:
         _print_settings(shown, application=application)
@@ -134,11 +133,11 @@ def _application_settings(signals: list[Signal]) -> Shown:
                 value = without_secrets(value) if setting == "ENDPOINT" else value
                 shown[name] = {"value": value, "source": "environment"}
     options = read_options({}, "OTEL_BSP_")
-    for option in fields(options):
-        value, stock = getattr(options, option.name), option.metadata["stock"]
-        source = first_set(variable(option.name), *([f"OTEL_BSP_{stock}"] if stock else []))[0]
+    for name, about in OPTIONS.items():
+        value, stock = getattr(options, name), about.stock
+        source = first_set(variable(name), *([f"OTEL_BSP_{stock}"] if stock else []))[0]
         if value is not None:
-            shown[option.name] = {"value": OPTIONS[option.name].shown(value), "source": source}
+            shown[name] = {"value": about.shown(value), "source": source}
     return shown
 
 
@@ -173,10 +172,10 @@ def _print_results(results: list[dict[str, Any]]) -> None:
     for _, group in groupby(results, alike):
         result, *others = same = list(group)
         endpoint = result["endpoint"].removesuffix(f"/v1/{result['signal']}" if others else "")
-        verdict = _verdict(not result["problem"])
+        outcome = _verdict(not result["problem"])
         signals = ", ".join(one["signal"] for one in same)
         console.print()
-        console.print(verdict + output.text(f"{endpoint} ({signals})"), soft_wrap=True)
+        console.print(outcome + output.text(f"{endpoint} ({signals})"), soft_wrap=True)
         if "compression" in result:
             how = [result["protocol"], f"compression {result['compression']}"]
             how += [f"timeout {result['timeout_millis'] / 1000:g} s"]

@@ -5,11 +5,11 @@ from typing import Annotated
 import typer
 
 from batchproc.daemon.routes import Route, routes
-from batchproc.daemon.settings import PER_DESTINATION, Settings, SettingsError
 from batchproc.otlp import environment
 from batchproc.otlp.destination import resolve
 from batchproc.otlp.lines import STDOUT, LinesTarget
-from batchproc.otlp.signals import Signal
+from batchproc.settings.daemon import PER_DESTINATION, Settings, SettingsError
+from batchproc.signals import Signal
 
 SENDING_FLAGS = (
     "to",

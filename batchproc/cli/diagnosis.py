@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from batchproc.host import clock
 from batchproc.otlp.destination import Destination, resolve
-from batchproc.otlp.sender import Answer, Target, Verdict
+from batchproc.otlp.sender import ExportResult, Outcome, Target
 from batchproc.otlp.target import OtlpTarget
 
 PROBE_MILLIS = 2000
@@ -47,7 +47,7 @@ def diagnose(target: OtlpTarget, spelling: Spelling) -> Finding:
     started = clock.monotonic()
     answer = _try(target)
     millis = round((clock.monotonic() - started) * 1000, 1)
-    if answer.verdict is Verdict.DELIVERED:
+    if answer.outcome is Outcome.DELIVERED:
         return Finding(None, answer.detail, "", millis)
     problem, advice = (
         _plain_cause(target, answer, spelling)
@@ -59,12 +59,12 @@ def diagnose(target: OtlpTarget, spelling: Spelling) -> Finding:
     return Finding(problem, answer.detail, advice, millis)
 
 
-def _try(target: Target) -> Answer:
+def _try(target: Target) -> ExportResult:
     with contextlib.closing(target.open()) as sender:
         return sender.send(b"", ())
 
 
-def _plain_cause(target: OtlpTarget, answer: Answer, spelling: Spelling) -> tuple[str, str] | None:
+def _plain_cause(target: OtlpTarget, answer: ExportResult, spelling: Spelling) -> tuple[str, str] | None:
     """What the answer says by itself."""
     peer, code, detail = target.proxy or target.url, answer.code, answer.detail.lower()
     if code == "gaierror":
@@ -96,7 +96,7 @@ def _plain_cause(target: OtlpTarget, answer: Answer, spelling: Spelling) -> tupl
         return "proxy", "The proxy would not pass the request on. Check its login and its rules."
     if code.startswith("3"):
         return "redirect", "Redirects are not followed, since they could take credentials elsewhere."
-    if answer.verdict in (Verdict.RETRY, Verdict.THROTTLED) and _spoke(target.protocol, answer):
+    if answer.outcome in (Outcome.RETRY, Outcome.THROTTLED) and _spoke(target.protocol, answer):
         return (
             "unavailable",
             "The endpoint is there, but cannot take data now. Data would wait and be retried.",
@@ -106,12 +106,12 @@ def _plain_cause(target: OtlpTarget, answer: Answer, spelling: Spelling) -> tupl
     return None
 
 
-def _spoke(protocol: str, answer: Answer) -> bool:
+def _spoke(protocol: str, answer: ExportResult) -> bool:
     """Whether the answer is a status of that protocol."""
     return answer.code.isupper() if protocol == "grpc" else answer.code.isdigit()
 
 
-def _other_dialect(target: OtlpTarget, answer: Answer, spelling: Spelling) -> tuple[str, str] | None:
+def _other_dialect(target: OtlpTarget, answer: ExportResult, spelling: Spelling) -> tuple[str, str] | None:
     """Ask the same port in the other protocol, and with or without TLS. These requests carry no secret."""
     url = target.url
     if url.scheme == "unix" or target.proxy:
@@ -154,7 +154,7 @@ def _other_dialect(target: OtlpTarget, answer: Answer, spelling: Spelling) -> tu
     return None
 
 
-def _likely_cause(target: OtlpTarget, answer: Answer, spelling: Spelling) -> tuple[str, str]:
+def _likely_cause(target: OtlpTarget, answer: ExportResult, spelling: Spelling) -> tuple[str, str]:
     code, label = answer.code, target.signal.label
     if code == "UNIMPLEMENTED":
         return "signal", f"The server speaks gRPC, but does not take {label}, or not this compression."

@@ -8,7 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from batchproc.cli.output import Exit, fail
-from batchproc.daemon.settings import DECLARED, SettingsError, flag, load
+from batchproc.settings.daemon import DECLARED, Settings, SettingsError, load
+from batchproc.settings.declaring import flag
+from batchproc.settings.unknown import warn_of_unknown_variables
 
 Command = Callable[..., None]
 
@@ -42,7 +44,13 @@ def gathering(
 def with_settings(*names: str) -> Callable[[Command], Command]:
     """In place of its `settings`, give a command --config and a flag for each named setting, or for all."""
     flags = ["config", *(name for name in names or DECLARED if name != "config")]
-    return gathering("settings", list(map(_parameter, flags)), load)
+    return gathering("settings", list(map(_parameter, flags)), _load)
+
+
+def _load(flags: dict[str, Any]) -> Settings:
+    settings = load(flags)
+    warn_of_unknown_variables()
+    return settings
 
 
 def _parameter(name: str) -> inspect.Parameter:

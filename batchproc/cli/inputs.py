@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from batchproc.otlp.from_json import from_json
 from batchproc.otlp.json_text import is_json
 from batchproc.otlp.repair import ValidRequest, repair
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -38,7 +38,7 @@ class Request(NamedTuple):
     place: str
     signal: Signal
     payload: bytes
-    lanes: tuple[int, int, int]
+    counts: tuple[int, int, int]
 
 
 class Fault(NamedTuple):
@@ -94,7 +94,7 @@ def _peek(stream: Any, advance: Callable[[int], None]) -> tuple[bytes, io.Buffer
 
 def _found(place: str, request: ValidRequest) -> Iterator[Request | Fault]:
     """The request comes before the fault that names its rejected records, even if it has no others."""
-    yield Request(place, request.signal, request.payload, request.lanes)
+    yield Request(place, request.signal, request.payload, request.counts)
     if request.rejection:
         yield Fault(place, request.rejection.message)
 
@@ -159,10 +159,10 @@ def _from_protobuf(place: str, data: bytes, signal: Signal | None) -> Iterator[R
         return
 
     def fit(request: ValidRequest) -> tuple[bool, bool, int]:
-        return any(request.lanes), request.payload is data, sum(request.lanes)
+        return any(request.counts), request.payload is data, sum(request.counts)
 
     best = [request for request in readings if fit(request) == max(map(fit, readings))]
-    if signal is None and not any(best[0].lanes):
+    if signal is None and not any(best[0].counts):
         if any(request.rejection for request in readings):
             yield Fault(place, unknown)
     elif len(best) > 1:

@@ -1,6 +1,5 @@
 """`batchproc spool list` and `batchproc spool show`"""
 
-import time
 from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime, timezone
@@ -13,11 +12,13 @@ from batchproc.cli import output
 from batchproc.cli.flags import with_settings
 from batchproc.cli.output import AsJson
 from batchproc.cli.selection import Filter, Group, Selection, records, selected, with_filter
-from batchproc.daemon.settings import Settings
+from batchproc.host import clock
 from batchproc.host.diagnostics import counted
+from batchproc.otlp.payloads import Encoded
 from batchproc.otlp.requests import describe
 from batchproc.otlp.to_json import to_json
-from batchproc.stores.backlog import Item, State
+from batchproc.settings.daemon import Settings
+from batchproc.stores.backlog import Item, ItemState
 from batchproc.stores.contract import Batch
 
 LISTED_REASONS = 5
@@ -29,7 +30,7 @@ def _moment(item: Item) -> str:
 
 
 def _summaries(group: Group) -> Iterator[dict[str, Any]]:
-    for state in State:
+    for state in ItemState:
         if items := [x for x in group.items if x.state is state and (x.records or x.reason)]:
             reasons: Counter[str] = Counter()
             for item in filter(lambda item: item.reason, items):
@@ -40,7 +41,7 @@ def _summaries(group: Group) -> Iterator[dict[str, Any]]:
                 "batches": len(items),
                 "bytes": sum(item.size for item in items),
                 "oldest": _moment(items[0]),
-                "age_seconds": round(time.time() - items[0].created / 1e9, 3),
+                "age_seconds": round((clock.time_ns() - items[0].created) / 1e9, 3),
                 "reasons": dict(reasons.most_common()),
             }
 
@@ -83,8 +84,8 @@ def _contents(selection: Selection) -> Iterator[tuple[Group, Item, Batch]]:
         for item in group.items:
             if item.records or item.reason:
                 batches = group.backlog.read(item)
-                if batches == [] and item.state is State.DAMAGED:
-                    batches = [Batch(b"", 0, 0, 0, item.created)]
+                if batches == [] and item.state is ItemState.DAMAGED:
+                    batches = [Batch(Encoded.of(group.queue.signal, b""), 0, item.created)]
                 yield from ((group, item, batch) for batch in batches or ())
 
 
@@ -108,9 +109,9 @@ def show(
             kind = group.queue.signal
             if otlp:
                 if one.count:
-                    print(to_json(kind, one.payload))
+                    print(to_json(kind, one.request.data))
                 continue
-            first, headers = describe(kind, one.payload), [name for name, _ in one.tenant]
+            first, headers = describe(kind, one.request.data), [name for name, _ in one.tenant]
             if as_json:
                 about = {"batch": item.id, "state": item.state.value, "created": _moment(item)}
                 about |= {"reason": item.reason, "first_record": first}

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from batchproc.daemon.values import one_of
 from batchproc.host.diagnostics import printable
-from batchproc.otlp.signals import Signal
+from batchproc.settings.values import one_of
+from batchproc.signals import Signal
 
 if TYPE_CHECKING:
     from rich.console import Console

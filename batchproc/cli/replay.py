@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from batchproc.cli import output
-from batchproc.cli.courier import Courier, Unreachable, pipeline_notes
+from batchproc.cli.blocking_sender import BlockingSender, Unreachable, pipeline_notes
 from batchproc.cli.destinations import (
     PATIENCE_MILLIS,
     SENDING_FLAGS,
@@ -16,16 +16,16 @@ from batchproc.cli.destinations import (
     one_destination,
 )
 from batchproc.cli.flags import with_settings
-from batchproc.cli.outcomes import IN_USE, Outcome, exit_code, free_items, left_lines
 from batchproc.cli.output import AsJson, Exit, fail
+from batchproc.cli.reports import IN_USE, QueueReport, exit_code, free_items, left_lines
 from batchproc.cli.selection import Filter, Group, Selection, records, selected, short_id, with_filter
 from batchproc.daemon.routes import Route
-from batchproc.daemon.settings import Settings
-from batchproc.otlp.signals import Signal
-from batchproc.pipeline.options import Options
-from batchproc.stores.backlog import Busy, Item, State
+from batchproc.settings.daemon import Settings
+from batchproc.settings.options import Options
+from batchproc.signals import Signal
+from batchproc.stores.backlog import Busy, Item, ItemState
 from batchproc.stores.contract import Batch, StoreError
-from batchproc.stores.spool import service_identity
+from batchproc.stores.spool.folder import service_identity
 
 
 @with_settings("store", *SENDING_FLAGS, "backlog_name")
@@ -48,22 +48,22 @@ def replay(
     routes = [one_destination(settings)] if redirect else destinations(settings)
     code, error = Exit.OK, None
     with selected(settings, wanted) as selection:
-        outcomes, work = [(group, Outcome()) for group in selection.groups], []
-        for group, outcome in outcomes:
-            items = free_items(group, outcome)
+        reports, work = [(group, QueueReport()) for group in selection.groups], []
+        for group, report in reports:
+            items = free_items(group, report)
             route = routes[0] if redirect else _route_for(group, routes)
             if route and group.queue.signal in route.targets:
-                work += [(group, outcome, items, route)] if items else []
+                work += [(group, report, items, route)] if items else []
             elif count := records(items):
-                outcome.leave("no endpoint is set for them" if route else _mismatch(group, routes), count)
+                report.leave("no endpoint is set for them" if route else _mismatch(group, routes), count)
         total = sum(records(items) for _, _, items, _ in work)
         with pipeline_notes(), output.progress("Replaying", total) as advance:
-            for group, outcome, items, route in work:
+            for group, report, items, route in work:
                 if error:
-                    outcome.tally.unsent += records(items)
+                    report.tally.unsent += records(items)
                     continue
                 try:
-                    _Replay(group, outcome, advance).run(
+                    _Replay(group, report, advance).run(
                         items, route, settings.options, patience_millis / 1000
                     )
                 except Unreachable as cause:
@@ -72,35 +72,35 @@ def replay(
                     code, error = Exit.UNREACHABLE, str(cause)
                 except KeyboardInterrupt:
                     code, error = Exit.INTERRUPTED, "interrupted"
-    _report(selection, outcomes, error, as_json=as_json, aside=any(map(is_stdout, routes)))
-    if any(outcome.tally.refused or outcome.tally.rejected for _, outcome in outcomes):
+    _report(selection, reports, error, as_json=as_json, aside=any(map(is_stdout, routes)))
+    if any(report.tally.refused or report.tally.rejected for _, report in reports):
         code = code or Exit.FAILED
-    raise typer.Exit(code or exit_code(selection, outcomes))
+    raise typer.Exit(code or exit_code(selection, reports))
 
 
 def _report(
     selection: Selection,
-    outcomes: list[tuple[Group, Outcome]],
+    reports: list[tuple[Group, QueueReport]],
     error: str | None,
     *,
     as_json: bool,
     aside: bool,
 ) -> None:
-    outcomes = [(group, outcome) for group, outcome in outcomes if outcome != Outcome()]
+    reports = [(group, report) for group, report in reports if report != QueueReport()]
     if error:
         output.note(error)
     if as_json:
-        queues = [g.about() | vars(o.tally) | {"left_alone": o.left_alone} for g, o in outcomes]
+        queues = [g.about() | vars(o.tally) | {"left_alone": o.left_alone} for g, o in reports]
         output.print_json({"queues": queues, "notes": selection.notes, "error": error}, aside=aside)
         return
-    for group, outcome in outcomes:
+    for group, report in reports:
         output.say(str(group), aside=aside)
-        sent = outcome.tally.lines(group.queue.signal) if outcome.tally != Outcome().tally else ()
-        for line in (*sent, *left_lines(group, outcome)):
+        sent = report.tally.lines(group.queue.signal) if report.tally != QueueReport().tally else ()
+        for line in (*sent, *left_lines(group, report)):
             output.say(f"  {line}", aside=aside)
-    if any(outcome.tally.refused or outcome.tally.unsent for _, outcome in outcomes):
+    if any(report.tally.refused or report.tally.unsent for _, report in reports):
         output.say("What was refused or not sent is still stored", aside=aside)
-    elif not outcomes:
+    elif not reports:
         output.say(selection.nothing_found(), aside=aside)
 
 
@@ -138,21 +138,21 @@ class _Taken:
 class _Replay:
     """An item stays stored and taken until all its parts are settled, so a kill loses nothing."""
 
-    def __init__(self, group: Group, outcome: Outcome, advance: output.Advance) -> None:
+    def __init__(self, group: Group, report: QueueReport, advance: output.Advance) -> None:
         self._backlog = group.backlog
         self._signal = group.queue.signal
-        self._outcome = outcome
+        self._outcome = report
         self._advance = advance
 
-    def run(self, items: list[Item], route: Route, options: Options, patience: float) -> None:
+    def run(self, items: list[Item], route: Route, options: Options, give_up_after: float) -> None:
         signal, tally = self._signal, self._outcome.tally
-        courier = Courier(signal, route.targets[signal], options, patience, tally, self._settled)
+        sender = BlockingSender(signal, route.targets[signal], options, give_up_after, tally, self._settled)
         reached = 0
         try:
             for item in items:
-                courier.wait_for_room()
+                sender.wait_for_room()
                 try:
-                    self._start(item, courier)
+                    self._start(item, sender)
                 except Busy:
                     if signal is Signal.METRICS:  # nothing may overtake it
                         self._outcome.leave(IN_USE, records(items[reached:]))
@@ -160,12 +160,12 @@ class _Replay:
                         break
                     self._outcome.leave(IN_USE, item.records)
                 reached += 1
-            courier.drain()
+            sender.drain()
         finally:
             tally.unsent += records(items[reached:])
-            courier.close()
+            sender.close()
 
-    def _start(self, item: Item, courier: Courier) -> None:
+    def _start(self, item: Item, sender: BlockingSender) -> None:
         if not self._backlog.take(item):
             return
         batches = self._backlog.read(item) or []
@@ -177,12 +177,12 @@ class _Replay:
             self._backlog.remove(item)
         else:
             for batch in batches:
-                batch.receipt = taken
-                courier.put(batch, dead_letter=item.state is State.DEAD)
+                batch.handle = taken
+                sender.put(batch, dead_letter=item.state is ItemState.DEAD)
 
     def _settled(self, batch: Batch, delivered: bool) -> None:
-        taken: _Taken = batch.receipt
-        batch.receipt = None
+        taken: _Taken = batch.handle
+        batch.handle = None
         taken.unsettled -= batch.count
         taken.some_delivered |= delivered
         if not delivered:

@@ -13,17 +13,17 @@ import typer
 from batchproc.cli import output
 from batchproc.cli.flags import Command, gathering
 from batchproc.cli.output import Exit, fail
-from batchproc.daemon.settings import Settings
-from batchproc.pipeline.options import read_options
-from batchproc.stores.backlog import Backlog, Item, Queue, State
+from batchproc.settings.daemon import Settings
+from batchproc.settings.options import read_options
+from batchproc.settings.values import is_url
+from batchproc.stores.backlog import Backlog, Item, ItemState, Queue
 from batchproc.stores.contract import StoreError
-from batchproc.stores.folder_backlog import FolderBacklog
-from batchproc.stores.location import is_url
 from batchproc.stores.shared_backlog import SharedBacklog
-from batchproc.stores.spool import default_folder
+from batchproc.stores.spool.backlog import FolderBacklog
+from batchproc.stores.spool.folder import default_folder
 
 _PANEL = "Choosing data"
-_STATES = [state.value for state in State]
+_STATES = [state.value for state in ItemState]
 
 
 def _option(flag: str, metavar: str, meaning: str, **more: Any) -> Any:

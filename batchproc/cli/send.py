@@ -10,26 +10,26 @@ from typing import Annotated
 import typer
 
 from batchproc.cli import output
-from batchproc.cli.courier import Courier, Tally, Unreachable, pipeline_notes
+from batchproc.cli.blocking_sender import BlockingSender, Tally, Unreachable, pipeline_notes
 from batchproc.cli.destinations import PATIENCE_MILLIS, SENDING_FLAGS, Patience, is_stdout, one_destination
 from batchproc.cli.flags import with_settings
 from batchproc.cli.output import AsJson, Exit, fail
 from batchproc.daemon.routes import Route
-from batchproc.daemon.settings import Settings
 from batchproc.host.diagnostics import counted
 from batchproc.otlp.lines import LinesTarget
-from batchproc.otlp.signals import Signal
+from batchproc.settings.daemon import Settings
+from batchproc.signals import Signal
 
 STDIN = "-"
 MAX_LISTED_FAULTS = 1000
 
 
 class _Sending:
-    def __init__(self, route: Route, settings: Settings, patience: float) -> None:
+    def __init__(self, route: Route, settings: Settings, give_up_after: float) -> None:
         self._route = route
         self._options = settings.options
-        self._patience = patience
-        self.couriers: dict[Signal, Courier] = {}
+        self._give_up_after = give_up_after
+        self.senders: dict[Signal, BlockingSender] = {}
         self.tallies: dict[Signal, Tally] = defaultdict(Tally)
         self.faults: list[dict[str, str]] = []
         self.fault_count = 0
@@ -48,7 +48,7 @@ class _Sending:
                     self.fault(name, found.place, f"no endpoint is set for {found.signal.label}")
                 else:
                     self.reached = f"{name}, {found.place}"
-                    self._courier(found.signal).submit(found.payload, found.lanes)
+                    self._sender(found.signal).submit(found.payload, found.counts)
 
     def fault(self, name: str, place: str, cause: str) -> None:
         output.note(f"{name}, {place}: {cause}" if place else f"{name}: {cause}")
@@ -56,11 +56,11 @@ class _Sending:
         if len(self.faults) < MAX_LISTED_FAULTS:
             self.faults.append({"file": name, "place": place, "cause": cause})
 
-    def _courier(self, signal: Signal) -> Courier:
-        if signal not in self.couriers:
+    def _sender(self, signal: Signal) -> BlockingSender:
+        if signal not in self.senders:
             target, tally = self._route.targets[signal], self.tallies[signal]
-            self.couriers[signal] = Courier(signal, target, self._options, self._patience, tally)
-        return self.couriers[signal]
+            self.senders[signal] = BlockingSender(signal, target, self._options, self._give_up_after, tally)
+        return self.senders[signal]
 
 
 @with_settings(*SENDING_FLAGS)
@@ -90,15 +90,15 @@ def send(
                         sending.fault(path, "", f"cannot read it: {cause.strerror}")
             sending.reached = None
             with output.progress("Waiting for the destination", None):
-                for courier in sending.couriers.values():
-                    courier.drain()
+                for sender in sending.senders.values():
+                    sender.drain()
         except Unreachable as cause:
             code, error = cause.code, str(cause)
         except KeyboardInterrupt:
             code, error = Exit.INTERRUPTED, "interrupted"
         finally:
-            for courier in sending.couriers.values():
-                courier.close()
+            for sender in sending.senders.values():
+                sender.close()
     _report(sending, error, as_json=as_json, aside=is_stdout(route))
     lost = any(tally.rejected or tally.refused for tally in sending.tallies.values())
     raise typer.Exit(code or (Exit.FAILED if lost or sending.fault_count else Exit.OK))

@@ -5,8 +5,8 @@ import math
 
 from batchproc.cli.flags import with_settings
 from batchproc.cli.output import Exit, fail
-from batchproc.daemon.settings import Settings
 from batchproc.host import diagnostics
+from batchproc.settings.daemon import Settings
 from batchproc.stores.shared_server import StoreUnavailable
 
 

@@ -13,10 +13,10 @@ import typer
 from batchproc.cli import output
 from batchproc.cli.flags import with_settings
 from batchproc.cli.output import AsJson, Exit, fail
-from batchproc.daemon.settings import Settings
-from batchproc.daemon.values import Address
 from batchproc.host.diagnostics import counted
 from batchproc.pipeline.ledger import REASONS, Stats
+from batchproc.settings.daemon import Settings
+from batchproc.settings.values import Address
 
 if TYPE_CHECKING:
     from rich.console import Group

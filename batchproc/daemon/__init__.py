@@ -1,1 +1,1 @@
-"""The standalone relay: receivers, admin endpoints and lifecycle."""
+"""The standalone router: receivers, admin endpoints and lifecycle."""

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 from batchproc.daemon import http, prometheus
+from batchproc.daemon.admission import Admission
+from batchproc.daemon.errors import RequestError
 from batchproc.daemon.listening import address_of, listen
-from batchproc.daemon.reception import Reception
-from batchproc.daemon.refusals import Refusal
-from batchproc.daemon.relay import Relay
-from batchproc.daemon.settings import Settings
+from batchproc.daemon.router import Router
 from batchproc.host import clock
+from batchproc.settings.daemon import Settings
 
 TEXT = b"text/plain; charset=utf-8"
 MAX_CONNECTIONS, READ_SECONDS = 64, 10.0
@@ -20,13 +20,15 @@ MAX_CONNECTIONS, READ_SECONDS = 64, 10.0
 class Admin:
     """Its server's `Handler`."""
 
-    def __init__(self, settings: Settings, relay: Relay, reception: Reception) -> None:
+    def __init__(
+        self, settings: Settings, router: Router, admission: Admission, metrics: prometheus.Exposition
+    ) -> None:
         self.ready = False
         self._settings = settings
-        self._relay = relay
-        self._reception = reception
+        self._router = router
+        self._admission = admission
         self._started = clock.monotonic()
-        self._metrics = prometheus.Exposition(relay.pipelines, reception)
+        self._metrics = metrics
         self._server = http.Server(self, MAX_CONNECTIONS, READ_SECONDS)
         self.stop = self._server.stop
 
@@ -38,8 +40,8 @@ class Admin:
     def begin(self, request: http.Request) -> "_Query":
         return _Query(self, request)
 
-    def refuse(self, request: http.Request, refusal: Refusal) -> None:
-        request.answer(refusal.http, TEXT, f"{refusal.message}\n".encode())
+    def refuse(self, request: http.Request, error: RequestError) -> None:
+        request.answer(error.http, TEXT, f"{error.message}\n".encode())
 
     def answer(self, request: http.Request) -> None:
         path = request.target.partition(b"?")[0]
@@ -48,7 +50,9 @@ class Admin:
         elif request.method not in (b"GET", b"HEAD"):
             request.answer(405, TEXT, b"the method must be GET\n", b"Allow: GET, HEAD\r\n")
         elif path == b"/metrics":
-            request.answer(200, prometheus.CONTENT_TYPE, self._metrics.render())
+            request.answer(
+                200, prometheus.CONTENT_TYPE, self._metrics.render(self._router.pipelines, self._admission)
+            )
         elif path == b"/status":
             request.answer(200, b"application/json", json.dumps(self._status()).encode())
         elif path == b"/readyz" and not self.ready:
@@ -57,7 +61,7 @@ class Admin:
             request.answer(200, TEXT, b"ok\n")
 
     def _status(self) -> dict[str, Any]:
-        accepted, refused = self._reception.accepted, self._reception.refused
+        accepted, refused = self._admission.accepted, self._admission.refused
         return {
             "pid": os.getpid(),
             "ready": self.ready,
@@ -72,15 +76,15 @@ class Admin:
                     "signal": one.signal.label,
                     "destination": one.target.name,
                     "stats": asdict(one.stats()),
-                    "last_attempt_failed": one.pool.last_attempt_failed,
+                    "last_attempt_failed": one.status().last_attempt_failed,
                 }
-                for one in self._relay.pipelines
+                for one in self._router.pipelines
             ],
         }
 
 
 class _Query:
-    """A `Reader` that ignores the body."""
+    """A `BodyConsumer` that ignores the body."""
 
     def __init__(self, admin: Admin, request: http.Request) -> None:
         self._admin = admin

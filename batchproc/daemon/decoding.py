@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from isal import isal_zlib
 
-from batchproc.daemon.refusals import Reason, Refusal
+from batchproc.daemon.errors import Reason, RequestError
 from batchproc.otlp.from_json import from_json
 from batchproc.otlp.repair import ValidRequest, repair
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 
 WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 """By content encoding."""
@@ -26,12 +26,12 @@ class Body(NamedTuple):
     is_json: bool
 
 
-def too_large(limit: int) -> Refusal:
-    return Refusal(Reason.TOO_LARGE, f"the request is over the limit of {limit} bytes, decompressed")
+def too_large(limit: int) -> RequestError:
+    return RequestError(Reason.TOO_LARGE, f"the request is over the limit of {limit} bytes, decompressed")
 
 
 def decode(body: Body, max_bytes: int, max_memory: int, max_repair_bytes: float = math.inf) -> ValidRequest:
-    """Raises `Refusal` if the body is too large, or cannot be read as a request at all.
+    """Raises `RequestError` if the body is too large, or cannot be read as a request at all.
 
     Invalid protobuf of more than *max_repair_bytes* raises `TooLargeToRepair`.
     """
@@ -41,11 +41,13 @@ def decode(body: Body, max_bytes: int, max_memory: int, max_repair_bytes: float 
     if len(data) > max_bytes:
         raise too_large(max_bytes)
     if is_json and _would_swell(data, max_memory):
-        raise Refusal(Reason.TOO_LARGE, "the JSON needs too much memory; send smaller requests, or protobuf")
+        raise RequestError(
+            Reason.TOO_LARGE, "the JSON needs too much memory; send smaller requests, or protobuf"
+        )
     try:
         request = from_json(data, signal) if is_json and data else repair(signal, data, max_repair_bytes)
     except ValueError as error:
-        raise Refusal(Reason.INVALID, f"invalid {signal.label}: {error}") from None
+        raise RequestError(Reason.INVALID, f"invalid {signal.label}: {error}") from None
     if len(request.payload) > max_bytes:  # repaired text grows, and so do JSON's lists of numbers
         raise too_large(max_bytes)
     return request
@@ -70,9 +72,9 @@ def _inflate(data: bytes, window_bits: int, limit: int) -> bytes:
             try:
                 piece = stream.decompress(waiting, min(_STEP, limit + 1 - size))
             except isal_zlib.error as error:  # type: ignore[misc]
-                raise Refusal(Reason.INVALID, f"the body cannot be decompressed: {error}") from None
+                raise RequestError(Reason.INVALID, f"the body cannot be decompressed: {error}") from None
             if not (piece or waiting or stream.eof):
-                raise Refusal(Reason.INVALID, "the compressed body is cut short")
+                raise RequestError(Reason.INVALID, "the compressed body is cut short")
             if (size := size + len(piece)) > limit:
                 raise too_large(limit)
             whole.write(piece)
@@ -80,4 +82,4 @@ def _inflate(data: bytes, window_bits: int, limit: int) -> bytes:
         if not (unread := len(stream.unused_data) + max(len(data) - offset, 0)):
             return whole.getvalue()
         data = view[-unread:]  # type: ignore[assignment]
-    raise Refusal(Reason.INVALID, f"the body has more than {_MOST_MEMBERS} compressed parts")
+    raise RequestError(Reason.INVALID, f"the body has more than {_MOST_MEMBERS} compressed parts")

@@ -1,25 +1,25 @@
 """What the daemon checks of its disk store before it serves."""
 
-from batchproc.daemon.settings import Settings, SettingsError
 from batchproc.host import diagnostics
 from batchproc.host import files as host
-from batchproc.stores import files
-from batchproc.stores.spool import Spool
-from batchproc.stores.stranded import find_stranded
+from batchproc.settings.daemon import Settings, SettingsError
+from batchproc.stores.spool import formats
+from batchproc.stores.spool.folder import SpoolFolder
+from batchproc.stores.spool.stranded import find_stranded
 
 
-def prepare(settings: Settings, spool: Spool) -> None:
+def prepare(settings: Settings, spool: SpoolFolder) -> None:
     """A store would carry on in memory, and then no request could be acknowledged."""
     try:
-        host.make_private(spool.folder, files.VERSION_FOLDER)
+        host.make_private(spool.path, formats.VERSION_FOLDER)
     except OSError as error:
         raise SettingsError(
-            f"cannot use the folder {spool.folder} ({error.strerror or error}); "
+            f"cannot use the folder {spool.path} ({error.strerror or error}); "
             f"set {settings.source('store')} to a folder that this user can write, or to memory"
         ) from None
 
 
-def report_stranded(spool: Spool) -> None:
+def report_stranded(spool: SpoolFolder) -> None:
     """Warn of each backlog that no running daemon will send. Our own stores must be open."""
     for backlog in find_stranded(spool):
         line = (

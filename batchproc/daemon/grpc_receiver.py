@@ -6,15 +6,15 @@ from typing import Any
 
 import grpc
 
+from batchproc.daemon.admission import QUICK_PROTOBUF, Admission, AdmissionResult, busy
 from batchproc.daemon.decoding import WINDOW_BITS, Body
+from batchproc.daemon.errors import Reason, RequestError, partial_success
 from batchproc.daemon.http import HANDSHAKE_SECONDS, SWEEP_SECONDS
 from batchproc.daemon.listening import Certificates, Pems, address_of, listen
-from batchproc.daemon.reception import QUICK_PROTOBUF, Outcome, Reception, busy
-from batchproc.daemon.refusals import Reason, Refusal, partial_success
-from batchproc.daemon.settings import Settings, SettingsError
 from batchproc.host import clock
 from batchproc.otlp.requests import request_type
-from batchproc.otlp.signals import Signal
+from batchproc.settings.daemon import Settings, SettingsError
+from batchproc.signals import Signal
 
 MAX_STREAMS = 64
 WINDOW_BYTES = 256 << 10
@@ -32,7 +32,7 @@ _MAGIC = {b"\x1f\x8b": WINDOW_BITS[b"gzip"]} | {
 }
 
 
-class _Turns:
+class _ReadSlots:
     """Bounds the bytes being read. grpcio tells a message's size only once it has it all, so each counts as
     the largest. The newest call goes first, so that a queue of stalled ones does not hold it up.
     """
@@ -58,12 +58,12 @@ class _Turns:
         self._reading[task], data = clock.monotonic(), None
         try:
             if not isinstance(data := await context.read(), bytes):
-                raise Refusal(Reason.INVALID, "the call has no message, or one over the size limit")
+                raise RequestError(Reason.INVALID, "the call has no message, or one over the size limit")
             return data
         except asyncio.CancelledError:
             if task in self._reading:  # by the client
                 raise
-            raise Refusal(Reason.TOO_SLOW, "the request took too long to arrive") from None
+            raise RequestError(Reason.TOO_SLOW, "the request took too long to arrive") from None
         finally:
             self._reading.pop(task, None)
             if isinstance(data, bytes) and len(data) > QUICK_PROTOBUF:
@@ -110,19 +110,19 @@ class _Turns:
 
 
 class GrpcReceiver:
-    """An `Intake`."""
+    """A `Receiver`."""
 
-    def __init__(self, settings: Settings, reception: Reception, certificates: Certificates | None) -> None:
+    def __init__(self, settings: Settings, admission: Admission, certificates: Certificates | None) -> None:
         self._settings = settings
-        self._reception = reception
+        self._admission = admission
         self._certificates = certificates
         self._loop = asyncio.get_running_loop()
         timeout = settings.read_timeout_millis / 1000
-        self._turns = _Turns(settings.max_reading_bytes, reception.max_bytes, timeout)
+        self._slots = _ReadSlots(settings.max_reading_bytes, admission.max_bytes, timeout)
         options = {
             "so_reuseport": 0,  # or two daemons would share the port without a word
             "per_message_decompression": 0,  # ours stops at the limit, and is faster
-            "max_receive_message_length": reception.max_bytes,
+            "max_receive_message_length": admission.max_bytes,
             "max_allowed_incoming_connections": settings.max_connections,
             "max_concurrent_streams": MAX_STREAMS,
             "http2.bdp_probe": 0,
@@ -167,27 +167,31 @@ class GrpcReceiver:
         return grpc.method_handlers_generic_handler(service.full_name, {"Export": export})
 
     async def _export(self, signal: Signal, _: object, context: Any) -> bytes:
-        reception = self._reception
-        answer: asyncio.Future[Outcome] = self._loop.create_future()
+        admission = self._admission
+        answer: asyncio.Future[AdmissionResult] = self._loop.create_future()
 
-        def done(outcome: Outcome) -> None:
-            reception.count(outcome)
+        def done(result: AdmissionResult) -> None:
+            admission.count(result)
             if not answer.done():
-                answer.set_result(outcome)
+                answer.set_result(result)
 
         try:
-            tenant = reception.door.admit(_headers(context)) if reception.door.reads_headers else ()
-            data = await self._turns.read(context)
-            reception.receive(Body(signal, data, _MAGIC.get(data[:2], 0), False), tenant, done)
+            tenant = (
+                admission.authenticator.admit(_headers(context))
+                if admission.authenticator.reads_headers
+                else ()
+            )
+            data = await self._slots.read(context)
+            admission.receive(Body(signal, data, _MAGIC.get(data[:2], 0), False), tenant, done)
             del data
-        except Refusal as error:
+        except RequestError as error:
             done(error.bare())
-        outcome = await answer
-        if not isinstance(outcome, Refusal):
-            return partial_success(outcome).SerializeToString() if outcome else b""
-        context.set_code(grpc.StatusCode[outcome.grpc])
-        context.set_details(outcome.message)
-        context.set_trailing_metadata((("grpc-status-details-bin", outcome.status().SerializeToString()),))
+        result = await answer
+        if not isinstance(result, RequestError):
+            return partial_success(result).SerializeToString() if result else b""
+        context.set_code(grpc.StatusCode[result.grpc])
+        context.set_details(result.message)
+        context.set_trailing_metadata((("grpc-status-details-bin", result.status().SerializeToString()),))
         return b""
 
 

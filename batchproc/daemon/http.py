@@ -12,7 +12,7 @@ from typing import Protocol, cast
 
 import httptools
 
-from batchproc.daemon.refusals import Reason, Refusal
+from batchproc.daemon.errors import Reason, RequestError
 from batchproc.host import clock
 
 MAX_HEAD_BYTES = 64 << 10
@@ -53,8 +53,8 @@ class Request:
         connection.flush()
 
 
-class Reader(Protocol):
-    """Takes one request's body. `feed` may raise `Refusal`. Either `end` or `abandon` comes last."""
+class BodyConsumer(Protocol):
+    """Takes one request's body. `feed` may raise `RequestError`. Either `end` or `abandon` comes last."""
 
     def feed(self, data: bytes) -> None: ...
     def end(self) -> None: ...
@@ -62,10 +62,10 @@ class Reader(Protocol):
 
 
 class Handler(Protocol):
-    def begin(self, request: Request) -> Reader:
-        """The headers are in. It may raise `Refusal`."""
+    def begin(self, request: Request) -> BodyConsumer:
+        """The headers are in. It may raise `RequestError`."""
 
-    def refuse(self, request: Request, refusal: Refusal) -> None: ...
+    def refuse(self, request: Request, error: RequestError) -> None: ...
 
 
 def _hang_up(sock: socket.socket) -> None:
@@ -167,8 +167,8 @@ class Connection(asyncio.Protocol):
         self.idle_since = clock.monotonic() + FIRST_REQUEST_SECONDS
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._request: Request | None = None  # the one being read
-        self._reader: Reader | None = None
-        self._refusal: Refusal | None = None
+        self._consumer: BodyConsumer | None = None
+        self._error: RequestError | None = None
         self._unanswered: deque[Request] = deque()
         self._head_bytes = 0
         self._paused = self._congested = self._ended = self._lingering = False
@@ -187,7 +187,7 @@ class Connection(asyncio.Protocol):
             return
         server.add(self)
         if surplus >= 0:
-            self._fail(Refusal(Reason.BUSY, "there are too many connections; try again later"))
+            self._fail(RequestError(Reason.BUSY, "there are too many connections; try again later"))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_reading()
@@ -224,11 +224,13 @@ class Connection(asyncio.Protocol):
             except httptools.HttpParserCallbackError:
                 raise
             except httptools.HttpParserError as error:
-                self._fail(Refusal(Reason.INVALID, f"this port speaks HTTP/1.1, and that is not it: {error}"))
-        if self._refusal:
-            self._fail(self._refusal)
+                self._fail(
+                    RequestError(Reason.INVALID, f"this port speaks HTTP/1.1, and that is not it: {error}")
+                )
+        if self._error:
+            self._fail(self._error)
         elif self._head_bytes > MAX_HEAD_BYTES:
-            self._fail(Refusal(Reason.HEADERS_TOO_LARGE, f"the headers are over {MAX_HEAD_BYTES} bytes"))
+            self._fail(RequestError(Reason.HEADERS_TOO_LARGE, f"the headers are over {MAX_HEAD_BYTES} bytes"))
 
     # From the parser
 
@@ -255,36 +257,36 @@ class Connection(asyncio.Protocol):
         request.keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
         self._unanswered.append(request)
         try:
-            self._reader = self.server.handler.begin(request)
-        except Refusal as refusal:
-            self._refusal = refusal.bare()
+            self._consumer = self.server.handler.begin(request)
+        except RequestError as error:
+            self._error = error.bare()
             return
         if b"expect" in request.headers and len(self._unanswered) == 1:
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, data: bytes) -> None:
         self._head_bytes = 0
-        if self._reader:
+        if self._consumer:
             try:
-                self._reader.feed(data)
-            except Refusal as refusal:
-                self._refusal = refusal.bare()
-                self._reader.abandon()
-                self._reader = None
+                self._consumer.feed(data)
+            except RequestError as error:
+                self._error = error.bare()
+                self._consumer.abandon()
+                self._consumer = None
 
     def on_message_complete(self) -> None:
-        request, reader, refusal = self._request, self._reader, self._refusal
-        if request is None or not (reader or refusal):
+        request, consumer, error = self._request, self._consumer, self._error
+        if request is None or not (consumer or error):
             return
-        self._request = self._reader = self._refusal = None
+        self._request = self._consumer = self._error = None
         self._head_bytes = 0
         self.idle_since = now = clock.monotonic()
         self.deadline = now + IDLE_SECONDS
         request.complete = True
-        if reader:
-            reader.end()
-        elif refusal:
-            self.server.handler.refuse(request, refusal)
+        if consumer:
+            consumer.end()
+        elif error:
+            self.server.handler.refuse(request, error)
 
     # Answers and endings
 
@@ -318,11 +320,11 @@ class Connection(asyncio.Protocol):
 
     def expire(self, now: float) -> None:
         if self._parser and self._request and now < self.cut_off:
-            self._fail(Refusal(Reason.TOO_SLOW, "the request took too long to arrive"))
+            self._fail(RequestError(Reason.TOO_SLOW, "the request took too long to arrive"))
         else:
             self._transport.abort()
 
-    def _fail(self, refusal: Refusal) -> None:
+    def _fail(self, error: RequestError) -> None:
         """Refuse the request that is being read, and end the connection."""
         request = self._request or Request(self)
         if self._parser is not None:
@@ -330,12 +332,12 @@ class Connection(asyncio.Protocol):
             self.deadline = clock.monotonic() + LINGER_SECONDS
             if request not in self._unanswered:
                 self._unanswered.append(request)
-            self.server.handler.refuse(request, refusal)
+            self.server.handler.refuse(request, error)
 
     def _stop_reading(self) -> None:
-        if self._reader:
-            self._reader.abandon()
-        self._parser = self._request = self._reader = self._refusal = None
+        if self._consumer:
+            self._consumer.abandon()
+        self._parser = self._request = self._consumer = self._error = None
 
     def _linger(self) -> None:
         """Closing on unread data resets the connection, and the client could miss our answer."""
@@ -355,7 +357,7 @@ class Connection(asyncio.Protocol):
         """
         request, self._request = self._request, None
         if request is None or request.headers.pop(b"upgrade", None) is None:
-            self._fail(Refusal(Reason.WRONG_METHOD, "this is not a proxy"))
+            self._fail(RequestError(Reason.WRONG_METHOD, "this is not a proxy"))
             return b""
         self._parser, self._head_bytes = httptools.HttpRequestParser(self), 0
         headers = map(b": ".join, request.headers.items())

@@ -7,13 +7,13 @@ from functools import lru_cache
 from google.protobuf.json_format import MessageToJson
 
 from batchproc.daemon import http
+from batchproc.daemon.admission import Admission, AdmissionResult
 from batchproc.daemon.decoding import WINDOW_BITS, Body, too_large
+from batchproc.daemon.errors import RETRY_SECONDS, Reason, RequestError, partial_success
 from batchproc.daemon.listening import Certificates, address_of, listen
-from batchproc.daemon.reception import Outcome, Reception
-from batchproc.daemon.refusals import RETRY_SECONDS, Reason, Refusal, partial_success
-from batchproc.daemon.settings import Settings
 from batchproc.otlp.sender import Tenant
-from batchproc.otlp.signals import Signal
+from batchproc.settings.daemon import Settings
+from batchproc.signals import Signal
 
 PROTOBUF, JSON = b"application/x-protobuf", b"application/json"
 SMALL = 32 << 10
@@ -31,10 +31,10 @@ _HEADERS = {
 
 
 class HttpReceiver:
-    """An `Intake`, and its server's `Handler`."""
+    """A `Receiver`, and its server's `Handler`."""
 
-    def __init__(self, settings: Settings, reception: Reception, certificates: Certificates | None) -> None:
-        self.reception = reception
+    def __init__(self, settings: Settings, admission: Admission, certificates: Certificates | None) -> None:
+        self.admission = admission
         self._settings = settings
         self._tls = certificates.context if certificates else None
         self._server = http.Server(self, settings.max_connections, settings.read_timeout_millis / 1000)
@@ -47,18 +47,18 @@ class HttpReceiver:
 
     def begin(self, request: http.Request) -> "_Upload":
         headers = request.headers
-        tenant = self.reception.door.admit(headers)
+        tenant = self.admission.authenticator.admit(headers)
         form = _form(
             request.method, request.target, headers.get(b"content-type"), headers.get(b"content-encoding")
         )
         if (size := int(headers.get(b"content-length", b"").strip()[-32:] or 0)) > LARGE:
-            self.reception.expect(form[0], size)
+            self.admission.expect(form[0], size)
         return _Upload(self, request, form, tenant)
 
-    def refuse(self, request: http.Request, refusal: Refusal) -> None:
-        self.reception.count(refusal)
-        status = refusal.status()
-        headers = _RETRY if refusal.retryable else _HEADERS.get(refusal.reason, b"")
+    def refuse(self, request: http.Request, error: RequestError) -> None:
+        self.admission.count(error)
+        status = error.status()
+        headers = _RETRY if error.retryable else _HEADERS.get(error.reason, b"")
         kind = _media_type(request.headers.get(b"content-type"))
         if kind == PROTOBUF:
             body = status.SerializeToString()
@@ -66,7 +66,7 @@ class HttpReceiver:
             body = json.dumps({"code": status.code, "message": status.message}).encode()
         else:
             kind, body = b"text/plain; charset=utf-8", f"{status.message}\n".encode()
-        request.answer(refusal.http, kind, body, headers)
+        request.answer(error.http, kind, body, headers)
 
 
 def _media_type(header: bytes | None) -> bytes:
@@ -79,19 +79,21 @@ def _form(
 ) -> tuple[Signal, int, bool]:
     """The fields of `Body` that the headers decide."""
     if (signal := _PATHS.get(target.partition(b"?")[0])) is None:
-        raise Refusal(Reason.NOT_FOUND, "the path must be /v1/traces, /v1/logs or /v1/metrics")
+        raise RequestError(Reason.NOT_FOUND, "the path must be /v1/traces, /v1/logs or /v1/metrics")
     if method != b"POST":
-        raise Refusal(Reason.WRONG_METHOD, "the method must be POST")
+        raise RequestError(Reason.WRONG_METHOD, "the method must be POST")
     if (kind := _media_type(kind)) not in (PROTOBUF, JSON):
-        raise Refusal(Reason.UNSUPPORTED, "Content-Type must be application/x-protobuf or application/json")
+        raise RequestError(
+            Reason.UNSUPPORTED, "Content-Type must be application/x-protobuf or application/json"
+        )
     encoding = (encoding or b"").strip().lower()
     if encoding not in (b"", b"identity", b"none", *WINDOW_BITS):
-        raise Refusal(Reason.UNSUPPORTED, "Content-Encoding must be gzip or deflate, or absent")
+        raise RequestError(Reason.UNSUPPORTED, "Content-Encoding must be gzip or deflate, or absent")
     return signal, WINDOW_BITS.get(encoding, 0), kind == JSON
 
 
 class _Upload:
-    """One request's `Reader`."""
+    """One request's `BodyConsumer`."""
 
     __slots__ = ("_first", "_form", "_held", "_receiver", "_request", "_size", "_tenant", "_whole")
 
@@ -107,12 +109,12 @@ class _Upload:
         self._size = self._held = 0
 
     def feed(self, data: bytes) -> None:
-        reception = self._receiver.reception
+        admission = self._receiver.admission
         self._size = size = self._size + len(data)
         if size > SMALL:
-            if size > reception.max_bytes:
-                raise too_large(reception.max_bytes)
-            reception.hold(size - self._held, self._held)
+            if size > admission.max_bytes:
+                raise too_large(admission.max_bytes)
+            admission.hold(size - self._held, self._held)
             self._held = size
         if size == len(data):
             self._first = data
@@ -125,21 +127,21 @@ class _Upload:
         signal, window_bits, is_json = self._form
         body = Body(signal, self._whole.getvalue() if self._whole else self._first, window_bits, is_json)
         self.abandon()
-        self._receiver.reception.receive(body, self._tenant, self._done)
+        self._receiver.admission.receive(body, self._tenant, self._done)
 
     def abandon(self) -> None:
-        self._receiver.reception.held -= self._held
+        self._receiver.admission.held -= self._held
         self._first, self._whole, self._held = b"", None, 0
 
-    def _done(self, outcome: Outcome) -> None:
-        if isinstance(outcome, Refusal):
-            self._receiver.refuse(self._request, outcome)
+    def _done(self, result: AdmissionResult) -> None:
+        if isinstance(result, RequestError):
+            self._receiver.refuse(self._request, result)
             return
-        self._receiver.reception.count(outcome)
+        self._receiver.admission.count(result)
         if self._form[2]:
-            body = MessageToJson(partial_success(outcome), indent=None).encode() if outcome else b"{}"
+            body = MessageToJson(partial_success(result), indent=None).encode() if result else b"{}"
             self._request.answer(200, JSON, body)
         else:
             self._request.answer(
-                200, PROTOBUF, partial_success(outcome).SerializeToString() if outcome else b""
+                200, PROTOBUF, partial_success(result).SerializeToString() if result else b""
             )

@@ -1,4 +1,4 @@
-"""Kafka intake: a consumer of the topics that the Collector's Kafka exporter fills."""
+"""Kafka receiver: a consumer of the topics that the Collector's Kafka exporter fills."""
 
 import asyncio
 import contextlib
@@ -9,21 +9,21 @@ from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from batchproc.daemon.authenticator import Authenticator
 from batchproc.daemon.decoding import Body, decode
-from batchproc.daemon.door import Door
-from batchproc.daemon.refusals import Refusal
-from batchproc.daemon.relay import Relay
+from batchproc.daemon.errors import RequestError
+from batchproc.daemon.router import Router
 from batchproc.daemon.routes import routes
-from batchproc.daemon.settings import Settings, SettingsError
 from batchproc.daemon.stores import largest_request
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch, spawn
 from batchproc.otlp.json_text import is_json
+from batchproc.otlp.payloads import Encoded
 from batchproc.otlp.requests import request_type
 from batchproc.otlp.sender import Tenant
-from batchproc.otlp.signals import Signal
-from batchproc.pipeline.ledger import DEAD_LETTERED
-from batchproc.stores.contract import Batch, Lane, StoreError
+from batchproc.settings.daemon import Settings, SettingsError
+from batchproc.signals import Signal
+from batchproc.stores.contract import Batch, Priority, StoreError
 from batchproc.stores.shared_server import queue_name
 
 TOPICS = {"traces": "otlp_spans", "logs": "otlp_logs", "metrics": "otlp_metrics"}
@@ -44,19 +44,19 @@ _USUAL = {
 _FIXED = {"enable.auto.commit": True, "enable.auto.offset.store": False}
 
 
-class KafkaIntake:
-    """An `Intake`. After `start`, only its own thread uses the consumer."""
+class KafkaReceiver:
+    """A `Receiver`. After `start`, only its own thread uses the consumer."""
 
-    def __init__(self, settings: Settings, relay: Relay) -> None:
+    def __init__(self, settings: Settings, router: Router) -> None:
         try:
             import confluent_kafka
         except ImportError:
             raise SettingsError(f'{settings.source("kafka")} needs the "kafka" extra of batchproc') from None
         self._kafka: Any = confluent_kafka
         self._settings = settings
-        self._relay = relay
+        self._router = router
         self._max_bytes = largest_request(settings)
-        self._door = Door(replace(settings, token=None, token_file=None))
+        self._authenticator = Authenticator(replace(settings, token=None, token_file=None))
         topics = {
             label: name for label, name in (TOPICS | dict(settings.kafka_topic)).items() if name != "off"
         }
@@ -170,27 +170,29 @@ class KafkaIntake:
     def _take(self, message: Any) -> bool:
         """Whether the message is now queued or dead-lettered."""
         signal, data = self._signals[message.topic()], message.value() or b""
-        if len(data) <= self._max_bytes and not self._relay.has_room(signal, len(data)):
+        if len(data) <= self._max_bytes and not self._router.has_room(signal, len(data)):
             return False
         tenant: Tenant = ()
         try:
             headers = message.headers() if self._settings.forward_header else None
-            tenant = self._door.admit({name.lower().encode(): value or b"" for name, value in headers or ()})
+            tenant = self._authenticator.admit(
+                {name.lower().encode(): value or b"" for name, value in headers or ()}
+            )
             body = Body(signal, data, 0, is_json(data))
-            _, payload, lanes, rejection = decode(body, self._max_bytes, self._settings.max_reading_bytes)
-        except (Refusal, ValueError) as error:
+            _, payload, counts, rejection = decode(body, self._max_bytes, self._settings.max_reading_bytes)
+        except (RequestError, ValueError) as error:
             cause = getattr(error, "message", "a header's name is not UTF-8")
-            return self._bury(message, tenant, f"was refused: {cause}", KEPT_BYTES)
+            return self._dead_letter(message, tenant, f"was refused: {cause}", KEPT_BYTES)
         # The rejected records may be anywhere in the message, so all of it is kept. Waiting for room first
         # keeps a full store from getting the same dead letter at each try.
         if rejection and not (
-            self._relay.has_room(signal, len(payload))
-            and self._bury(message, tenant, f"was rejected in part: {rejection.message}", len(data))
+            self._router.has_room(signal, len(payload))
+            and self._dead_letter(message, tenant, f"was rejected in part: {rejection.message}", len(data))
         ):
             return False
-        return self._relay.take(signal, payload, lanes, tenant, lambda _: None)
+        return self._router.take(signal, payload, counts, tenant, lambda _: None)
 
-    def _bury(self, message: Any, tenant: Tenant, fate: str, most_bytes: int) -> bool:
+    def _dead_letter(self, message: Any, tenant: Tenant, fate: str, most_bytes: int) -> bool:
         """A store holds only valid requests, so the message is kept as the body of a log record."""
         place = f"{message.topic()}, partition {message.partition()}, offset {message.offset()}"
         reason = diagnostics.printable(f"the Kafka message at {place} {fate}", 1000)
@@ -203,31 +205,29 @@ class KafkaIntake:
         payload = request_type(Signal.LOGS)(
             **{"resource_logs": [{"scope_logs": [{"log_records": [record]}]}]}
         )
-        batch = Batch(payload.SerializeToString(), 1, payload.ByteSize(), Lane.NORMAL, now, tenant=tenant)
-        pipeline = next(one for one in self._relay.pipelines if one.signal is Signal.LOGS)
-        with contextlib.suppress(StoreError):
-            if pipeline.store.put_dead(batch, reason):
-                pipeline.ledger.recovered(1)
-                pipeline.ledger.settled(batch, DEAD_LETTERED, reason)
-                return True
-        return False
+        batch = Batch(
+            Encoded.of(Signal.LOGS, payload.SerializeToString()), Priority.NORMAL, now, tenant=tenant
+        )
+        pipeline = next(one for one in self._router.pipelines if one.signal is Signal.LOGS)
+        try:
+            pipeline.submit_dead_letter(batch, reason)
+        except StoreError:
+            return False
+        return True
 
     def _confirm(self) -> None:
         """Have the offsets committed if all that was taken is stored, whatever --sync says.
 
         If it is not, the pipelines still have it, so a later call can succeed with nothing taken twice.
         """
-        signals = {self._signals[topic] for topic, _ in self._taken}
-        pipelines = [pipeline for pipeline in self._relay.pipelines if pipeline.signal in signals]
         deadline = min(clock.monotonic() + STORE_SECONDS, self._deadline)
-        answers: SimpleQueue[bool] = SimpleQueue()
-        for pipeline in pipelines:
-            pipeline.when_stored(answers.put)
+        answer: SimpleQueue[bool] = SimpleQueue()
+        self._router.sync({self._signals[topic] for topic, _ in self._taken}, answer.put)
         try:
-            stored = all(answers.get(timeout=max(deadline - clock.monotonic(), 0)) for _ in pipelines)
+            stored = answer.get(timeout=max(deadline - clock.monotonic(), 0))
         except Empty:
             return
-        if pipelines and stored:
+        if self._taken and stored:
             offsets = [self._kafka.TopicPartition(*key, offset) for key, offset in self._taken.items()]
             self._taken = {}
             with contextlib.suppress(self._kafka.KafkaException):  # the partitions are no longer ours

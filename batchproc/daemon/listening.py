@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from batchproc.daemon.routes import Route
-from batchproc.daemon.settings import Settings, SettingsError, flag
-from batchproc.daemon.values import Address
 from batchproc.host import diagnostics
-from batchproc.otlp.signals import Signal
 from batchproc.otlp.target import OtlpTarget
+from batchproc.settings.daemon import Settings, SettingsError
+from batchproc.settings.declaring import flag
+from batchproc.settings.values import Address
+from batchproc.signals import Signal
 
 SERVERS = ("grpc", "http", "admin")
 BACKLOG = 1024

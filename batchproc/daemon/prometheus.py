@@ -4,15 +4,19 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from types import SimpleNamespace
 
 import prometheus_client
 from prometheus_client.metrics_core import Metric as Family
 
-from batchproc.daemon.reception import Reception
-from batchproc.otlp.sender import Answer
-from batchproc.otlp.signals import Signal
+from batchproc.daemon.admission import Admission
+from batchproc.otlp.sender import ExportResult, Target
 from batchproc.pipeline import metrics
+from batchproc.pipeline.limits import Limits
 from batchproc.pipeline.pipeline import Pipeline
+from batchproc.pipeline.wiring import Hooks
+from batchproc.settings.options import Options
+from batchproc.signals import Signal
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
@@ -28,14 +32,14 @@ def _plain(name: str) -> str:
     return re.sub(r"\W", "_", name)
 
 
-def _labels(pipeline: Pipeline, attributes: metrics.Attributes) -> dict[str, str]:
+def _labels(signal: Signal, target: Target, attributes: metrics.Attributes) -> dict[str, str]:
     labels = {_plain(name): str(value) for name, value in attributes.items()}
-    return {"signal": pipeline.signal.label, "destination": pipeline.target.name, **labels}
+    return {"signal": signal.label, "destination": target.name, **labels}
 
 
 class Exposition:
-    def __init__(self, pipelines: list[Pipeline], reception: Reception) -> None:
-        self._reception = reception
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._registry = registry = prometheus_client.CollectorRegistry()
         self._durations = prometheus_client.Histogram(
             _name(metrics.DURATION),
@@ -44,40 +48,42 @@ class Exposition:
             buckets=metrics.DURATION_BOUNDS,
             registry=registry,
         )
-        self._identities: dict[Pipeline, metrics.Identity] = {}
-        numbers: Counter[Signal] = Counter()
-        for pipeline in pipelines:
-            signal = pipeline.signal
-            self._identities[pipeline] = metrics.identify(signal, pipeline.target, numbers[signal])
-            numbers[signal] += 1
-            pipeline.pool.on_attempt = partial(self._on_attempt, pipeline)
+        self._identities: dict[Target, metrics.Identity] = {}
+        self._numbers: Counter[Signal] = Counter()
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         prometheus_client.ProcessCollector(registry=registry)
-        registry.register(self)
 
-    def render(self) -> bytes:
-        return prometheus_client.generate_latest(self._registry)
+    def hooks_for(self, signal: Signal, target: Target) -> Hooks:
+        """For the pipeline that is about to be built."""
+        self._identities[target] = metrics.identify(signal, target, self._numbers[signal])
+        self._numbers[signal] += 1
+        return Hooks(on_attempt=partial(self._on_attempt, signal, target))
 
-    def collect(self) -> Iterator[Family]:
+    def render(self, pipelines: list[Pipeline], admission: Admission) -> bytes:
+        families = [*self._registry.collect(), *self._collect(pipelines, admission)]
+        return prometheus_client.generate_latest(SimpleNamespace(collect=lambda: families))
+
+    def _collect(self, pipelines: list[Pipeline], admission: Admission) -> Iterator[Family]:
         families: dict[str, Family] = {}
-        for pipeline, identity in self._identities.items():
-            stats = pipeline.stats()
-            for metric in metrics.observed(pipeline.signal):
+        for pipeline in pipelines:
+            signal, target, stats = pipeline.signal, pipeline.target, pipeline.stats()
+            limits = Limits.of(self._options, signal, target)
+            for metric in metrics.observed(signal):
                 name, counts = _name(metric), metric.kind == "counter"
                 empty = Family(name, metric.description, "counter" if counts else "gauge")
                 family = families.setdefault(name, empty)
-                for value, attributes in metric.points(stats, pipeline.limits, identity):
-                    family.add_sample(name + "_total" * counts, _labels(pipeline, attributes), value)
+                for value, attributes in metric.points(stats, limits, self._identities[target]):
+                    family.add_sample(name + "_total" * counts, _labels(signal, target, attributes), value)
         yield from (family for family in families.values() if family.samples)
         requests = Family("batchproc_requests", "Clients' requests, by outcome", "counter")
-        for outcome, count in {"accepted": self._reception.accepted, **self._reception.refused}.items():
+        for outcome, count in {"accepted": admission.accepted, **admission.refused}.items():
             requests.add_sample("batchproc_requests_total", {"outcome": outcome}, count)
         yield requests
         rejected = Family("batchproc_rejected_records", "Invalid records in accepted requests", "counter")
-        for signal, count in self._reception.rejected.items():
+        for signal, count in admission.rejected.items():
             rejected.add_sample("batchproc_rejected_records_total", {"signal": signal.label}, count)
         yield rejected
 
-    def _on_attempt(self, pipeline: Pipeline, seconds: float, answer: Answer) -> None:
-        labels = _labels(pipeline, metrics.attempt_attributes(self._identities[pipeline], answer))
+    def _on_attempt(self, signal: Signal, target: Target, seconds: float, result: ExportResult) -> None:
+        labels = _labels(signal, target, metrics.attempt_attributes(self._identities[target], result))
         self._durations.labels(*(labels.get(name, "") for name in _ATTEMPT_LABELS)).observe(seconds)

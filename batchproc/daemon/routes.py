@@ -5,13 +5,13 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from batchproc.daemon.settings import PER_DESTINATION, Settings, SettingsError
-from batchproc.daemon.values import without_secrets
 from batchproc.otlp.destination import Destination, resolve
 from batchproc.otlp.lines import STDOUT, LineFile, LinesTarget
 from batchproc.otlp.sender import Target
-from batchproc.otlp.signals import Signal
-from batchproc.pipeline.options import Options
+from batchproc.settings.daemon import PER_DESTINATION, Settings, SettingsError
+from batchproc.settings.options import Options
+from batchproc.settings.values import without_secrets
+from batchproc.signals import Signal
 
 DEFAULT_TIMEOUT_MILLIS = 10_000.0
 _FOR_ONE_DESTINATION = ("header", "backlog_name")

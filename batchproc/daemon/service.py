@@ -9,21 +9,22 @@ from importlib.util import find_spec
 
 from batchproc.daemon import folder
 from batchproc.daemon.admin import Admin
-from batchproc.daemon.door import Door
+from batchproc.daemon.admission import Admission
+from batchproc.daemon.authenticator import Authenticator
 from batchproc.daemon.http_receiver import HttpReceiver
-from batchproc.daemon.kafka import KafkaIntake
+from batchproc.daemon.kafka import KafkaReceiver
 from batchproc.daemon.listening import Certificates, refuse_loops
-from batchproc.daemon.reception import Reception
-from batchproc.daemon.relay import Intake, Relay
+from batchproc.daemon.prometheus import Exposition
+from batchproc.daemon.router import Receiver, Router
 from batchproc.daemon.routes import routes
-from batchproc.daemon.settings import Settings, SettingsError
-from batchproc.daemon.stores import spool_of
+from batchproc.daemon.stores import quota_of
 from batchproc.host import clock, diagnostics
-from batchproc.otlp.signals import Signal
+from batchproc.settings.daemon import Settings, SettingsError
+from batchproc.signals import Signal
 
 SYNC_SECONDS = 1.0
 CLOSE_SECONDS = 2.0
-INTAKE_SHARE = 0.5
+RECEIVER_SHARE = 0.5
 """Of the drain, so that a slow client leaves time to deliver."""
 
 
@@ -57,24 +58,25 @@ class Daemon:
         self._settings = settings
         self._routes = routes(settings)
         refuse_loops(settings, self._routes)
-        door, certificates = Door(settings), Certificates.of(settings)
-        self._spool = spool_of(settings)
+        authenticator, certificates = Authenticator(settings), Certificates.of(settings)
+        self._spool = quota.folder if (quota := quota_of(settings)) else None
         if self._spool:
             folder.prepare(settings, self._spool)
-        self._relay = relay = Relay(settings, self._routes)
-        self._reception = reception = Reception(settings, relay, door)
-        self._admin = Admin(settings, relay, reception) if settings.admin else None
-        self._intakes: list[Intake] = []
+        metrics = Exposition(settings.options)
+        self._router = router = Router(settings, self._routes, metrics.hooks_for)
+        self._admission = admission = Admission(settings, router, authenticator)
+        self._admin = Admin(settings, router, admission, metrics) if settings.admin else None
+        self._receivers: list[Receiver] = []
         if settings.grpc:
             if not find_spec("grpc"):
                 raise SettingsError("gRPC needs grpcio, which has no free-threaded build; give --grpc off")
             from batchproc.daemon.grpc_receiver import GrpcReceiver
 
-            self._intakes.append(GrpcReceiver(settings, reception, certificates))
+            self._receivers.append(GrpcReceiver(settings, admission, certificates))
         if settings.http:
-            self._intakes.append(HttpReceiver(settings, reception, certificates))
+            self._receivers.append(HttpReceiver(settings, admission, certificates))
         if settings.kafka:
-            self._intakes.append(KafkaIntake(settings, relay))
+            self._receivers.append(KafkaReceiver(settings, router))
         self._stop = asyncio.Event()
         self._hard_stop = asyncio.Event()
 
@@ -92,27 +94,27 @@ class Daemon:
             while not self._stop.is_set():
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._stop.wait(), SYNC_SECONDS)
-                self._relay.sync()
+                self._router.sync_acknowledged()
             diagnostics.logger.info("batchproc: stopping within %g s; a second signal stops at once", drain)
         finally:
             await self._shut_down(min(drain, 86400.0))
-        return self._relay.lost()
+        return self._router.lost()
 
     def _on_signal(self) -> None:
         (self._hard_stop if self._stop.is_set() else self._stop).set()
 
     async def _start(self) -> None:
-        if not self._intakes:
+        if not self._receivers:
             raise SettingsError("--grpc and --http are both off, so nothing can be received; turn one on")
         if self._spool:
             folder.report_stranded(self._spool)
-        places = [await server.start() for server in (*self._intakes, self._admin) if server]
-        self._relay.start()
+        places = [await server.start() for server in (*self._receivers, self._admin) if server]
+        self._router.start()
         gc.freeze()
         if self._admin:
             self._admin.ready = True
         names = [route.targets[Signal.TRACES].name.removesuffix("/v1/traces") for route in self._routes]
-        store = self._relay.pipelines[0].store.location or "memory"
+        store = self._router.pipelines[0].stats().spool or "memory"
         line = f"ready: {', '.join(places)}; sending to {', '.join(names)}; storing in {store}"
         diagnostics.logger.info("batchproc: %s", diagnostics.printable(line, 2000))
 
@@ -123,17 +125,18 @@ class Daemon:
         if self._admin:
             self._admin.ready = False
         hard_stop = asyncio.ensure_future(self._hard_stop.wait())
-        intakes = asyncio.gather(
-            *(intake.stop(started + drain * INTAKE_SHARE) for intake in self._intakes), return_exceptions=True
+        receivers = asyncio.gather(
+            *(receiver.stop(started + drain * RECEIVER_SHARE) for receiver in self._receivers),
+            return_exceptions=True,
         )
-        await self._either(intakes, hard_stop, deadline)
-        self._reception.close()
-        self._relay.begin_stop(deadline)
-        pipelines = asyncio.ensure_future(asyncio.to_thread(self._relay.wait_stopped, deadline))
+        await self._either(receivers, hard_stop, deadline)
+        self._admission.close()
+        self._router.begin_stop(deadline)
+        pipelines = asyncio.ensure_future(asyncio.to_thread(self._router.wait_stopped, deadline))
         await self._either(pipelines, hard_stop, deadline)
-        self._relay.begin_stop(clock.monotonic())
+        self._router.begin_stop(clock.monotonic())
         await pipelines
-        last = [intake.stop(0.0) for intake in self._intakes if not intakes.done()]
+        last = [receiver.stop(0.0) for receiver in self._receivers if not receivers.done()]
         last += [self._admin.stop(0.0)] if self._admin else []
         await asyncio.wait([asyncio.gather(*last, return_exceptions=True)], timeout=CLOSE_SECONDS)
 

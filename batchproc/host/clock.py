@@ -1,12 +1,26 @@
-"""The clocks. They are read in C, so that a test's frozen time stops none of our timers or deadlines."""
+"""The one source of time. The clocks are read in C, so a test's frozen time stops none of our timers."""
 
+import random
+from collections.abc import Callable
 from typing import NamedTuple
 
 from batchproc._native import monotonic, time_ns
 
-__all__ = ["Offsets", "expiry_cutoff", "monotonic", "time_ns"]
+__all__ = ["SYSTEM", "Clock", "Offsets", "expiry_cutoff", "monotonic", "time_ns"]
 
 SMALLEST_STEP_NS = 10**9
+
+
+class Clock(NamedTuple):
+    """Time and chance as a value, so that a simulation can replace them."""
+
+    monotonic: Callable[[], float]
+    time_ns: Callable[[], int]
+    random: Callable[[], float]
+
+
+# The application may have seeded the shared generator, and forked workers must not retry in step.
+SYSTEM = Clock(monotonic, time_ns, random.SystemRandom().random)
 
 
 class Offsets(NamedTuple):

@@ -11,11 +11,12 @@ import os
 import sys
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
-from batchproc import _native
 from batchproc.host import clock, green
-from batchproc.host.threads import Latch, spawn
+from batchproc.host.forks import PerProcess
+from batchproc.host.threads import Latch, OnDemandThread
+from batchproc.internals.runtime import green_library
 
 logger = logging.getLogger("batchproc")
 
@@ -24,24 +25,18 @@ _DIVERT_SECONDS = 0.1  # kept for writing to stderr, since SIGTERM kills the pro
 
 
 class _Reporter:
+    """One process's queue of log lines. The deques are atomic, so it needs no lock."""
+
     def __init__(self) -> None:
         self.lines: deque[tuple[str, Latch]] = deque(maxlen=256)
         self.latest: Latch | None = None
         self.writing: deque[tuple[str, Latch]] = deque(maxlen=1)
-        self.idle = [True]  # whoever pops the token runs the thread
+        self._thread = OnDemandThread("batchproc-log", self._write, lambda: self.lines)
 
     def add(self, line: str) -> None:
         self.latest = written = Latch()
         self.lines.append((line, written))
-        self._start()
-
-    def _start(self) -> None:
-        with contextlib.suppress(IndexError):
-            self.idle.pop()
-            try:
-                spawn("batchproc-log", self._write)
-            except RuntimeError:
-                self.idle.append(True)
+        self._thread.start()
 
     def _write(self) -> None:
         for line, written in _popping(self.lines):
@@ -49,9 +44,6 @@ class _Reporter:
             with contextlib.suppress(BaseException):  # such as a GreenletExit
                 green.call(partial(_log, line), exports=False)
             written.set()
-        self.idle.append(True)
-        if self.lines:
-            self._start()
 
     def divert_to_stderr(self) -> None:
         """For a process that is ending while a suspended greenlet holds a handler's lock."""
@@ -72,11 +64,11 @@ def _log(line: str) -> None:
     logger.warning("batchproc: %s", line)
 
 
-_reporters: dict[int, _Reporter] = {}
+_reporters: PerProcess[_Reporter] = PerProcess()
 
 
 def _reporter() -> _Reporter:
-    return _reporters.setdefault(_native.fork_generation(), _Reporter())
+    return _reporters.get_or_make(_Reporter)
 
 
 def warn(line: str) -> None:
@@ -84,12 +76,18 @@ def warn(line: str) -> None:
     _reporter().add(line)
 
 
+@cache
+def warn_once(line: str) -> None:
+    """For a warning about configuration, which every processor in a process would otherwise repeat."""
+    warn(line)
+
+
 def wait_until_written(deadline: float, *, exclusive: bool = False) -> None:
     """Wait for the lines queued so far, but briefly: the caller may be what blocks the log."""
     latest = _reporter().latest
     if latest is None:
         return
-    diverts = exclusive and green.library()
+    diverts = exclusive and green_library()
     deadline -= _DIVERT_SECONDS if diverts else 0.0
     if not latest.wait(min(deadline, clock.monotonic() + 0.25), exclusive=exclusive) and diverts:
         _reporter().divert_to_stderr()
@@ -107,7 +105,7 @@ def counted(count: int, noun: str) -> str:
 
 
 class Throttle:
-    """Passes on a warning of each kind at most once in `REPEAT_SECONDS`."""
+    """Passes on a warning of each kind at most once in `REPEAT_SECONDS`. A race may repeat a line."""
 
     def __init__(self) -> None:
         self._quiet_until: dict[str, float] = {}

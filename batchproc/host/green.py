@@ -14,10 +14,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, attach, set_value
-
 from batchproc import _native
 from batchproc.host import clock
+from batchproc.host.forks import PerProcess
+from batchproc.host.lockfree import TryLock
+from batchproc.internals.runtime import current_hub, green_library, suppress_instrumentation
 
 T = TypeVar("T")
 
@@ -27,58 +28,34 @@ _STALLED_SECONDS = 0.25  # a hub that has not run the dispatcher for this long i
 _RESTART_SECONDS = 1.0
 
 
-def library() -> Any:
-    """The gevent or eventlet module, if it has patched `threading`. Both have `spawn` and `sleep`."""
-    with contextlib.suppress(AttributeError):  # another thread is still importing it
-        if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("threading"):
-            return sys.modules["gevent"]
-        if (patcher := sys.modules.get("eventlet.patcher")) and patcher.is_monkey_patched("thread"):
-            return sys.modules["eventlet"]
-    return None
-
-
-def _current_hub() -> tuple[Any, Any]:
-    """The library whose hub this thread has, and the hub's greenlet. Asking creates no hub."""
-    hubs = {}
-    with contextlib.suppress(KeyError, AttributeError):
-        hubs[sys.modules["gevent"]] = sys.modules["gevent._hub_local"].get_hub_if_exists()
-    with contextlib.suppress(KeyError, AttributeError):
-        hubs[sys.modules["eventlet"]] = sys.modules["eventlet.hubs"]._threadlocal.hub.greenlet
-    found = [pair for pair in hubs.items() if pair[1] is not None]
-    return max(found, key=lambda pair: pair[0] is library(), default=(None, None))
-
-
 def _on_native_thread() -> bool:
     return _native.on_own_thread() and not _native.own_greenlet.get(False)
-
-
-def suppress_instrumentation() -> None:
-    attach(set_value(_SUPPRESS_INSTRUMENTATION_KEY, True))
 
 
 class _Call:
     def __init__(self, function: Callable[[], object], exports: bool) -> None:
         self.function = function
         self.exports = exports
-        self.bell = _native.Bell()
+        self.notifier = _native.Notifier()
         self.outcome: list[tuple[Any, BaseException | None]] = []
-        self._unclaimed = [True]
+        self._claim = TryLock()
 
     def run(self) -> None:
         """Only the first caller runs the function."""
-        try:
-            self._unclaimed.pop()
-        except IndexError:
+        if not self._claim.try_acquire():
             return
         try:
             self.outcome.append((self.function(), None))
         except BaseException as error:
             self.outcome.append((None, error))
-        self.bell.ring()
+        self.notifier.notify()
 
 
 class _Dispatcher:
-    """One process's queue of calls, and the greenlet that serves it while we have threads."""
+    """One process's queue of calls, and the greenlet that serves it while we have threads.
+
+    It has no lock: any thread adds to the containers atomically, and the other fields are only hints.
+    """
 
     def __init__(self) -> None:
         self.threads: set[object] = set()
@@ -101,8 +78,8 @@ class _Dispatcher:
     def _start(self) -> None:
         self._greenlet = token = object()
         with contextlib.suppress(Exception):  # it would be raised in whatever the main thread is doing
-            library().spawn(self._serve, token)
-            self.hub = _current_hub()[1]
+            green_library().spawn(self._serve, token)
+            self.hub = current_hub()[1]
 
     def _serve(self, token: object) -> None:
         # Greenlets survive a fork, but the child has a dispatcher of its own.
@@ -112,13 +89,13 @@ class _Dispatcher:
                 return
             self.dispatch()
             idle = self._polled_at - self._dispatched_at
-            library().sleep(min(max(idle / 4, _BUSY_POLL_SECONDS), _IDLE_POLL_SECONDS))
+            green_library().sleep(min(max(idle / 4, _BUSY_POLL_SECONDS), _IDLE_POLL_SECONDS))
 
     def dispatch(self) -> None:
         self._polled_at = clock.monotonic()
         with contextlib.suppress(IndexError):
             while True:
-                library().spawn(self._run, self.queue.popleft())
+                green_library().spawn(self._run, self.queue.popleft())
                 self._dispatched_at = self._polled_at
 
     def _run(self, call: _Call) -> None:
@@ -136,18 +113,17 @@ class _Dispatcher:
         return self._greenlet is None and waited > _RESTART_SECONDS
 
 
-_dispatchers: dict[int, _Dispatcher] = {}
+_dispatchers: PerProcess[_Dispatcher] = PerProcess()
 
 
 def _dispatcher() -> _Dispatcher:
-    generation = _native.fork_generation()
-    return _dispatchers.get(generation) or _dispatchers.setdefault(generation, _Dispatcher())
+    return _dispatchers.get_or_make(_Dispatcher)
 
 
 def thread_starting(thread: object) -> None:
     """Start the dispatcher now, since a main thread that is asleep in its hub cannot be asked later."""
     _dispatcher().threads.add(thread)
-    if library():
+    if green_library():
         _dispatcher().ensure_running()
 
 
@@ -160,7 +136,7 @@ def call(function: Callable[[], T], *, exports: bool = True) -> T:
 
     *exports* says that delivery depends on it, as on an exporter but not on a log handler.
     """
-    if not library() or not _on_native_thread():
+    if not green_library() or not _on_native_thread():
         return function()
     dispatcher, pending, start = _dispatcher(), _Call(function, exports), clock.monotonic()
     dispatcher.awaited.add(pending)
@@ -171,7 +147,7 @@ def call(function: Callable[[], T], *, exports: bool = True) -> T:
             with contextlib.suppress(ValueError, IndexError, RuntimeError):  # the dispatcher has taken it
                 dispatcher.queue.remove(pending)
             pending.run()
-        pending.bell.wait(_IDLE_POLL_SECONDS)
+        pending.notifier.wait(_IDLE_POLL_SECONDS)
     dispatcher.awaited.discard(pending)
     result: T
     result, error = pending.outcome.pop()
@@ -183,7 +159,7 @@ def call(function: Callable[[], T], *, exports: bool = True) -> T:
 def call_soon(function: Callable[[], object]) -> None:
     """As `call`, but it waits for no hub, and ignores what *function* raises."""
     pending = _Call(function, exports=False)
-    if library() and _on_native_thread():
+    if green_library() and _on_native_thread():
         _dispatcher().queue.append(pending)
         _dispatcher().ensure_running()
     else:
@@ -205,15 +181,15 @@ def waiting(block: Callable[[float], object], *, exclusive: bool) -> Iterator[Ca
         yield block
         return
     dispatcher = _dispatcher()
-    if library():
+    if green_library():
         dispatcher.ensure_running()
-    hub = _current_hub()[1]
+    hub = current_hub()[1]
     in_hub = hub is not None and hub is sys.modules["greenlet"].getcurrent()
 
     def pause(seconds: float) -> None:
-        owner, hub = _current_hub()
+        owner, hub = current_hub()
         if owner is None or in_hub or (exclusive and not dispatcher.exports):
-            block(min(seconds, _IDLE_POLL_SECONDS) if library() else seconds)
+            block(min(seconds, _IDLE_POLL_SECONDS) if green_library() else seconds)
         elif exclusive and not dispatcher.awaited:
             block(min(seconds, _BUSY_POLL_SECONDS))
         else:
@@ -225,7 +201,7 @@ def waiting(block: Callable[[float], object], *, exclusive: bool) -> Iterator[Ca
         if exclusive or in_hub:
             dispatcher.blockers.add(pause)
             for pending in dispatcher.awaited.copy():
-                pending.bell.ring()
+                pending.notifier.notify()
         yield pause
     finally:
         dispatcher.blockers.discard(pause)

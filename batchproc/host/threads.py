@@ -1,16 +1,16 @@
 """Real threads and locks, whatever gevent or eventlet has patched, and waits that let greenlets run."""
 
-import sys
-import threading
 from _thread import RLock  # the one lock type that gevent and eventlet do not patch
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from batchproc import _native
-from batchproc._native import Bell
+from batchproc._native import Notifier
 from batchproc.host import clock, green
+from batchproc.host.lockfree import TryLock
+from batchproc.internals import runtime
 
-__all__ = ["Latch", "Mutex", "spawn"]
+__all__ = ["Latch", "Mutex", "OnDemandThread", "spawn"]
 
 if TYPE_CHECKING:
     Mutex = RLock
@@ -30,16 +30,16 @@ else:
 class Latch:
     """An event that is set once. It takes no lock, so signal handlers and finalizers may use it."""
 
-    __slots__ = ("_bells", "is_set")
+    __slots__ = ("_notifiers", "is_set")
 
     def __init__(self) -> None:
         self.is_set = False
-        self._bells: list[Bell] = []
+        self._notifiers: list[Notifier] = []
 
     def set(self) -> None:
         self.is_set = True
-        for bell in self._bells[:]:
-            bell.ring()
+        for notifier in self._notifiers[:]:
+            notifier.notify()
 
     def wait(self, deadline: float, *, exclusive: bool = False) -> bool:
         """Wait until set, or until *deadline* on the monotonic clock.
@@ -48,14 +48,14 @@ class Latch:
         """
         if self.is_set:
             return True
-        bell = Bell()
-        self._bells.append(bell)
+        notifier = Notifier()
+        self._notifiers.append(notifier)
         try:
-            with green.waiting(bell.wait, exclusive=exclusive) as pause:
+            with green.waiting(notifier.wait, exclusive=exclusive) as pause:
                 while not self.is_set and (remaining := deadline - clock.monotonic()) > 0:
                     pause(remaining)
         finally:
-            self._bells.remove(bell)
+            self._notifiers.remove(notifier)
         return self.is_set
 
 
@@ -65,12 +65,10 @@ def spawn(name: str, function: Callable[[], object]) -> Latch:
 
     def run() -> None:
         try:
-            green.suppress_instrumentation()
+            runtime.suppress_instrumentation()
             function()
         finally:
-            # Logging registers a stand-in for a foreign thread, which Python 3.12 and older never forget.
-            if sys.version_info < (3, 13):
-                threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
+            runtime.forget_this_thread()
             green.thread_ended(ended)
             ended.set()
 
@@ -81,3 +79,25 @@ def spawn(name: str, function: Callable[[], object]) -> Latch:
         green.thread_ended(ended)
         raise
     return ended
+
+
+class OnDemandThread:
+    """At most one thread, which runs *work* until *has_work* is false. Starting it takes no lock."""
+
+    def __init__(self, name: str, work: Callable[[], object], has_work: Callable[[], object]) -> None:
+        self._name, self._work, self._has_work = name, work, has_work
+        self._running = TryLock()
+
+    def start(self) -> None:
+        if self._running.try_acquire():
+            try:
+                spawn(self._name, self._run)
+            except RuntimeError:  # the next call tries again
+                self._running.release()
+
+    def _run(self) -> None:
+        while self._has_work():
+            self._work()
+        self._running.release()
+        if self._has_work():  # it came too late for the loop, and too early to start a thread
+            self.start()

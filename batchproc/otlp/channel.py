@@ -1,26 +1,23 @@
 """OTLP over gRPC, by grpcio with raw bytes. Each worker has its own channel."""
 
 import base64
-import contextlib
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
-from grpc._channel import Channel, _UnaryUnaryMultiCallable
-from grpc._cython.cygrpc import SendMessageOperation  # type: ignore[import-not-found]
 
 from batchproc.host import clock
 from batchproc.host.threads import Latch, Mutex, spawn
-from batchproc.otlp import answers
+from batchproc.internals.grpcio import ALLOWS_PRECOMPRESSED, expect_precompressed, is_ready, open_channel
+from batchproc.otlp import results
 from batchproc.otlp.forks import gate, poll
 from batchproc.otlp.headers import Headers
-from batchproc.otlp.sender import Answer, Verdict
-from batchproc.otlp.target import USER_AGENT, OtlpTarget, Transport, Upkeep
-from batchproc.otlp.wire import Wire
+from batchproc.otlp.sender import ExportResult, Outcome
+from batchproc.otlp.streams import SocketStream
+from batchproc.otlp.target import USER_AGENT, ConnectionExpiry, OtlpTarget, Transport
 
-COMPRESSIONS = {"none": 0, "deflate": 1, "gzip": 2}
 _DEFAULTS = {
     "grpc.use_local_subchannel_pool": 1,  # the shared pool would hand a new channel an old one's backoff
     "grpc.initial_reconnect_backoff_ms": 100,  # before 1.83, this timer outlives its channel
@@ -30,8 +27,6 @@ _DEFAULTS = {
 _DIRECT = {"grpc.enable_http_proxy": 0}
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"  # how any HTTP/2 client begins
 _FRESH_SECONDS = 1.0
-_NEWEST = (1, 86)  # the last grpcio that `_Precompressed` is known to fit
-_ALREADY_COMPRESSED = -(1 << 31)  # the core's GRPC_WRITE_INTERNAL_COMPRESS, as a C int
 _BROKEN = re.compile("Socket closed|Connection reset|Broken pipe|Stream removed|GOAWAY|failed to connect")
 
 
@@ -68,31 +63,13 @@ class Channels:
         return open_channel(address, credentials, options | dict(self.options), target.compression)
 
 
-def open_channel(address: str, credentials: Any, options: Mapping[str, Any], compression: str) -> Any:
-    """Instrumentation replaces `grpc.insecure_channel` and `grpc.secure_channel`, and wraps their result."""
-    algorithm = grpc.Compression(COMPRESSIONS[compression])
-    return Channel(address, list(options.items()), credentials and credentials._credentials, algorithm)
-
-
-class _Precompressed(_UnaryUnaryMultiCallable):
-    """A method whose requests we have compressed. grpcio's own zlib costs more than all our other work."""
-
-    __slots__ = ()
-
-    def _prepare(self, request: bytes, *args: Any) -> Any:
-        state, operations, *rest = super()._prepare(request, *args)
-        ours = SendMessageOperation(request, _ALREADY_COMPRESSED)
-        return state, tuple(ours if type(one) is type(ours) else one for one in operations or ()), *rest
-
-
 class _ChannelTransport:
     def __init__(self, target: OtlpTarget, channels: Channels) -> None:
         # An unfamiliar channel option may change the algorithm that the core announces.
-        version = tuple(map(int, grpc.__version__.split(".")[:2]))
-        self.compresses = version > _NEWEST or bool(target.routing or channels.borrowed)
+        self.compresses = not ALLOWS_PRECOMPRESSED or bool(target.routing or channels.borrowed)
         self._target, self._channels = target, channels
-        self._upkeep = Upkeep(target)
-        self._wire = Wire()
+        self._expiry = ConnectionExpiry(target)
+        self._raw_stream = SocketStream()
         self._channel: Any = None
         self._export: Callable[..., bytes]
         self._heard = -_FRESH_SECONDS  # when the backend last showed that it is there
@@ -101,7 +78,7 @@ class _ChannelTransport:
         self.idle = self._released = Latch()
         self.idle.set()
 
-    def exchange(self, headers: Headers, body: Any, deadline: float) -> Answer:
+    def exchange(self, headers: Headers, body: Any, deadline: float) -> ExportResult:
         metadata = [
             (name, base64.b64decode(value + b"==") if name.endswith("-bin") else value)
             for name, value in headers.items()
@@ -113,14 +90,14 @@ class _ChannelTransport:
             if not gate.is_open or not self._released.is_set:
                 self._cancelled.wait(now + 0.002, exclusive=True)
             elif self._channel is None and now > self._heard + _FRESH_SECONDS:
-                self._knock(deadline)
-            elif answer := self._enter(metadata, bytes(body), deadline):
-                return answer
-        return answers.CANCELLED
+                self._probe(deadline)
+            elif result := self._enter(metadata, bytes(body), deadline):
+                return result
+        return results.CANCELLED
 
     def cancel(self) -> None:
         self._cancelled.set()
-        self._wire.cancel()
+        self._raw_stream.cancel()
         self._release()
 
     def close(self) -> None:
@@ -135,7 +112,7 @@ class _ChannelTransport:
                 # The worker may be opening a channel, which it will not use.
                 while self._channel or (self._await_idle() and self._channel):
                     # A connect that is cut short would go on without its channel, and keep the core running.
-                    poll(lambda: self.idle.is_set or _ready(self._channel), clock.monotonic() + 1)
+                    poll(lambda: self.idle.is_set or is_ready(self._channel), clock.monotonic() + 1)
                     channel, self._channel = self._channel, None
                     # A spare channel keeps the core running until the cancelled call has left it.
                     with gate.closing(), open_channel("unix:unused", None, _DIRECT, "none"):
@@ -158,7 +135,7 @@ class _ChannelTransport:
     def _await_idle(self) -> bool:
         return self.idle.wait(clock.monotonic() + 1, exclusive=True)
 
-    def _knock(self, deadline: float) -> None:
+    def _probe(self, deadline: float) -> None:
         """See that the backend is there before the core tries to connect.
 
         The core cannot abandon a connect, even for a fork, and it reports failed handshakes on stderr.
@@ -166,21 +143,21 @@ class _ChannelTransport:
         target = self._target
         if not self._channels.address and not self._channels.borrowed:
             certificates = target.tls.load() if target.tls else None
-            self._wire.deadline = deadline
+            self._raw_stream.deadline = deadline
             try:
-                stream: Any = self._wire.connect(target.proxy or target.url)
+                stream: Any = self._raw_stream.connect(target.proxy or target.url)
                 if not target.proxy and (certificates or target.url.scheme != "https"):
                     stream = certificates.wrap(stream, target.url.host) if certificates else stream
                     stream.sendall(_GREETING)
                     if not (reply := stream.makefile("rb").read(4)):
                         raise ConnectionResetError("the connection was closed; is this an HTTP or TLS port?")
                     if reply[3:] != b"\4":  # a server begins with its settings
-                        raise answers.ProtocolError("the peer does not speak gRPC; is this an HTTP port?")
+                        raise results.ProtocolError("the peer does not speak gRPC; is this an HTTP port?")
             finally:
-                self._wire.disconnect()
+                self._raw_stream.disconnect()
         self._heard = clock.monotonic()
 
-    def _enter(self, metadata: Any, body: bytes, deadline: float) -> Answer | None:
+    def _enter(self, metadata: Any, body: bytes, deadline: float) -> ExportResult | None:
         self.idle = Latch()
         gate.holders.add(self)
         try:
@@ -189,22 +166,22 @@ class _ChannelTransport:
         finally:
             self.idle.set()
 
-    def _call(self, metadata: Any, body: bytes, deadline: float) -> Answer | None:
+    def _call(self, metadata: Any, body: bytes, deadline: float) -> ExportResult | None:
         """None means that the call should be made again, on a new channel."""
         if reused := (channel := self._channel) is not None:
             quiet = clock.monotonic() > self._heard + _FRESH_SECONDS
             if not self._channels.borrowed and not (
-                self._upkeep.trusted() and (not quiet or _ready(channel))
+                self._expiry.trusted() and (not quiet or is_ready(channel))
             ):
                 return self._drop()
         else:
-            certificates = self._upkeep.renew()
+            certificates = self._expiry.renew()
             gate.opening(self)
             pems = certificates.pems if certificates else ()
             channel = self._channels.borrowed or self._channels.open(self._target, pems)
             self._export = channel.unary_unary(self._target.grpc_method)
             if self._target.compress and not self.compresses:
-                self._export.__class__ = _Precompressed
+                expect_precompressed(self._export)
             self._channel = channel
         if self._cancelled.is_set or not self._released.is_set:
             return None
@@ -213,19 +190,19 @@ class _ChannelTransport:
         except ValueError:
             if self._channel is not channel:
                 return self._drop()
-            return Answer(Verdict.UNREACHABLE, "gRPC does not allow one of the headers", "HeaderError")
+            return ExportResult(Outcome.UNREACHABLE, "gRPC does not allow one of the headers", "HeaderError")
         except grpc.RpcError as error:
             return self._judge(error, channel, reused)
-        self._heard = self._upkeep.used = clock.monotonic()
-        return answers.from_grpc("OK", "", {}, response, ()) if response else answers.GRPC_OK
+        self._heard = self._expiry.used = clock.monotonic()
+        return results.from_grpc("OK", "", {}, response, ()) if response else results.GRPC_OK
 
-    def _judge(self, error: Any, channel: Any, reused: bool) -> Answer | None:
+    def _judge(self, error: Any, channel: Any, reused: bool) -> ExportResult | None:
         code, message = error.code().name, error.details() or ""
         if code == "CANCELLED" and self._channel is not channel:
             return self._drop()
         if message.startswith("Getting metadata from plugin failed"):
-            return Answer(Verdict.UNREACHABLE, "the call credentials failed", "HeaderError")
-        ready, trailers = _ready(channel), dict(error.trailing_metadata() or ())
+            return ExportResult(Outcome.UNREACHABLE, "the call credentials failed", "HeaderError")
+        ready, trailers = is_ready(channel), dict(error.trailing_metadata() or ())
         # A relay may quote its own broken connection, and ask us to wait.
         broken = code == "UNAVAILABLE" and not trailers and (not ready or bool(_BROKEN.search(message)))
         if broken or code == "DEADLINE_EXCEEDED":
@@ -234,18 +211,9 @@ class _ChannelTransport:
                 return None
             if not broken and not ready:
                 raise TimeoutError
-        return answers.from_grpc(code, message, trailers, b"", self._target.retryable)
+        return results.from_grpc(code, message, trailers, b"", self._target.retryable)
 
-    def _drop(self) -> Answer | None:
+    def _drop(self) -> ExportResult | None:
         self._heard = -_FRESH_SECONDS
         self.release()
         return None
-
-
-def _ready(channel: Any) -> bool:
-    # The public way to ask starts a Python thread, which an exit handler cannot do.
-    with contextlib.suppress(ValueError):  # it is closed
-        return bool(
-            channel._channel.check_connectivity_state(False) == grpc.ChannelConnectivity.READY.value[0]
-        )
-    return False

@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from batchproc.host.diagnostics import printable
-from batchproc.host.once import warn_once
+from batchproc.host.diagnostics import printable, warn_once
 from batchproc.otlp import environment
 from batchproc.otlp.environment import PastedKeyError, VariableError, blaming_variables
 from batchproc.otlp.headers import checked
-from batchproc.otlp.route import Url, first_set, parse_proxy, proxy_from_environment
 from batchproc.otlp.sender import Target
-from batchproc.otlp.signals import Signal
+from batchproc.otlp.urls import Url, first_set, parse_proxy, proxy_from_environment
+from batchproc.signals import Signal
 
 if TYPE_CHECKING:
     from batchproc.otlp.target import OtlpTarget
@@ -94,7 +93,7 @@ def resolve(destination: Destination | None, signal: Signal, *, timeout: float |
 
     A bad argument raises `ValueError`, and a variable that makes the destination unusable `VariableError`.
     """
-    from batchproc.otlp import answers
+    from batchproc.otlp import results
     from batchproc.otlp.target import OtlpTarget, attempt_timeout
 
     given = destination or Destination()
@@ -135,7 +134,7 @@ def resolve(destination: Destination | None, signal: Signal, *, timeout: float |
         compression=given.compression or environment.compression(signal),
         tls=_tls(given, signal, url, inherit, grpc),
         proxy=proxy,
-        retryable=(grpc and environment.retryable_codes(answers.GRPC_CODES)) or answers.RETRYABLE_GRPC,
+        retryable=(grpc and environment.retryable_codes(results.GRPC_CODES)) or results.RETRYABLE_GRPC,
     )
     credentials = environment.provided_credentials(signal, protocol) if inherit else None
     return _with_grpc_credentials(target, credentials) if grpc else _with_session(target, credentials)

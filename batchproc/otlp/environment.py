@@ -8,8 +8,8 @@ from urllib.parse import unquote
 
 from batchproc.host.diagnostics import printable, warn
 from batchproc.otlp.headers import Headers, checked
-from batchproc.otlp.route import first_set
-from batchproc.otlp.signals import Signal
+from batchproc.otlp.urls import first_set
+from batchproc.signals import Signal
 
 COMPRESSIONS = ("none", "gzip", "deflate")
 _PLAUSIBLE_SECONDS = 600

@@ -18,10 +18,12 @@ from typing import Protocol
 
 from batchproc import _native
 from batchproc.host import clock
+from batchproc.host.forks import on_fork
 from batchproc.host.threads import Latch
+from batchproc.internals.grpcio import CORE_THREAD
 
 _BRIEF_SECONDS = 0.05  # what a fork gives the calls in flight,
-_PATIENT_SECONDS = 1.0  # and what it gives them if a recent fork found them too slow, and none waited in vain
+_LONGER_SECONDS = 1.0  # and what it gives them if a recent fork found them too slow, and none waited in vain
 _RECENT_SECONDS = 10.0
 _REST_FACTOR = 4  # so frequent forks wait for us a fifth of the time at most
 _CORE_SECONDS = 1.0  # a core that is asleep this long after our channels closed has another user
@@ -29,7 +31,6 @@ _LONGEST_SECONDS = 5.0  # for any step on an overloaded machine
 _SETTLE_SECONDS = 0.01  # for a core that we cannot watch, or that will not stop
 _LEASE_SECONDS = 0.25  # a fork that is silent this long is in a signal handler, which may be flushing
 _TASKS = "/proc/self/task"
-_CORE_THREAD = re.compile(rb"\((lifeguard|event_engine|grpc_\w+|(?:default|resolver)-exec\w*)\) (\w)")
 
 _Wait = Callable[[Callable[[], bool], float], bool]
 
@@ -92,7 +93,7 @@ class Gate:
                 self._raised[me] = error
         now = clock.monotonic()
         if start < self._forked_at + _RECENT_SECONDS:
-            self._rest_until = max(self._rest_until, now + _REST_FACTOR * min(now - start, _PATIENT_SECONDS))
+            self._rest_until = max(self._rest_until, now + _REST_FACTOR * min(now - start, _LONGER_SECONDS))
         self._forked_at = now
 
     def after_fork(self) -> None:
@@ -118,9 +119,12 @@ class Gate:
 
     def _empty(self, start: float, wait: _Wait) -> None:
         holders = list(self.holders)
-        patient = self._vain_at + _RECENT_SECONDS < start < self._slow_at + _RECENT_SECONDS
-        patience = _PATIENT_SECONDS if patient else _BRIEF_SECONDS
-        if not wait(lambda: all(holder.idle.is_set for holder in holders), start + patience) and patient:
+        waits_longer = self._vain_at + _RECENT_SECONDS < start < self._slow_at + _RECENT_SECONDS
+        give_up_after = _LONGER_SECONDS if waits_longer else _BRIEF_SECONDS
+        if (
+            not wait(lambda: all(holder.idle.is_set for holder in holders), start + give_up_after)
+            and waits_longer
+        ):
             self._vain_at = start
         if holders and clock.monotonic() >= start + _BRIEF_SECONDS:
             self._slow_at = start
@@ -153,7 +157,7 @@ class Gate:
         threads = {}
         for task in _tasks() - self._bystanders:
             with contextlib.suppress(OSError), open(f"{_TASKS}/{task}/stat", "rb", 0) as file:
-                if thread := _CORE_THREAD.search(file.read(64)):
+                if thread := CORE_THREAD.search(file.read(64)):
                     threads[task] = thread
         return threads
 
@@ -174,14 +178,9 @@ def _raise_in(caller: FrameType, instruction: int, thread: int, error: BaseExcep
 
 def poll(condition: Callable[[], bool], deadline: float) -> bool:
     while not (met := condition()) and clock.monotonic() < deadline:
-        _native.Bell().wait(0.001)  # unlike `time.sleep`, it never runs a greenlet
+        _native.Notifier().wait(0.001)  # unlike `time.sleep`, it never runs a greenlet
     return met
 
 
 gate = Gate()
-if sys.platform != "win32":
-    os.register_at_fork(
-        before=gate.before_fork,
-        after_in_parent=gate.after_fork,
-        after_in_child=gate.__init__,  # type: ignore[misc]
-    )
+on_fork(before=gate.before_fork, after_in_parent=gate.after_fork, after_in_child=gate.__init__)  # type: ignore[misc]

@@ -25,7 +25,7 @@ from batchproc.otlp.requests import (
     is_repeated,
     request_type,
 )
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 
 _ANY_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 

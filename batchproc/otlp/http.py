@@ -7,13 +7,13 @@ from typing import Any
 from urllib3 import HTTPHeaderDict, HTTPResponse
 
 from batchproc.host import clock
-from batchproc.otlp import answers, patches
+from batchproc.otlp import patches, results
 from batchproc.otlp.headers import Headers
-from batchproc.otlp.sender import Answer
-from batchproc.otlp.target import USER_AGENT, OtlpTarget, Transport, Upkeep
-from batchproc.otlp.wire import Stream, Wire
+from batchproc.otlp.sender import ExportResult
+from batchproc.otlp.streams import SocketStream, Stream
+from batchproc.otlp.target import USER_AGENT, ConnectionExpiry, OtlpTarget, Transport
 
-_READ_BYTES = answers.MAX_RESPONSE_BYTES + 1
+_READ_BYTES = results.MAX_RESPONSE_BYTES + 1
 
 
 def with_content_headers(target: OtlpTarget, headers: Headers) -> Headers:
@@ -31,8 +31,8 @@ class HttpTransport:
     def __init__(self, target: OtlpTarget, session_method: str | None = "request") -> None:
         """*session_method* is the method of `requests.Session` that the stock exporter calls, if any."""
         self._target = target
-        self._wire = Wire()
-        self._upkeep = Upkeep(target)
+        self._raw_stream = SocketStream()
+        self._expiry = ConnectionExpiry(target)
         self._connection: Stream | None = None
         self._session_method = session_method
         self._sending = patches.sending(session_method)
@@ -44,13 +44,13 @@ class HttpTransport:
         self._resource = url.absolute if forwarded else url.resource
         self._addressing = {"host": url.authority.encode()} | (self._login if forwarded else {})
 
-    def exchange(self, headers: Headers, body: Any, deadline: float) -> Answer:
-        self._wire.deadline = deadline
+    def exchange(self, headers: Headers, body: Any, deadline: float) -> ExportResult:
+        self._raw_stream.deadline = deadline
         headers = with_content_headers(self._target, headers)
         try:
             if self._is_patched(self._sending):
                 return self._through_requests(headers, body, deadline)
-            if self._connection and self._upkeep.trusted():
+            if self._connection and self._expiry.trusted():
                 try:
                     response = self._post(self._connection, headers, body)
                 except OSError as error:  # the backend may have closed the connection while it was idle
@@ -67,14 +67,14 @@ class HttpTransport:
             connected = self._connection is not None
             self.close()
             if type(error) is http.client.BadStatusLine:
-                error = answers.ProtocolError("the peer does not speak HTTP/1.1; is this a gRPC or TLS port?")
-            return answers.from_error(error, connected=connected)
+                error = results.ProtocolError("the peer does not speak HTTP/1.1; is this a gRPC or TLS port?")
+            return results.from_error(error, connected=connected)
         finally:
-            self._upkeep.used = clock.monotonic()
+            self._expiry.used = clock.monotonic()
 
     def cancel(self) -> None:
         self._cancelled = True
-        self._wire.cancel()
+        self._raw_stream.cancel()
         if fallback := self._fallback:
             fallback.cancel()
 
@@ -86,23 +86,23 @@ class HttpTransport:
 
     def _disconnect(self) -> None:
         self._connection = None
-        self._wire.disconnect()
+        self._raw_stream.disconnect()
 
     def _is_patched(self, seams: patches.Seams) -> bool:
         return self._target.url.scheme != "unix" and patches.any_patched(seams)
 
-    def _through_requests(self, headers: Headers, body: Any, deadline: float) -> Answer:
+    def _through_requests(self, headers: Headers, body: Any, deadline: float) -> ExportResult:
         from batchproc.otlp.session import through_patches
 
         self._disconnect()
         self._fallback = self._fallback or through_patches(self._target, self._session_method or "request")
-        return answers.CANCELLED if self._cancelled else self._fallback.exchange(headers, body, deadline)
+        return results.CANCELLED if self._cancelled else self._fallback.exchange(headers, body, deadline)
 
     def _connect(self) -> Stream:
         target = self._target
         url, proxy = target.url, target.proxy
-        certificates = self._upkeep.renew()
-        stream: Stream = self._wire.connect(proxy or url)
+        certificates = self._expiry.renew()
+        stream: Stream = self._raw_stream.connect(proxy or url)
         if proxy and target.proxy_tls:
             stream = target.proxy_tls.load().wrap(stream, proxy.host)
         if proxy and certificates:
@@ -116,7 +116,7 @@ class HttpTransport:
         fields = self._addressing | headers | {"content-length": b"%d" % len(body)}
         return _request(stream, "POST", self._resource, fields, body)
 
-    def _read(self, response: http.client.HTTPResponse) -> Answer:
+    def _read(self, response: http.client.HTTPResponse) -> ExportResult:
         with response:
             while response.status < 200:  # an interim answer, such as 103
                 response.headers = None  # type: ignore[assignment]
@@ -125,7 +125,7 @@ class HttpTransport:
         headers = {name.lower(): value for name, value in response.headers.raw_items()}
         if len(body) == _READ_BYTES:
             self.close()
-            return answers.OVERSIZED
+            return results.OVERSIZED
         if response.length:
             raise ConnectionResetError("the connection was closed in the middle of the answer")
         if response.will_close:
@@ -133,7 +133,7 @@ class HttpTransport:
         if "content-encoding" in headers:
             decoder = HTTPResponse(io.BytesIO(body), HTTPHeaderDict(headers), preload_content=False)
             body = decoder.read(_READ_BYTES)
-        return answers.from_http(response.status, headers, body)
+        return results.from_http(response.status, headers, body)
 
 
 def _request(

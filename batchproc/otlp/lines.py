@@ -9,9 +9,9 @@ from typing import Any
 from batchproc import _native
 from batchproc.host.diagnostics import printable
 from batchproc.host.threads import Mutex
-from batchproc.otlp.sender import Answer, Sender, Tenant, Verdict
-from batchproc.otlp.signals import Signal
+from batchproc.otlp.sender import ExportResult, Outcome, Sender, Tenant
 from batchproc.otlp.to_json import to_json
+from batchproc.signals import Signal
 
 STDOUT = "-"
 LINE_BYTES = 256 << 10
@@ -79,15 +79,15 @@ class LinesTarget:
     def open(self) -> Sender:
         return self
 
-    def send(self, payload: Any, tenant: Tenant = (), /) -> Answer:
+    def send(self, payload: Any, tenant: Tenant = (), /) -> ExportResult:
         try:
             pieces = _native.split(self._signal, payload, LINE_BYTES, sys.maxsize)
             self._file.append([f"{to_json(self._signal, piece)}\n".encode() for piece, _ in pieces])
         except ValueError as error:
-            return Answer(Verdict.REFUSED, printable(str(error)), "ValueError")
+            return ExportResult(Outcome.REFUSED, printable(str(error)), "ValueError")
         except OSError as error:
-            return Answer(Verdict.UNREACHABLE, f"cannot write: {error.strerror}", type(error).__name__)
-        return Answer(Verdict.DELIVERED)
+            return ExportResult(Outcome.UNREACHABLE, f"cannot write: {error.strerror}", type(error).__name__)
+        return ExportResult(Outcome.DELIVERED)
 
     def cancel(self) -> None:
         """A write cannot be interrupted."""

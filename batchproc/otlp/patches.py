@@ -33,7 +33,7 @@ CONNECTING = (
 )
 """These have no effect on a connection that is already open."""
 
-POOL_MANAGER = _seams("urllib3", ["PoolManager.request", "PoolManager.urlopen"])
+_POOL_MANAGER = _seams("urllib3", ["PoolManager.request", "PoolManager.urlopen"])
 """Only the stock exporter's own `export` passes through these."""
 
 
@@ -50,6 +50,13 @@ def sending(session_method: str | None) -> Seams:
         seams += _seams("requests.sessions", [f"Session.{name}" for name in methods])
         seams += _seams("requests.adapters", ["HTTPAdapter.send"])
     return seams
+
+
+def is_pool_patched(pool: object) -> bool:
+    """*pool* is a stock exporter's `PoolManager`, or None."""
+    return pool is not None and (
+        any_patched(_POOL_MANAGER) or not {"request", "urlopen"}.isdisjoint(vars(pool))
+    )
 
 
 def any_patched(seams: Seams) -> bool:

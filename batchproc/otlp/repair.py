@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from batchproc import _native
 from batchproc.host.diagnostics import counted
 from batchproc.otlp.requests import locate_fault, message_types, schema_table, validate
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 
 
 class Rejection(NamedTuple):
@@ -28,8 +28,8 @@ class Rejection(NamedTuple):
 class ValidRequest(NamedTuple):
     signal: Signal
     payload: bytes
-    lanes: tuple[int, int, int]
-    """The number of its records in each lane."""
+    counts: tuple[int, int, int]
+    """The number of its records of each priority."""
     rejection: Rejection | None = None
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from batchproc import _native
 from batchproc.host.diagnostics import printable
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -64,7 +64,7 @@ def parse(signal: Signal, payload: ReadableBuffer) -> Any:
 
 
 def validate(signal: Signal, payload: ReadableBuffer) -> tuple[int, int, int]:
-    """Count the records by lane, or raise ValueError if a backend could refuse a batch for this request.
+    """Count the records by priority, or raise ValueError if a backend could refuse a batch for this request.
 
     The text names the cause and the place, and quotes nothing from the request. Unknown fields pass.
     """

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple, Protocol
 Tenant = tuple[tuple[str, str], ...]
 """Headers that travel with one batch. Batches of different tenants never merge."""
 
+EXPORTER = "exporter"
+"""`Target.protocol` for an exporter that takes the SDK's objects."""
+
 ALL_BLOCKED = sys.maxsize
-"""`Answer.rejected` when a test tool in this process forbade the request."""
+"""`ExportResult.rejected` when a test tool in this process forbade the request."""
 
 
-class Verdict(Enum):
+class Outcome(Enum):
     """What the backend said. The pipeline's policy decides, from several answers, what was to blame."""
 
     DELIVERED = auto()
@@ -29,10 +32,10 @@ class Verdict(Enum):
     """400 and the like. The backend may have kept the valid part of the request."""
 
 
-class Answer(NamedTuple):
+class ExportResult(NamedTuple):
     """The outcome of one attempt."""
 
-    verdict: Verdict
+    outcome: Outcome
     detail: str = ""
     """One short printable line for people. It holds no secret."""
     code: str = ""
@@ -46,7 +49,7 @@ class Answer(NamedTuple):
 class Sender(Protocol):
     """One worker's connection. It is opened, used and closed on that worker's thread."""
 
-    def send(self, payload: Any, tenant: Tenant, /) -> Answer:
+    def send(self, payload: Any, tenant: Tenant, /) -> ExportResult:
         """Make one attempt, bounded by the target's timeout.
 
         *payload* is a serialized request, or a list of the SDK's objects for another exporter.
@@ -67,7 +70,7 @@ class Target(Protocol):
 
     @property
     def protocol(self) -> str:
-        """One of "grpc" and "http/protobuf", or what stands in for them."""
+        """One of "grpc", "http/protobuf", "json-lines" and `EXPORTER`."""
 
     @property
     def timeout(self) -> float:

@@ -17,16 +17,17 @@ from urllib3.exceptions import HTTPError, NewConnectionError, ReadTimeoutError
 
 from batchproc import _native
 from batchproc.host import clock, green
+from batchproc.host.forks import PerProcess
 from batchproc.host.threads import Latch, Mutex, spawn
-from batchproc.otlp import answers
+from batchproc.otlp import results
 from batchproc.otlp.headers import Headers, checked, redact
 from batchproc.otlp.http import with_content_headers
-from batchproc.otlp.sender import ALL_BLOCKED, Answer, Verdict
+from batchproc.otlp.sender import ALL_BLOCKED, ExportResult, Outcome
 from batchproc.otlp.target import OtlpTarget, Transport
 
 _UNMATCHED = "Connection refused by Responses"
 """How the ConnectionError begins that the responses package raises for a URL that a test has not allowed."""
-_BUSY = Answer(Verdict.UNREACHABLE, "the session is still busy with an earlier request", "SessionBusy")
+_BUSY = ExportResult(Outcome.UNREACHABLE, "the session is still busy with an earlier request", "SessionBusy")
 _inherited: list[object] = []
 
 
@@ -35,7 +36,7 @@ class _Job:
     target: OtlpTarget
     headers: Headers
     body: bytes
-    answer: Answer = _BUSY
+    result: ExportResult = _BUSY
     response: requests.Response | None = None
     withdrawn: bool = False
     started: Latch = field(default_factory=Latch)
@@ -47,15 +48,14 @@ class SessionTransports:
 
     def __init__(self, session: requests.Session, url: str, **options: Any) -> None:
         self._session, self._url, self._options = session, url, options
-        self._generation = _native.fork_generation()
-        self._threads: dict[int, _SessionThread] = {}
+        self._threads: PerProcess[_SessionThread] = PerProcess()
+        self._has_own_pools: PerProcess[bool] = PerProcess()
+        self._has_own_pools.set(True)
 
     def __call__(self, target: OtlpTarget) -> Transport:
-        return _SessionTransport(
-            target, self._threads.setdefault(_native.fork_generation(), _SessionThread(self))
-        )
+        return _SessionTransport(target, self._threads.get_or_make(lambda: _SessionThread(self)))
 
-    def post(self, job: _Job) -> Answer:
+    def post(self, job: _Job) -> ExportResult:
         try:
             self._leave_inherited_connections()
             headers = with_content_headers(job.target, job.headers)
@@ -70,31 +70,31 @@ class SessionTransports:
                 stream=True,
                 **self._options,
             )
-            answer = _read(job, response)
-            return _masked(answer, response) if answer.detail else answer
+            result = _read(job, response)
+            return _masked(result, response) if result.detail else result
         except BaseException as error:
             return self._failure(error)
 
     def _send(self, **arguments: Any) -> Any:
         return self._session.post(self._url, **arguments)
 
-    def _failure(self, error: BaseException) -> Answer:
+    def _failure(self, error: BaseException) -> ExportResult:
         # The message may quote the URL or a header, so only the kind of error is shown.
         name = type(error).__name__
         if isinstance(error, requests.ReadTimeout) or isinstance(error.__context__, ReadTimeoutError):
-            return answers.from_error(TimeoutError(), connected=True)
-        return Answer(Verdict.RETRY, f"the session raised {name}", name)
+            return results.from_error(TimeoutError(), connected=True)
+        return ExportResult(Outcome.RETRY, f"the session raised {name}", name)
 
     def _leave_inherited_connections(self) -> None:
         """After a fork, give the session empty pools. The parent's must be neither used nor closed."""
-        if self._generation == _native.fork_generation():
+        if self._has_own_pools.get():
             return
-        self._generation = _native.fork_generation()
+        self._has_own_pools.set(True)
         for adapter in self._session.adapters.values():
             if isinstance(adapter, requests.adapters.HTTPAdapter):
                 for manager in (adapter.poolmanager, *adapter.proxy_manager.values()):
                     _inherited.append(pools := manager.pools)
-                    manager.pools = type(pools)(pools._maxsize, pools.dispose_func)
+                    manager.pools = type(pools)(requests.adapters.DEFAULT_POOLSIZE, pools.dispose_func)
 
 
 class _PatchedTransports(SessionTransports):
@@ -111,17 +111,17 @@ class _PatchedTransports(SessionTransports):
             return self._session.post(url=self._url, **arguments)
         return self._session.request(method="POST", url=self._url, **arguments)
 
-    def _failure(self, error: BaseException) -> Answer:
+    def _failure(self, error: BaseException) -> ExportResult:
         reason = getattr(error.__context__, "reason", None)
         if isinstance(reason, NewConnectionError) and isinstance(reason.__cause__, OSError):
-            return answers.from_error(reason.__cause__, connected=False)
+            return results.from_error(reason.__cause__, connected=False)
         passing = isinstance(error, OSError | HTTPError | MemoryError) or not isinstance(error, Exception)
         if passing and not str(error).startswith(_UNMATCHED):
             return super()._failure(error)
         # No network error, so the patch forbids the request. A retry would send the data once it is lifted.
         name = type(error).__name__
         detail = f"a patch on requests, urllib3 or socket raised {name}"
-        return Answer(Verdict.DELIVERED, detail, name, rejected=ALL_BLOCKED)
+        return ExportResult(Outcome.DELIVERED, detail, name, rejected=ALL_BLOCKED)
 
 
 def through_patches(target: OtlpTarget, method: str) -> Transport:
@@ -142,34 +142,34 @@ def route_options(target: OtlpTarget, session: requests.Session) -> dict[str, An
     return options
 
 
-def _read(job: _Job, response: Any) -> Answer:
+def _read(job: _Job, response: Any) -> ExportResult:
     if not isinstance(response, requests.models.Response) or response.raw is None:  # a test's stand-in
         status = getattr(response, "status_code", None)
-        return answers.from_http(status if isinstance(status, int) else 200, {}, b"")
+        return results.from_http(status if isinstance(status, int) else 200, {}, b"")
     with response:
         job.response = response
         body = b""
         for chunk in response.iter_content(65536):
             body += chunk
-            if len(body) > answers.MAX_RESPONSE_BYTES:
+            if len(body) > results.MAX_RESPONSE_BYTES:
                 break
         job.response = None
-    return answers.from_http(response.status_code, response.headers, body)
+    return results.from_http(response.status_code, response.headers, body)
 
 
-def _masked(answer: Answer, response: Any) -> Answer:
+def _masked(result: ExportResult, response: Any) -> ExportResult:
     """The session may have added secrets of its own."""
     request = getattr(response, "request", None)
     sent = checked(request.headers) if isinstance(request, requests.PreparedRequest) else {}
-    return answer._replace(detail=redact(answer.detail, sent, ()))
+    return result._replace(detail=redact(result.detail, sent, ()))
 
 
 class _SessionThread:
-    """It runs while any transport is open."""
+    """Makes a session's requests while any transport is open. `_lock` guards `_jobs` and `_running`."""
 
     def __init__(self, transports: SessionTransports) -> None:
         self.users: set[object] = set()
-        self.bell = _native.Bell()
+        self.notifier = _native.Notifier()
         self._transports = transports
         self._jobs: deque[_Job] = deque()
         self._running = False
@@ -182,7 +182,7 @@ class _SessionThread:
                 spawn("batchproc-http", self._run)
                 self._running = True
             self._jobs.append(job)
-        self.bell.ring()
+        self.notifier.notify()
 
     def withdraw(self, job: _Job) -> None:
         job.withdrawn = True
@@ -199,7 +199,7 @@ class _SessionThread:
                     self._running = False
                     return
             if job is None:
-                self.bell.wait(3600)
+                self.notifier.wait(3600)
             else:
                 green.call(partial(self._post, job))
                 del job  # an idle thread must not keep a batch in memory
@@ -207,9 +207,9 @@ class _SessionThread:
     def _post(self, job: _Job) -> None:
         if job.withdrawn:  # its worker gave up while the hub was busy
             return
-        job.answer = answers.from_error(TimeoutError(), connected=True)
+        job.result = results.from_error(TimeoutError(), connected=True)
         job.started.set()
-        job.answer = self._transports.post(job)
+        job.result = self._transports.post(job)
         job.done.set()
 
 
@@ -221,15 +221,15 @@ class _SessionTransport:
         self._awaited = Latch()
         self._cancelled = False
 
-    def exchange(self, headers: Headers, body: Any, deadline: float) -> Answer:
+    def exchange(self, headers: Headers, body: Any, deadline: float) -> ExportResult:
         job = _Job(self._target, headers, bytes(body))
         self._thread.submit(job, self)
         # Time spent behind other workers is not the backend's: a request gets its whole timeout.
         if self._wait(job.started, deadline):
             self._wait(job.done, clock.monotonic() + self._target.timeout)
-        answer = job.answer
+        result = job.result
         self._thread.withdraw(job)
-        return answer
+        return result
 
     def _wait(self, latch: Latch, deadline: float) -> bool:
         self._awaited = latch
@@ -241,4 +241,4 @@ class _SessionTransport:
 
     def close(self) -> None:
         self._thread.users.discard(self)
-        self._thread.bell.ring()
+        self._thread.notifier.notify()

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from batchproc.host import clock, green
 from batchproc.host.diagnostics import printable
-from batchproc.otlp import answers
+from batchproc.otlp import results
 from batchproc.otlp.headers import HeaderInput, Headers, checked, redact
-from batchproc.otlp.route import Url
-from batchproc.otlp.sender import Answer, Sender, Tenant, Verdict
-from batchproc.otlp.signals import Signal
+from batchproc.otlp.sender import ExportResult, Outcome, Sender, Tenant
+from batchproc.otlp.urls import Url
+from batchproc.signals import Signal
 
 if TYPE_CHECKING:
     from batchproc.otlp.tls import Certificates, Tls
@@ -30,7 +30,7 @@ class Transport(Protocol):
     compresses: bool
     """Whether it applies the target's compression by itself."""
 
-    def exchange(self, headers: Headers, body: Any, deadline: float) -> Answer: ...
+    def exchange(self, headers: Headers, body: Any, deadline: float) -> ExportResult: ...
     def cancel(self) -> None: ...
     def close(self) -> None: ...
 
@@ -51,12 +51,14 @@ class OtlpTarget:
     tls: "Tls | None" = None
     proxy: Url | None = None
     proxy_tls: "Tls | None" = field(init=False, default=None)
-    retryable: Collection[str] = answers.RETRYABLE_GRPC
+    retryable: Collection[str] = results.RETRYABLE_GRPC
     max_request_bytes: int | None = None
     identifiable: bool = True
     """False when the transport adds credentials that we cannot read."""
     routing: str = ""
     """Any further setting that decides who receives the data."""
+    successor: "Callable[[], OtlpTarget | None]" = lambda: None
+    """The target that takes over, once the application has customised the session that this one bypasses."""
     compress: Callable[[Any, int, int], bytes] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
@@ -84,7 +86,7 @@ class OtlpTarget:
 
     def identity(self) -> bytes | None:
         certificate = self.tls.client_certificate() if self.tls else b""
-        if self.header_function or not self.identifiable or certificate is None:
+        if self.header_function or not self.identifiable or self.successor() or certificate is None:
             return None
         url = self.url
         parts = [
@@ -100,7 +102,7 @@ class OtlpTarget:
         return _Sender(self)
 
 
-class Upkeep:
+class ConnectionExpiry:
     """Tells when a connection should be replaced: it is old or long idle, or its certificates changed."""
 
     def __init__(self, target: OtlpTarget) -> None:
@@ -135,16 +137,19 @@ class _Sender:
         self._transport = target.transport(target)
         self._cancelled = False
 
-    def send(self, payload: Any, tenant: Tenant = (), /) -> Answer:
+    def send(self, payload: Any, tenant: Tenant = (), /) -> ExportResult:
+        if successor := self._target.successor():
+            self._transport.close()
+            self._target, self._transport = successor, successor.transport(successor)
         target = self._target
         deadline = clock.monotonic() + target.timeout
         if target.max_request_bytes and len(payload) > target.max_request_bytes:
             detail = f"the request is over the exporter's limit of {target.max_request_bytes} bytes"
-            return Answer(Verdict.TOO_LARGE, detail, "RequestTooLarge")
-        answer = self._attempt(payload, tenant, deadline)
-        if target.header_function and answers.is_unauthenticated(answer):
-            answer = self._attempt(payload, tenant, deadline)
-        return answer
+            return ExportResult(Outcome.TOO_LARGE, detail, "RequestTooLarge")
+        result = self._attempt(payload, tenant, deadline)
+        if target.header_function and results.is_unauthenticated(result):
+            result = self._attempt(payload, tenant, deadline)
+        return result
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -153,15 +158,15 @@ class _Sender:
     def close(self) -> None:
         self._transport.close()
 
-    def _attempt(self, payload: Any, tenant: Tenant, deadline: float) -> Answer:
+    def _attempt(self, payload: Any, tenant: Tenant, deadline: float) -> ExportResult:
         if self._cancelled:
-            return answers.CANCELLED
+            return results.CANCELLED
         target = self._target
         try:
             extra = green.call(target.header_function) if target.header_function else None
         except BaseException as error:  # its message may hold a secret
-            return Answer(
-                Verdict.UNREACHABLE, f"the headers function raised {type(error).__name__}", "HeaderError"
+            return ExportResult(
+                Outcome.UNREACHABLE, f"the headers function raised {type(error).__name__}", "HeaderError"
             )
         try:
             headers = target.headers()
@@ -175,16 +180,16 @@ class _Sender:
                 if type(error) is ValueError
                 else f"reading the headers raised {type(error).__name__}"
             )
-            return Answer(Verdict.UNREACHABLE, printable(cause), "HeaderError")
+            return ExportResult(Outcome.UNREACHABLE, printable(cause), "HeaderError")
         try:
             if target.compress and not self._transport.compresses:
                 payload = target.compress(payload, 1, _WINDOW_BITS[target.compression])
-            answer = self._transport.exchange(headers, payload, deadline)
+            result = self._transport.exchange(headers, payload, deadline)
         except Exception as error:
-            answer = answers.from_error(error, connected=False)
-        if not answer.detail:
-            return answer
-        if self._cancelled and answer.verdict is not Verdict.DELIVERED:
-            return answers.CANCELLED
+            result = results.from_error(error, connected=False)
+        if not result.detail:
+            return result
+        if self._cancelled and result.outcome is not Outcome.DELIVERED:
+            return results.CANCELLED
         secrets = target.url.secrets + (target.proxy.secrets if target.proxy else [])
-        return answer._replace(detail=printable(redact(answer.detail, headers, secrets)))
+        return result._replace(detail=printable(redact(result.detail, headers, secrets)))

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import certifi
 
-from batchproc import _native
 from batchproc.host import diagnostics
-from batchproc.otlp.wire import Stream
+from batchproc.host.forks import PerProcess
+from batchproc.otlp.streams import Stream
 
 _ENCRYPT_BYTES = 256 << 10  # OpenSSL's buffer never shrinks from the largest write
+_process: PerProcess[object] = PerProcess()
 
 
 class _Encrypted(Stream):
@@ -104,7 +105,9 @@ class Tls:
     def _stamp(self) -> object:
         files = [os.stat(path) for path in (self.roots, self.certificate, self.key) if path]
         # A forked child builds its own context: another thread may have held this one's locks.
-        return _native.fork_generation(), [(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in files]
+        return _process.get_or_make(object), [
+            (x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in files
+        ]
 
     def _context(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from google.protobuf.descriptor import FieldDescriptor as Field
 
 from batchproc.otlp.requests import ID_SIZES, is_repeated, parse
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

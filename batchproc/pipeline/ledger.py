@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from batchproc._native import Ring
 from batchproc.host import clock, diagnostics
+from batchproc.host.lockfree import Once
 from batchproc.host.threads import Mutex
 from batchproc.stores.contract import Batch
 
@@ -63,28 +64,31 @@ class Stats:
 
 
 class _Report(NamedTuple):
-    """One log line about an outcome. Of the threads that race to set `following`, the winner logs it."""
+    """One log line about a loss. Of the threads that race to set `following`, the winner logs it."""
 
     total: int
     quiet_until: float
-    following: "dict[None, _Report]"
+    following: "Once[_Report]"
 
 
 class Ledger:
-    """Counts outcomes, knows which of the ring's records are still unsettled, and reports loss."""
+    """Counts where records went, knows which of the ring's records are still unsettled, and reports loss.
 
-    ring: Ring
+    Writers take `_mutex`. Readers take no lock, so `_counts` is replaced whole and the rest are single values.
+    It is the `Observer` of the store and the write-ahead log.
+    """
 
-    def __init__(self, noun: str, destination: str) -> None:
+    def __init__(self, ring: Ring, noun: str, destination: str) -> None:
+        self._ring = ring
         self._noun = noun
         self._destination = destination
         self._mutex = Mutex()
-        self._counts: dict[str, int] = {}  # replaced, never changed, so that readers need no lock
-        self._unsettled: dict[int, int] = {}  # by ticket, oldest first
+        self._counts: dict[str, int] = {}
+        self._unsettled: dict[int, int] = {}  # by sequence number, oldest first
         self._details: dict[str, str] = {}
         self._reports: dict[str, _Report] = {}
-        self.adopted = 0
-        """Other processes' records that are still unsettled."""
+        self.orphaned = 0
+        """The records recovered from dead processes that are still unsettled."""
         self.last_error: str | None = None
 
     def add(self, **changes: int) -> None:
@@ -94,45 +98,49 @@ class Ledger:
                 counts[name] = counts.get(name, 0) + change
             self._counts = counts
 
-    def sealed(self, ticket: int, count: int) -> None:
+    def sealed(self, sequence: int, count: int) -> None:
         with self._mutex:
-            self._unsettled[ticket] = self._unsettled.get(ticket, 0) + count
+            self._unsettled[sequence] = self._unsettled.get(sequence, 0) + count
 
-    def settled(self, batch: Batch, outcome: str, detail: str = "", count: int | None = None) -> None:
+    def settled(self, batch: Batch, fate: str, detail: str = "", count: int | None = None) -> None:
         count = batch.count if count is None else count
         with self._mutex:
             if detail:
-                self.explain(outcome, detail)
-            inherited_loss = batch.ticket is None and outcome in _LOSSES
-            self.add(**{outcome: count}, lost_for_others=count * inherited_loss)
-            if batch.ticket is None:
-                self.adopted -= count
-            elif left := self._unsettled[batch.ticket] - count:
-                self._unsettled[batch.ticket] = left
+                self.explain(fate, detail)
+            inherited_loss = batch.sequence is None and fate in _LOSSES
+            self.add(**{fate: count}, lost_for_others=count * inherited_loss)
+            if batch.sequence is None:
+                self.orphaned = max(self.orphaned - count, 0)
+            elif left := self._unsettled[batch.sequence] - count:
+                self._unsettled[batch.sequence] = left
             else:
-                del self._unsettled[batch.ticket]
+                del self._unsettled[batch.sequence]
 
-    def explain(self, outcome: str, detail: str) -> None:
-        self._details[outcome] = self.last_error = detail
+    def explain(self, fate: str, detail: str) -> None:
+        self._details[fate] = self.last_error = detail
 
-    def oldest_ticket(self) -> float:
+    def oldest_sequence(self) -> float:
         with self._mutex:
             return next(iter(self._unsettled), math.inf)
 
-    # A store's observer
+    # Observer
 
     dropped = settled
 
     def recovered(self, count: int) -> None:
         with self._mutex:
             self.add(recovered=count)
-            self.adopted += count
+            self.orphaned += count
+
+    def borrowed(self, count: int) -> None:
+        self.add(recovered=count)
 
     def handed_over(self, batch: Batch) -> None:
         self.settled(batch, "handed_over")
 
-    def cleared(self, count: int, reason: str) -> None:
-        self._details[reason] = "some were left by another process for another destination"
+    def cleared(self, count: int, reason: str, detail: str = "") -> None:
+        if detail:
+            self._details[reason] = detail
         self.add(recovered=count, lost_for_others=count, **{reason: count})
 
     def discarded(self, count: int) -> None:
@@ -141,12 +149,12 @@ class Ledger:
     # Readers
 
     def counts(self) -> dict[str, int]:
-        """Outcomes are read before arrivals, so that `pending` is never negative.
+        """Departures are read before arrivals, so that `pending` is never negative.
 
         `lost` counts only this process's own records.
         """
         counts = self._counts.copy()
-        counts["received"], refused = self.ring.counts()
+        counts["received"], refused = self._ring.counts()
         if any(refused):
             for reason, count in zip(REASONS, refused, strict=False):
                 counts[reason] = counts.get(reason, 0) + count
@@ -163,28 +171,36 @@ class Ledger:
         """
         now, again = clock.monotonic(), math.inf
         if all(now >= report.quiet_until for report in self._reports.copy().values()):
-            self.ring.watch_for_loss()
+            self._ring.watch_for_loss()
         counts = self.counts()
         if counts["lost"] == counts.get("recovered", 0) == counts.get(DISCARDED, 0) == 0:
             return math.inf
-        for outcome in filter(counts.get, (*_LOSSES, DISCARDED)):
-            last = self._reports.setdefault(outcome, _Report(0, -math.inf, {}))
-            ours = _Report(counts[outcome], now + diagnostics.REPEAT_SECONDS, {})
-            while last.following or (ours.total > last.total and (final or now >= last.quiet_until)):
-                previous, last = last, last.following.setdefault(None, ours)
+        for fate in filter(counts.get, (*_LOSSES, DISCARDED)):
+            last = self._reports.setdefault(fate, _Report(0, -math.inf, Once()))
+            ours = _Report(counts[fate], now + diagnostics.REPEAT_SECONDS, Once())
+            while last.following.get() or (ours.total > last.total and (final or now >= last.quiet_until)):
+                previous, last = last, last.following.set(ours)
                 if last is ours:
-                    diagnostics.warn(self._describe(outcome, ours.total - previous.total))
-            self._reports[outcome] = last
+                    diagnostics.warn(self._describe(fate, ours.total - previous.total))
+            self._reports[fate] = last
             if now < last.quiet_until:
                 again = min(again, last.quiet_until)
         return again
 
-    def _describe(self, outcome: str, count: int) -> str:
+    def report_kept(self, count: int, location: str, why: str) -> None:
+        """Log the records that a shutdown has left in the spool."""
+        diagnostics.warn(
+            f"kept {diagnostics.counted(count, f'undelivered {self._noun}')} for {self._destination} in "
+            f"{diagnostics.printable(location)}; the next process with this destination sends them"
+            + (why and f". {why}")
+        )
+
+    def _describe(self, fate: str, count: int) -> str:
         records = f"{diagnostics.counted(count, self._noun)} for {self._destination}"
-        detail = self._details.get(outcome)
-        if outcome == DEAD_LETTERED:
+        detail = self._details.get(fate)
+        if fate == DEAD_LETTERED:
             return f"dead-lettered {records}: {detail}"
-        if outcome == DISCARDED:
+        if fate == DISCARDED:
             lost = diagnostics.counted(count, "dead-lettered records")
             return f"lost {lost}: their room was needed, they reached max_age_millis, or they had no file"
-        return f"dropped {records} ({outcome}: {REASONS[outcome]})" + (f": {detail}" if detail else "")
+        return f"dropped {records} ({fate}: {REASONS[fate]})" + (f": {detail}" if detail else "")

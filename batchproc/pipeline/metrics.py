@@ -11,10 +11,11 @@ from functools import cache
 from typing import Literal
 from urllib.parse import urlsplit
 
-from batchproc.otlp.sender import Answer, Target, Verdict
-from batchproc.otlp.signals import Signal
+from batchproc.otlp.payloads import UNLIMITED
+from batchproc.otlp.sender import ExportResult, Outcome, Target
 from batchproc.pipeline.ledger import DEAD_LETTERED, Stats
-from batchproc.pipeline.limits import UNLIMITED, Limits
+from batchproc.pipeline.limits import Limits
+from batchproc.signals import Signal
 
 Attributes = dict[str, str | int]
 Kind = Literal["counter", "updown", "gauge", "histogram"]
@@ -62,7 +63,7 @@ Identity = Mapping[Component, Attributes]
 DURATION = Metric(
     "otel.sdk.exporter.operation.duration", "histogram", "s", "Duration of each export attempt", "exporter"
 )
-"""Record it from `Pool.on_attempt`, with `attempt_attributes`."""
+"""Record it from `Hooks.on_attempt`, with `attempt_attributes`."""
 DURATION_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
 
 
@@ -84,16 +85,16 @@ def _component(kind: str, number: int) -> Attributes:
     return {"otel.component.type": kind, "otel.component.name": f"{kind}/{number}"}
 
 
-def attempt_attributes(identity: Identity, answer: Answer) -> Attributes:
+def attempt_attributes(identity: Identity, result: ExportResult) -> Attributes:
     attributes = dict(identity[DURATION.component])
-    if answer.verdict is not Verdict.DELIVERED:
-        attributes[ERROR_TYPE] = answer.code or "_OTHER"
-    elif answer.rejected:
+    if result.outcome is not Outcome.DELIVERED:
+        attributes[ERROR_TYPE] = result.code or "_OTHER"
+    elif result.rejected:
         attributes[ERROR_TYPE] = "rejected"
-    if answer.code.isdecimal():
-        attributes["http.response.status_code"] = int(answer.code)
-    elif answer.code.isupper() and str(attributes["otel.component.type"]).startswith("otlp_grpc"):
-        attributes["rpc.response.status_code"] = answer.code
+    if result.code.isdecimal():
+        attributes["http.response.status_code"] = int(result.code)
+    elif result.code.isupper() and str(attributes["otel.component.type"]).startswith("otlp_grpc"):
+        attributes["rpc.response.status_code"] = result.code
     return attributes
 
 

@@ -3,10 +3,11 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, attach, detach, set_value
+from opentelemetry.context import detach
 
 from batchproc.host import diagnostics
 from batchproc.host.threads import Latch, spawn
+from batchproc.internals.runtime import suppress_instrumentation
 
 
 class Starter:
@@ -37,8 +38,8 @@ class Starter:
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    """Suppresses instrumentation on an application's thread that stands in for one of ours."""
-    token = attach(set_value(_SUPPRESS_INSTRUMENTATION_KEY, True))
+    """Suppresses instrumentation on an application's thread while it does our work."""
+    token = suppress_instrumentation()
     try:
         yield
     finally:

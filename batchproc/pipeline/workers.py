@@ -4,27 +4,37 @@ import contextlib
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
-from batchproc._native import Bell, on_own_thread
+from batchproc._native import Notifier, on_own_thread
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch, Mutex
-from batchproc.otlp.sender import Answer, Sender, Target, Verdict
-from batchproc.pipeline.limits import UNLIMITED, Limits
+from batchproc.otlp.payloads import UNLIMITED
+from batchproc.otlp.sender import ExportResult, Outcome, Sender, Target
+from batchproc.pipeline.limits import Limits
 from batchproc.pipeline.policy.steps import Attempt
-from batchproc.pipeline.settling import Settler
+from batchproc.pipeline.result_handler import ResultHandler
 from batchproc.pipeline.starting import Starter
 from batchproc.stores.contract import Batch, Store, StoreError
 
 FAULT_PAUSE = 0.5
-# A shared store gets each request as it is acknowledged, so small ones gather there, not in the ring.
-GATHER_SECONDS, GATHER_BYTES = 0.2, 128 << 10
+
+
+class Demand(NamedTuple):
+    """What the callers that wait for a flush need from the workers."""
+
+    flush_pending_since: float | None = None
+    own_first: bool = False
+    """This process's batches go ahead of recovered ones."""
 
 
 class _Worker:
+    """Its mutex is held while it leases or settles, so that a hard stop sees neither half done."""
+
     ended: Latch
 
     def __init__(self) -> None:
-        self.mutex = Mutex()  # held while it leases or settles, so that a hard stop sees neither half done
+        self.mutex = Mutex()
         self.sender: Sender | None = None
         self.batch: Batch | None = None
         self.started = math.inf
@@ -37,33 +47,37 @@ class _Worker:
 
 
 class Pool:
+    """`_mutex` guards changes to `_workers`, `_claims`, `sending` and `_turned_away`.
+
+    Any thread may read `sending` and the properties without it, and may set `demand`, which is replaced whole.
+    The other flags only ever become true, except `_nudged`, for which a lost update costs one spare call.
+    """
+
     def __init__(
-        self, target: Target, store: Store, settler: Settler, limits: Limits, changed: Callable[[], None]
+        self,
+        target: Target,
+        store: Store,
+        handler: ResultHandler,
+        limits: Limits,
+        changed: Callable[[], None],
+        on_attempt: Callable[[float, ExportResult], None],
     ) -> None:
-        """*changed* is called on a worker's thread when it has made room, or is free again."""
+        """A worker calls *changed* when it has made room or is free again, and holds no lock then."""
         self._target = target
         self._store = store
-        self._settler = settler
+        self._handler = handler
         self._limits = limits
         self._changed = changed
-        self._mutex = settler.mutex
-        self._bell = Bell()
+        self._on_attempt = on_attempt
+        self._mutex = Mutex()
+        self._notifier = Notifier()
         self._starter = Starter("batchproc-send", target.name)
         self._log = diagnostics.Throttle()
         self._workers: tuple[_Worker, ...] = ()
         self._claims = 0  # workers that are leasing or sending
-        self._turned_away = self._nudged = False
-        self._gather_until = 0.0
-        self.halted = False
+        self._turned_away = self._nudged = self._closing = self.halted = False
         self.sending = 0
-        self.hurried_since: float | None = None
-        """When the latest waiting flush began."""
-        self.own_first = False
-        """A flush is waiting, so this process's batches go ahead of adopted ones."""
-        self.closing = False
-        self.last_attempt_failed = False
-        self.on_attempt: Callable[[float, Answer], None] | None = None
-        """Told the seconds that each attempt took, and its answer."""
+        self.demand = Demand()
 
     @property
     def in_flight(self) -> int:
@@ -81,9 +95,9 @@ class Pool:
                 if ended := self._starter.start(partial(self._run, worker)):
                     worker.ended = ended
                     self._workers += (worker,)
-        self._bell.ring()
+        self._notifier.notify()
 
-    def stand_in(self) -> float:
+    def work_inline(self) -> float:
         """If no worker can be started, make one attempt on this thread. Returns when to call again."""
         if not self._workers:
             self.wake()
@@ -103,7 +117,7 @@ class Pool:
             for worker in self._workers:
                 worker.dismissed = True
             self._workers = ()
-        self._bell.ring()
+        self._notifier.notify()
         return True
 
     def nudge(self) -> bool:
@@ -111,17 +125,21 @@ class Pool:
         if not self._workers or self._claims:
             return False
         self._nudged = True
-        self._bell.ring()
+        self._notifier.notify()
         return True
 
+    def begin_closing(self) -> None:
+        self._closing = True
+
     def halt(self) -> None:
-        """Start no more attempts. Each worker ends when it is free."""
-        with self._mutex:
-            self.halted = True
-        self._bell.ring()
+        """Lease no more batches. Each worker ends when it is free. It takes no lock."""
+        self.halted = True
+        self._notifier.notify()
 
     def join(self, deadline: float) -> None:
-        for worker in self._workers:
+        with self._mutex:  # a worker that was being started as the pool halted is now among them
+            workers = self._workers
+        for worker in workers:
             worker.ended.wait(deadline)
 
     def abandon(self, deadline: float) -> int:
@@ -136,7 +154,7 @@ class Pool:
                     count += batch.count
                     if worker.sender:
                         worker.sender.cancel()
-                    self._settler.release(batch)
+                    self._store.release(batch, 0.0)
             except Exception as error:
                 self._fault(error)
             finally:
@@ -154,8 +172,8 @@ class Pool:
                 self._fault(error)
                 pause = FAULT_PAUSE
             if pause > 0 and not (self.halted or worker.dismissed):
-                self._bell.wait(pause)
-        self._bell.ring()
+                self._notifier.wait(pause)
+        self._notifier.notify()
         worker.close()
 
     def _fault(self, error: Exception) -> None:
@@ -168,24 +186,25 @@ class Pool:
 
     def _work(self, worker: _Worker) -> float:
         """Make one attempt if there is one to make. Returns how long to wait for the next."""
-        policy, hurried_since = self._settler.policy, self.hurried_since
-        gathering = self._gather_until - clock.monotonic()
-        if gathering > 0 and hurried_since is None and self._store.usage().size < GATHER_BYTES:
-            return gathering
+        demand = self.demand
         with self._mutex:
             if worker.dismissed:
                 return 0.0
-            if policy.one_at_a_time and self._claims:
+            if self._claims and self._handler.one_at_a_time():
                 self._turned_away = True
                 return math.inf
-            if (pause := policy.opens_at(hurried_since) - clock.monotonic()) > 0:
+            if (pause := self._handler.opens_at(demand.flush_pending_since) - clock.monotonic()) > 0:
                 return pause
             self._claims += 1
         batch = attempt = None
         try:
             with worker.mutex:
                 if not self.halted:
-                    batch = self._settler.lease(closing=self.closing, own_first=self.own_first)
+                    batch = self._handler.lease(
+                        closing=self._closing,
+                        flush_pending=demand.flush_pending_since is not None,
+                        own_first=demand.own_first,
+                    )
                     attempt = batch and self._begin(worker, batch)
             if attempt:
                 self._attempt(worker, attempt)
@@ -196,7 +215,7 @@ class Pool:
                 worker.started = math.inf
                 if self._turned_away:
                     self._turned_away = False
-                    self._bell.ring()
+                    self._notifier.notify()
         if batch is None:
             return self._store.due_in()
         del batch, attempt
@@ -204,41 +223,36 @@ class Pool:
         return 0.0
 
     def _begin(self, worker: _Worker, batch: Batch) -> Attempt | None:
-        if (attempt := self._settler.prepare(batch)) is None:
+        if (attempt := self._handler.prepare(batch)) is None:
             return None
-        more_waiting = self._store.usage().batches > 0
-        if self._store.shared and not more_waiting and batch.count < self._limits.seal_items:
-            self._gather_until = clock.monotonic() + min(self._limits.delay, GATHER_SECONDS)
         with self._mutex:
             self.sending += 1
             worker.batch = batch
-            wakes_another = more_waiting and not self._settler.policy.one_at_a_time
-        if wakes_another:
+        if self._store.usage().batches and not self._handler.one_at_a_time():
             self.wake()
         return attempt
 
     def _attempt(self, worker: _Worker, attempt: Attempt) -> None:
-        payload = b"" if attempt.empty else attempt.batch.payload
+        payload = b"" if attempt.empty else attempt.batch.payload.data
         try:
             worker.sender = worker.sender or self._target.open()
             worker.started = clock.monotonic()  # opening may import a transport, which is not a slow answer
             # A leased batch no longer counts as waiting, and a shutdown may not wait long for the answer.
-            if self._limits.queue_items != UNLIMITED or self.closing:
+            if self._limits.queue_items != UNLIMITED or self._closing:
                 self._changed()
             if worker.batch is None:
                 return
-            answer = worker.sender.send(payload, attempt.batch.tenant)
+            result = worker.sender.send(payload, attempt.batch.tenant)
         except BaseException as error:  # even SystemExit, from an exporter, must not end the worker
             if not (isinstance(error, Exception) or on_own_thread()):  # a signal handler's, such as Ctrl-C
-                self._settler.settle(attempt, Answer(Verdict.UNREACHABLE, "interrupted"))
+                self._handler.settle(attempt, ExportResult(Outcome.UNREACHABLE, "interrupted"))
                 raise
-            answer = Answer(Verdict.UNREACHABLE, diagnostics.printable(repr(error)), type(error).__name__)
+            result = ExportResult(
+                Outcome.UNREACHABLE, diagnostics.printable(repr(error)), type(error).__name__
+            )
         with worker.mutex:
             if worker.batch is None:  # the hard stop has taken it back
                 return
             worker.batch = None
-            if not attempt.empty:
-                self.last_attempt_failed = answer.verdict is not Verdict.DELIVERED
-            self._settler.settle(attempt, answer)
-        if self.on_attempt:
-            self.on_attempt(clock.monotonic() - attempt.started, answer)
+            self._handler.settle(attempt, result)
+        self._on_attempt(clock.monotonic() - attempt.started, result)

@@ -1,1 +1,1 @@
-"""The fronts that plug into the OpenTelemetry SDK."""
+"""The processors that plug into the OpenTelemetry SDK."""

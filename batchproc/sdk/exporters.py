@@ -6,7 +6,8 @@ from typing import Any
 
 from batchproc.host import clock, diagnostics, green
 from batchproc.host.threads import Latch, spawn
-from batchproc.otlp.sender import Answer, Sender, Tenant, Verdict
+from batchproc.otlp.sender import EXPORTER, ExportResult, Outcome, Sender, Tenant
+from batchproc.signals import Signal
 
 DEFAULT_TIMEOUT = 30.0
 
@@ -14,13 +15,14 @@ DEFAULT_TIMEOUT = 30.0
 class ExporterTarget:
     """It is its own sender, since an exporter owns its connections and cannot be cancelled."""
 
-    protocol = "exporter"
+    protocol = EXPORTER
     max_request_bytes = None
 
-    def __init__(self, exporter: Any, timeout: float | None) -> None:
+    def __init__(self, exporter: Any, signal: Signal, timeout: float | None) -> None:
         self.name = diagnostics.printable(type(exporter).__name__)
         self.timeout = timeout or DEFAULT_TIMEOUT
         self._exporter = exporter
+        self._signal = signal
         self._flushing: Latch | None = None
 
     def identity(self) -> None:
@@ -29,12 +31,15 @@ class ExporterTarget:
     def open(self) -> Sender:
         return self
 
-    def send(self, payload: list[object], tenant: Tenant, /) -> Answer:
-        result = green.call(lambda: self._exporter.export(payload[:]))
+    def send(self, payload: list[object], tenant: Tenant, /) -> ExportResult:
+        if self._signal is Signal.METRICS:  # a metric exporter takes one collection
+            result = green.call(lambda: self._exporter.export(payload[0], timeout_millis=self.timeout * 1000))
+        else:
+            result = green.call(lambda: self._exporter.export(payload[:]))
         # The stock processor ignores the result, so many exporters return nothing.
         if result is False or getattr(result, "name", None) == "FAILURE":
-            return Answer(Verdict.RETRY, "it returned FAILURE", "FAILURE")
-        return Answer(Verdict.DELIVERED)
+            return ExportResult(Outcome.RETRY, "it returned FAILURE", "FAILURE")
+        return ExportResult(Outcome.DELIVERED)
 
     def cancel(self) -> None:
         pass

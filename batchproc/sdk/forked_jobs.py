@@ -8,11 +8,11 @@ import contextlib
 import json
 import mmap
 import os
-import sys
 import weakref
 from collections.abc import Callable
 
 from batchproc.host import polling
+from batchproc.host.forks import on_fork
 
 PAGE_BYTES = 4096
 
@@ -75,5 +75,4 @@ def _after_fork() -> None:
         polling.add(_collect_all)
 
 
-if sys.platform != "win32":
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork)
+on_fork(before=_before_fork, after_in_parent=_after_fork)

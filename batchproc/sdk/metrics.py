@@ -4,33 +4,30 @@ import weakref
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.sdk.metrics import export
 from opentelemetry.sdk.metrics.export import MetricExportResult, MetricsData
 
 from batchproc import _native
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
+from batchproc.host.forks import on_fork
+from batchproc.internals import readers
+from batchproc.internals.encoders import stock_function
 from batchproc.otlp.destination import Destination
-from batchproc.otlp.sender import Target
-from batchproc.otlp.signals import Signal
 from batchproc.pipeline.ledger import Stats
-from batchproc.pipeline.options import read_options
 from batchproc.pipeline.pipeline import Pipeline
-from batchproc.sdk import encoders, endings, readers
-from batchproc.sdk.delivery import Delivery, deadline_after
-from batchproc.sdk.diversion import DivertingDelivery
-from batchproc.sdk.exporters import ExporterTarget
-from batchproc.sdk.processor import open_pipeline, watch
+from batchproc.pipeline.wiring import Hooks
+from batchproc.sdk import encoders, exit_hooks
+from batchproc.sdk.diversion import DivertingHandle
+from batchproc.sdk.handle import deadline_after
+from batchproc.settings.options import Options, read_options
+from batchproc.signals import Signal
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.sdk.metrics.view import Aggregation
 
-MAX_COLLECTIONS = 64
-"""The default queue for an exporter that takes objects."""
 POINT_BYTES = 600
 """Roughly the memory that one of the SDK's data points holds."""
 
@@ -56,104 +53,101 @@ class MetricExporter(export.MetricExporter):
             raise TypeError("MetricExporter takes no priority: collections are sent and shed in order")
         # The reader has already waited out its interval.
         settings = replace(read_options(options), schedule_delay_millis=0.0)
-        self._delivery = delivery = DivertingDelivery(Signal.METRICS, exporter, settings)
-        source = _stock_preferences() if delivery.exporter is None else delivery.exporter
+        self._handle = handle = _MetricsHandle(self, exporter, settings, meter_provider)
+        temporality, aggregation = readers.preferences(handle.exporter)
         super().__init__(
-            (getattr(source, "_preferred_temporality", None) or {}) | (preferred_temporality or {}),
-            (getattr(source, "_preferred_aggregation", None) or {}) | (preferred_aggregation or {}),
+            temporality | (preferred_temporality or {}), aggregation | (preferred_aggregation or {})
         )
-        delivery.prepare = _take_collections
-        if not delivery.encodes:
-            _take_collections(delivery)
-        self._codec, self._stock_encodes = encoders.choose(Signal.METRICS, None, encodes=delivery.encodes)
-        self._watch = watch(delivery, meter_provider)
-        endings.collect_before_draining(
-            delivery, partial(readers.feeding, weakref.ref(self), _native.fork_generation())
-        )
+        self._codec, self._stock_encodes = encoders.choose(Signal.METRICS, handle.target, None)
+        exit_hooks.collect_before_draining(handle)
 
     def export(
         self, metrics_data: MetricsData, timeout_millis: float = 10_000, **_: Any
     ) -> MetricExportResult:
         """Queue a collection and return, without waiting for the network. It fails only after shutdown."""
         if metrics_data.resource_metrics:
-            delivery = self._delivery.current(self._delivery.find_patch())
-            pipeline = open_pipeline(delivery, self._watch, metrics_data.resource_metrics[0].resource)
-            (self._submit if delivery.encodes else _hold)(pipeline, metrics_data)
-            if pipeline.stopped.is_set:  # no thread of ours is left to report it
-                pipeline.ledger.report()
-        return MetricExportResult.FAILURE if self._delivery.closed else MetricExportResult.SUCCESS
+            handle = self._handle.current(self._handle.find_patch())
+            pipeline = handle.open(metrics_data.resource_metrics[0].resource)
+            if handle.calls_export:
+                pipeline.inlet.append_object(metrics_data, _estimate_size(metrics_data))
+            else:
+                self._submit(pipeline, metrics_data)
+            pipeline.inlet.note_loss()
+        return MetricExportResult.FAILURE if self._handle.closed else MetricExportResult.SUCCESS
 
     def force_flush(self, timeout_millis: float = 10_000) -> bool:
         """True only if all that was queued is delivered, and nothing was lost since the previous flush."""
-        return not self._delivery.closed and self._delivery.begin_flush(deadline_after(timeout_millis))()
+        return not self._handle.closed and self._handle.begin_flush(deadline_after(timeout_millis))()
 
     def shutdown(self, timeout_millis: float = 30_000, **kwargs: Any) -> None:
         """Deliver what is queued, and stop. What is undelivered in time stays in the spool, or is counted."""
         # The periodic reader passes its milliseconds as `timeout`.
-        self._delivery.shutdown(kwargs.get("timeout", timeout_millis))()
+        self._handle.shutdown(kwargs.get("timeout", timeout_millis))
 
     def stats(self) -> Stats:
         """Where this process's data points have gone. On the "exporter" path it counts whole collections."""
-        path = encoders.STOCK_PATH if self._stock_encodes else "native"
-        return self._delivery.stats(path if self._delivery.encodes else "exporter")
+        return self._handle.stats(encoders.STOCK_PATH if self._stock_encodes else "native")
 
     def _submit(self, pipeline: Pipeline, data: MetricsData) -> None:
         request = None
         if self._stock_encodes:  # only its own encoder knows all that such an SDK collects
             with suppress(Exception):
-                request = encode_metrics(data).SerializeToString()
+                request = stock_function(Signal.METRICS)(data).SerializeToString()
         if request is None:
-            limit = self._delivery.options.max_memory_bytes
+            limit = self._handle.options.max_memory_bytes
             request, points, unencodable, too_large, metric = self._codec.collection(data, limit)
-            if unencodable:
-                where = f"in the metric {metric}" if metric else "in a metric without a name"
-                pipeline.ledger.explain("unencodable", diagnostics.printable(where))
-            _native.count_lost(pipeline.ring, unencodable, too_large)
+            where = f"in the metric {metric}" if metric else "in a metric without a name"
+            pipeline.inlet.count_lost(unencodable, too_large, where)
         else:
             points = sum(_native.survey(Signal.METRICS, request))
         pipeline.submit(request, (0, points, 0), reserved=False)
 
 
-def _stock_preferences() -> object:
-    """An object with the temporality and aggregation that the variables give the stock OTLP exporters."""
-    try:
-        from opentelemetry.exporter.otlp.proto.common._internal.metrics_encoder import OTLPMetricExporterMixin
-
-        preferences = OTLPMetricExporterMixin()
-        preferences._common_configuration()
-    except (ImportError, AttributeError):  # a whole exporter uses only public names, but is slow to import
-        from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
-
-        return OTLPMetricExporter(endpoint="http://127.0.0.1")
-    return preferences
-
-
-def _export_collection(exporter: Any, timeout: float, batch: list[MetricsData]) -> object:
-    return exporter.export(batch[0], timeout_millis=timeout * 1000)
-
-
-def _take_collections(delivery: Delivery) -> None:
-    if delivery.exporter is not None:
-        delivery.target = _taking_collections(delivery.exporter, delivery.target)
-    most = delivery.options.max_queue_size or MAX_COLLECTIONS
-    delivery.options = replace(delivery.options, max_export_batch_size=1, max_queue_size=most)
-
-
-def _taking_collections(exporter: Any, usual: Target) -> Target:
-    """A metric exporter takes one collection, where the others take a list."""
-    adapter = SimpleNamespace(
-        export=partial(_export_collection, exporter, usual.timeout),
-        force_flush=getattr(exporter, "force_flush", lambda: True),
-    )
-    target = ExporterTarget(adapter, usual.timeout)
-    target.name = usual.name
-    return target
-
-
-def _hold(pipeline: Pipeline, data: MetricsData) -> None:
-    waiting, patient, size = None, True, POINT_BYTES
+def _estimate_size(data: MetricsData) -> int:
     with suppress(Exception):  # the exporter may be able to read what we cannot
         scopes = [scope for resource in data.resource_metrics for scope in resource.scope_metrics]
-        size *= sum(len(metric.data.data_points) for scope in scopes for metric in scope.metrics)
-    while not _native.queue_object(pipeline.ring, data, size, patient):
-        patient = (waiting := pipeline.wait_for_room(waiting)) is not None
+        return POINT_BYTES * sum(len(metric.data.data_points) for scope in scopes for metric in scope.metrics)
+    return POINT_BYTES
+
+
+class _MetricsHandle(DivertingHandle):
+    """It lets a drain collect from the readers that feed its *owner*."""
+
+    def __init__(self, owner: MetricExporter, given: Any, options: Options, meter_provider: Any) -> None:
+        self._owner = weakref.ref(owner)
+        super().__init__(Signal.METRICS, given, options, Hooks(), meter_provider)
+
+    def collectors(self) -> list[exit_hooks.Collect]:
+        if (owner := self._owner()) is None or self.closed:
+            return []
+        # A forked child inherits its parent's uncollected deltas, and every child would report them again.
+        delta = export.AggregationTemporality.DELTA in readers.preferences(owner)[0].values()
+        if delta and not (self._built_here.get() or self.started):
+            return []
+        try:
+            return [
+                partial(_collect, reader) for reader in readers.all_readers() if readers.holds(reader, owner)
+            ]
+        except AttributeError:
+            diagnostics.warn(
+                "cannot find this SDK's metric readers, so the latest metrics are not sent; "
+                "call MeterProvider.shutdown() before the process ends"
+            )
+            return []
+
+
+def _collect(reader: Any, deadline: float) -> None:
+    try:
+        reader.collect(timeout_millis=max(deadline - clock.monotonic(), 0.0) * 1000)
+    except Exception as error:
+        diagnostics.warn(diagnostics.printable(f"collecting the last metrics raised {error!r}"))
+
+
+def _watch_for_measurements() -> None:
+    """A forked child has metrics of its own to drain once it has recorded one."""
+    with suppress(AttributeError):
+        for reader in readers.all_readers():
+            readers.on_next_measurement(reader, exit_hooks.activate_metrics)
+
+
+on_fork(after_in_child=_watch_for_measurements)

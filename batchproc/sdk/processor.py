@@ -1,58 +1,27 @@
 """What the span and log processors share."""
 
-import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from batchproc import _native
-from batchproc.otlp.signals import Signal
+from batchproc.host.forks import PerProcess
+from batchproc.internals import chains, patches
+from batchproc.internals import encoders as stock_encoders
 from batchproc.pipeline.ledger import Stats
-from batchproc.pipeline.options import read_options
-from batchproc.pipeline.pipeline import Pipeline
-from batchproc.sdk import adoption, chain, encoders, patches
-from batchproc.sdk.delivery import Delivery, deadline_after
-from batchproc.sdk.diversion import DivertingDelivery
-from batchproc.sdk.guide import Guide
+from batchproc.pipeline.wiring import Hooks
+from batchproc.sdk import encoders
+from batchproc.sdk.diversion import DivertingHandle
+from batchproc.sdk.handle import PipelineHandle, deadline_after
+from batchproc.sdk.intake import IntakeResolver
+from batchproc.settings.options import read_options
+from batchproc.signals import Signal
 
-if TYPE_CHECKING:
-    from batchproc.sdk.self_metrics import Watch
-
-
-def watch(delivery: Delivery, meter_provider: Any) -> "Watch | None":
-    """Report a front's own metrics, if the SDK's switch for those is on."""
-    if os.environ.get("OTEL_PYTHON_SDK_INTERNAL_METRICS_ENABLED", "").strip().lower() != "true":
-        return None
-    from batchproc.sdk.self_metrics import Watch
-
-    return Watch(delivery, meter_provider)
+_STALE: tuple[object, ...] = ({}, None, 1)
+"""A snapshot that never holds, so that the next record checks for patches."""
 
 
-def open_pipeline(delivery: Delivery, watch: "Watch | None", resource: Any) -> Pipeline:
-    """This process's pipeline. The *resource* of its first record names the service in the spool."""
-    try:
-        service = str(resource.attributes.get("service.name", ""))
-    except Exception:  # the record will be counted
-        service = ""
-    pipeline = delivery.open(service)
-    pipeline.pool.on_attempt = watch.attempt if watch else None
-    return pipeline
-
-
-class _ChainedDelivery(DivertingDelivery):
-    """Whoever flushes or stops it, a record whose chain has returned is included."""
-
-    def begin_flush(self, *args: Any, **kwargs: Any) -> Callable[..., bool]:
-        chain.end_returned()
-        return super().begin_flush(*args, **kwargs)
-
-    def begin_shutdown(self, *args: Any, **kwargs: Any) -> Callable[..., object]:
-        chain.end_returned()
-        return super().begin_shutdown(*args, **kwargs)
-
-
-class Processor(_native.Front):
+class Processor(_native.ProcessorBase):
     _signal: ClassVar[Signal]
-    _chains: ClassVar[chain.Chains]
     _snapshot: Callable[[Any], object] | None = None
     """Makes what an exporter that takes objects is given, if that is not the record itself."""
 
@@ -64,50 +33,16 @@ class Processor(_native.Front):
         stock_prefix: str,
         **defaults: object,
     ) -> None:
-        options = read_options(given, stock_prefix, **defaults)
-        self._delivery = _ChainedDelivery(self._signal, exporter, options)
-        self._codec, stock = encoders.choose(self._signal, self._snapshot, encodes=self._delivery.encodes)
-        self._stock_encoder = encoders.StockEncoder(self._signal, self._snapshot) if stock else None
-        self._guides: dict[tuple[int, Delivery], Guide] = {}
+        options, signal = read_options(given, stock_prefix, **defaults), self._signal
+        self._chains = chains.watched_chains(signal)
+        self._resolvers: PerProcess[dict[PipelineHandle, IntakeResolver]] = PerProcess()
         self._patch: str | None = None
-        if self._delivery.adopted is not None:
-            self._check_patches()
-        self._watch = watch(self._delivery, meter_provider)
-
-    def _meet(self, scope: object) -> bool:
-        """Called for a scope's first record, and again every second or so. False ignores the scope."""
-        return True
-
-    def _check_patches(self) -> bool:
-        """Called from C when the adopted exporter has changed. True if records must go through `export`."""
-        state = patches.snapshot(*adoption.parts_of(self._delivery.adopted))
-        state += encoders.snapshot(self._signal)
-        if change := self._delivery.find_patch() or self._find_encoder_patch():
-            self._patch = change
-        self._set_patched(bool(change), state)
-        return bool(change)
-
-    def _find_encoder_patch(self) -> str | None:
-        bypassed = not self._stock_encoder and encoders.is_patched(self._signal)
-        return "the stock encoder is patched" if bypassed else None
-
-    def _open_intake(self, record: object, patched: int) -> _native.Intake | None:
-        """Called from C until this process has had a record that is to be exported.
-
-        Records that end while the adopted exporter is *patched* have an intake of their own.
-        """
-        try:
-            if not self._codec.wanted(record):
-                return None
-            resource = self._codec.source(record)[0]
-        except Exception:  # the intake will count it
-            resource = None
-        delivery = self._delivery.current(self._patch if patched else None)
-        pipeline = open_pipeline(delivery, self._watch, resource)
-        ours = Guide(self, pipeline, self._delivery.options.priority)
-        guide = self._guides.setdefault((_native.fork_generation(), delivery), ours)
-        guide.attach()
-        return guide.intake
+        hooks = Hooks(on_tick=self._on_tick, encode_held=self._encode_held)
+        self._handle = handle = DivertingHandle(signal, exporter, options, hooks, meter_provider)
+        self._codec, stock = encoders.choose(signal, handle.target, self._snapshot)
+        self._stock_encoder = encoders.StockEncoder(signal, self._snapshot) if stock else None
+        if handle.bypassed:
+            self._set_patched(False, _STALE)
 
     def force_flush(self, timeout_millis: float | None = 30_000) -> bool:
         """Wait until what this process had queued before the call is delivered, and flush the exporter.
@@ -115,9 +50,9 @@ class Processor(_native.Front):
         True only if it all was, and nothing has been lost since the previous flush. It returns False when
         the time is up, or when the stock exporter would have stopped retrying; the data then stays queued.
         """
-        if passage := self._take_current():
-            passage.then(self.force_flush, timeout_millis)
-        return not self._delivery.closed and self._delivery.begin_flush(deadline_after(timeout_millis))()
+        if deferred := self._commit_current():
+            deferred.then(self.force_flush, timeout_millis)
+        return not self._handle.closed and self._handle.begin_flush(deadline_after(timeout_millis))()
 
     def shutdown(self, timeout_millis: float | None = 30_000, **_: object) -> None:
         """Refuse new records, deliver the rest, stop every thread and shut the exporter down.
@@ -125,36 +60,76 @@ class Processor(_native.Front):
         What is undelivered when the time is up, or when the stock exporter would have stopped retrying,
         stays in the spool, or else is reported as abandoned. It never raises, and may be called again.
         """
-        self._take_current()
-        finish = self._delivery.shutdown(timeout_millis)
-        for guide in self._current_guides():
-            guide.forget()
-        finish()
-
-    def _current_guides(self) -> list[Guide]:
-        """This process's."""
-        return [guide for key, guide in self._guides.copy().items() if key[0] == _native.fork_generation()]
-
-    def _take_current(self) -> _native.Passage | None:
-        """A later processor that flushes means to include the record that it was called for.
-
-        If yet another is still to see that record, it stays in its passage, which is returned.
-        """
-        commits = [guide.intake.commit for guide in self._current_guides()]
-        passage, last = self._chains.running()
-        if not (commits and passage):
-            return None
-        # A passage of their own queues all of them, even if a signal handler interrupts one.
-        stays, early = None, _native.Passage({}, None, None)
-        for queue, record in passage.take():
-            ours = queue in commits
-            (early if ours and last else passage).then(queue, record)
-            stays = passage if ours and not last else stays
-        early.end()
-        return stays
+        self._commit_current()
+        try:
+            self._handle.shutdown(timeout_millis)
+        finally:
+            self._on_tick()
 
     def stats(self) -> Stats:
         """Where this process's records have gone. It takes no lock and never waits."""
-        guide = self._guides.get((_native.fork_generation(), self._delivery))
-        path = encoders.STOCK_PATH if self._stock_encoder else guide.path if guide else "native"
-        return self._delivery.stats(path if self._delivery.encodes else "exporter")
+        resolver = self._own_resolvers().get(self._handle)
+        path = encoders.STOCK_PATH if self._stock_encoder else resolver.path if resolver else "native"
+        return self._handle.stats(path)
+
+    def _commit_current(self) -> _native.DeferredCommit | None:
+        """A later processor that flushes means to include the record that it was called for.
+
+        If yet another is still to see that record, its commit stays deferred, and is returned.
+        """
+        commits = [resolver.intake.commit for resolver in self._own_resolvers().values()]
+        deferred, last = self._chains.running()
+        if not (commits and deferred):
+            return None
+        # A deferred commit of their own makes all of them, even if a signal handler interrupts one.
+        stays, early = None, _native.DeferredCommit({}, None, None)
+        for commit, record in deferred.take():
+            ours = commit in commits
+            (early if ours and last else deferred).then(commit, record)
+            stays = deferred if ours and not last else stays
+        early.end()
+        return stays
+
+    def _own_resolvers(self) -> dict[PipelineHandle, IntakeResolver]:
+        return (self._resolvers.get() or {}).copy()
+
+    # Called by the pipeline
+
+    def _on_tick(self) -> None:
+        for resolver in self._own_resolvers().values():
+            resolver.forget()
+        if self._handle.bypassed:  # a snapshot leaves out the encoder's lesser helpers
+            self._set_patched(False, _STALE)
+
+    def _encode_held(self, count: int) -> None:
+        self._own_resolvers()[self._handle].intake.encode_held(count)
+
+    # Called from C
+
+    def _wants_scope(self, scope: object) -> bool:
+        """For a scope's first record, and again every second or so."""
+        return True
+
+    def _check_patches(self) -> bool:
+        """When the snapshot of a stock exporter no longer holds. True if records must go through `export`."""
+        snapshot = patches.snapshot(self._handle.bypassed) + stock_encoders.snapshot(self._signal)
+        patch = self._handle.find_patch()
+        if not (patch or self._stock_encoder) and stock_encoders.is_patched(self._signal):
+            patch = "the stock encoder is patched"
+        self._patch = patch or self._patch
+        # Another thread may have patched or restored it meanwhile.
+        self._set_patched(bool(patch), snapshot if _native.snapshot_holds(snapshot) else _STALE)
+        return bool(patch)
+
+    def _open_intake(self, record: object, patched: int) -> _native.Intake | None:
+        """Until this process has had a record to export. Those that end while *patched* have their own intake."""
+        try:
+            if not self._codec.wanted(record):
+                return None
+            resource = self._codec.source(record)[0]
+        except Exception:  # the intake will count it
+            resource = None
+        handle = self._handle.current((self._patch or "it could not be checked") if patched else None)
+        inlet, priority = handle.open(resource).inlet, handle.options.priority
+        ours = IntakeResolver(self, inlet, self._codec, self._chains, self._stock_encoder, priority)
+        return self._resolvers.get_or_make(dict).setdefault(handle, ours).intake

@@ -1,7 +1,7 @@
-"""A front's own metrics, on the SDK's meters."""
+"""A processor's own metrics, on the SDK's meters."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 from typing import Any
@@ -9,11 +9,12 @@ from typing import Any
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter_provider
 
 from batchproc.host import green
-from batchproc.otlp.sender import Answer
-from batchproc.otlp.signals import Signal
+from batchproc.otlp.sender import ExportResult, Target
 from batchproc.pipeline import metrics
+from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.limits import Limits
-from batchproc.sdk.delivery import Delivery
+from batchproc.settings.options import Options
+from batchproc.signals import Signal
 
 _CREATE = {
     "counter": "create_observable_counter",
@@ -23,17 +24,23 @@ _CREATE = {
 
 _numbers = {signal: count() for signal in Signal}
 _watches: list["weakref.ref[Watch]"] = []
-# A meter keeps only the first callback that it is given for a name, so one callback serves every front.
+# A meter keeps only the first callback that it is given for a name, so one callback serves every processor.
 _instruments: "weakref.WeakKeyDictionary[MeterProvider, dict[str, Any]]" = weakref.WeakKeyDictionary()
 
 
 class Watch:
-    """It is reported for as long as its front keeps it."""
+    """It is reported for as long as its processor keeps it."""
 
-    def __init__(self, delivery: Delivery, provider: MeterProvider | None) -> None:
-        signal, target = delivery.signal, delivery.target
-        self._delivery = delivery
-        self._limits = Limits.of(delivery.options, signal, target, encodes=delivery.encodes)
+    def __init__(
+        self,
+        signal: Signal,
+        target: Target,
+        options: Options,
+        stats: Callable[[], Stats],
+        provider: MeterProvider | None,
+    ) -> None:
+        self._stats = stats
+        self._limits = Limits.of(options, signal, target)
         self._identity = metrics.identify(signal, target, next(_numbers[signal]))
         self._metrics = metrics.observed(signal)
         provider = provider or get_meter_provider()
@@ -55,13 +62,13 @@ class Watch:
         self._duration = made[about.name]
         _watches.append(weakref.ref(self, _watches.remove))
 
-    def attempt(self, seconds: float, answer: Answer) -> None:
-        attributes = metrics.attempt_attributes(self._identity, answer)
+    def attempt(self, seconds: float, result: ExportResult) -> None:
+        attributes = metrics.attempt_attributes(self._identity, result)
         green.call_soon(partial(self._duration.record, seconds, attributes))  # the SDK takes locks
 
     def observe(self, provider: object, metric: metrics.Observed) -> Iterator[Observation]:
         if self._provider.resolve() is provider and metric in self._metrics:
-            for value, attributes in metric.points(self._delivery.stats(""), self._limits, self._identity):
+            for value, attributes in metric.points(self._stats(), self._limits, self._identity):
                 yield Observation(value, attributes)
 
 

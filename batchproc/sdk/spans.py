@@ -3,20 +3,15 @@
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry.sdk.trace import (
-    ConcurrentMultiSpanProcessor,
     ReadableSpan,
-    Span,
     SpanProcessor,
-    SynchronousMultiSpanProcessor,
 )
 
 from batchproc.otlp.destination import Destination
-from batchproc.otlp.signals import Signal
-from batchproc.sdk.chain import Chains
 from batchproc.sdk.processor import Processor
+from batchproc.signals import Signal
 
 if TYPE_CHECKING:
-    from opentelemetry.context import Context
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.sdk.trace.export import SpanExporter
 
@@ -29,15 +24,6 @@ class BatchSpanProcessor(Processor, SpanProcessor):
     """
 
     _signal = Signal.TRACES
-    _chains = Chains(
-        SynchronousMultiSpanProcessor,
-        ConcurrentMultiSpanProcessor,
-        "on_end",
-        "_span_processors",
-        "end",
-        "_span_processor",
-    )
-    _links: object = None
 
     def __init__(
         self,
@@ -61,16 +47,8 @@ class BatchSpanProcessor(Processor, SpanProcessor):
     @property
     def span_exporter(self) -> "SpanExporter | None":
         """The exporter that was given, if one was."""
-        exporter: SpanExporter | None = self._delivery.exporter
+        exporter: SpanExporter | None = self._handle.exporter
         return exporter
-
-    def on_start(self, span: Span, parent_context: "Context | None" = None) -> None:
-        # A chain must be wrapped before a span enters it, so look whenever it has changed.
-        chain = getattr(span, "_span_processor", None)
-        if (links := getattr(chain, "_span_processors", chain)) is not self._links:
-            if not self._chains.ends_with_us(chain, self):
-                self._chains.wrap(chain)
-            self._links = links
 
     if TYPE_CHECKING:
 

@@ -6,52 +6,44 @@ import weakref
 import zlib
 from collections.abc import Callable
 
-from batchproc import _native
 from batchproc.host import diagnostics
 from batchproc.host import files as host
-from batchproc.otlp.sender import Target
-from batchproc.otlp.signals import Signal
-from batchproc.pipeline.options import Options
-from batchproc.pipeline.patience import server_of
+from batchproc.host.forks import PerProcess
+from batchproc.otlp.sender import EXPORTER, Target
+from batchproc.pipeline.giving_up import server_of
 from batchproc.sdk import program
 from batchproc.sdk.forked_jobs import ForkedJobs
-from batchproc.stores import files
-from batchproc.stores.contract import Store
-from batchproc.stores.disk import DiskStore
+from batchproc.settings.options import Options
+from batchproc.signals import Signal
 from batchproc.stores.memory import MemoryStore
-from batchproc.stores.siblings import Siblings
-from batchproc.stores.spool import Spool, default_folder, service_identity
+from batchproc.stores.spool import formats
+from batchproc.stores.spool.folder import default_folder, service_identity
+from batchproc.stores.spool.quota import Quota
+from batchproc.stores.spool.workspace import Workspace
+from batchproc.wal.contract import Storage
+from batchproc.wal.log import spooled
+from batchproc.wal.orphans import OrphanScanner
 
 UNANSWERED_SECONDS = 10.0
 """For so long after one child has waited in vain for an answer, its parent's other children do not wait."""
 
-_spools: "weakref.WeakValueDictionary[tuple[int, str, int, float], Spool]" = weakref.WeakValueDictionary()
-"""By fork generation, folder and limits. A process's stores share one, so that they survey it once."""
-_warned: set[str] = set()
+_quotas: "PerProcess[weakref.WeakValueDictionary[tuple[str, int, float], Quota]]" = PerProcess()
+"""By folder and limits. A process's pipelines share one, so that they survey the folder once."""
 
 
 class Spooling:
-    def __init__(
-        self,
-        signal: Signal,
-        target: Target,
-        options: Options,
-        *,
-        encodes: bool,
-        collect: Callable[[], None],
-    ) -> None:
+    def __init__(self, signal: Signal, target: Target, options: Options, collect: Callable[[], None]) -> None:
         """Once the process has forked, the bound method *collect* is called every second."""
         self._signal = signal
         self._target = target
         self._options = options
         self._folder: str | None = None
-        self._spool: Spool | None = None
-        if options.spool not in ("on", "off") and not encodes:
-            self._warn_of_no_spool(
-                f"spool={options.spool} has no effect, since only an OTLP destination can be spooled",
-                "Use an OTLP exporter or a Destination",
-            )
-        elif encodes and options.spool != "off":
+        self._quota: Quota | None = None
+        if target.protocol == EXPORTER:
+            if options.spool not in ("on", "off"):
+                why = f"spool={options.spool} has no effect, since only an OTLP destination can be spooled"
+                self._warn_of_no_spool(why, "Use an OTLP exporter or a Destination")
+        elif options.spool != "off":
             try:
                 self._folder = default_folder() if options.spool == "on" else options.spool
             except OSError as error:
@@ -66,9 +58,7 @@ class Spooling:
             f"{self._signal.noun} for {self._target.name} are kept only in memory, so a crash loses them: "
             f'{why}. {remedy}, or set spool="off" to silence this'
         )
-        if line not in _warned:
-            _warned.add(line)
-            diagnostics.warn(diagnostics.printable(line, 1000))
+        diagnostics.warn_once(diagnostics.printable(line, 1000))
 
     def _chosen_folder(self) -> str | None:
         # If we cannot tell whose data it is, only a folder that the user chose keeps tenants apart.
@@ -84,42 +74,39 @@ class Spooling:
     def expected_folder(self) -> str | None:
         """The folder that the first record will use. It creates nothing."""
         folder = self._chosen_folder()
-        return folder if folder and host.can_make_private(folder, files.VERSION_FOLDER) else None
+        return folder if folder and host.can_make_private(folder, formats.VERSION_FOLDER) else None
 
-    def new_store(self, service: str, *, closed: bool) -> Store:
+    def new_storage(self, service: str, *, closed: bool) -> Storage:
+        memory_bytes = self._options.max_memory_bytes
         if closed or (folder := self._chosen_folder()) is None:
-            return MemoryStore(self._options.max_memory_bytes)
+            return Storage.without_wal(MemoryStore(memory_bytes, self._options.max_age_millis / 1000))
         name, *former_names = _backlog_names(service)
-        return DiskStore(
-            self._spool_in(folder),
-            self._signal,
-            self._identity(name),
-            {"endpoint": self._target.name, "service": name},
-            self._options.max_memory_bytes,
-            former_identities=[self._identity(former) for former in former_names],
-            adopts_at_once=not self.jobs.parent_collects,
-        )
+        about = {"endpoint": self._target.name, "service": name}
+        workspace = Workspace(self._quota_of(folder), self._signal, self._identity(name), about)
+        former = [self._identity(one) for one in former_names]
+        return spooled(workspace, memory_bytes, former, recovers_at_once=not self.jobs.parent_collects)
 
     def has_orphans(self, service: str) -> bool:
-        """Whether a dead process has left data that a new store would adopt."""
+        """Whether a dead process has left data that a new pipeline would recover."""
         if (folder := self._chosen_folder()) is None:
             return False
-        spool = self._spool_in(folder)
+        quota = self._quota_of(folder)
         with contextlib.suppress(OSError):
-            shelves = [spool.shelf(self._signal, self._identity(name)) for name in _backlog_names(service)]
-            for home in Siblings.of(spool, shelves[0], tuple(shelves[1:])).orphans():
-                with contextlib.closing(home):
-                    if files.names_in(home.path):
+            names = reversed(_backlog_names(service))
+            queue_dirs = tuple(quota.folder.queue_dir(self._signal, self._identity(name)) for name in names)
+            for directory in OrphanScanner.of(quota, queue_dirs).orphans():
+                with contextlib.closing(directory):
+                    if formats.names_in(directory.path):
                         return True
         return False
 
     def note_unanswered(self) -> None:
-        if self._spool:
-            self._spool.usage.note_unanswered(self._unanswered_key())
+        if self._quota:
+            self._quota.usage.note_unanswered(self._unanswered_key())
 
     def sibling_went_unanswered(self) -> bool:
         key = self._unanswered_key()
-        return self._spool is not None and self._spool.usage.unanswered_within(key, UNANSWERED_SECONDS)
+        return self._quota is not None and self._quota.usage.unanswered_within(key, UNANSWERED_SECONDS)
 
     def _unanswered_key(self) -> int:
         return zlib.crc32(f"{os.getppid()} {server_of(self._target)}".encode())
@@ -127,11 +114,11 @@ class Spooling:
     def _identity(self, name: str) -> bytes:
         return service_identity(name, self._target.identity() or self._target.name.encode())
 
-    def _spool_in(self, folder: str) -> Spool:
-        limits = (folder, self._options.max_spool_bytes, self._options.max_age_millis / 1000)
-        key = (_native.fork_generation(), *limits)
-        self._spool = _spools.get(key) or _spools.setdefault(key, Spool(*limits))
-        return self._spool
+    def _quota_of(self, folder: str) -> Quota:
+        key = (folder, self._options.max_spool_bytes, self._options.max_age_millis / 1000)
+        quotas = _quotas.get_or_make(weakref.WeakValueDictionary)
+        self._quota = quota = quotas.get(key) or quotas.setdefault(key, Quota(*key))
+        return quota
 
 
 def _backlog_names(service: str) -> list[str]:

@@ -3,14 +3,14 @@
 from contextlib import suppress
 from typing import Any
 
-from batchproc.host.once import warn_once
+from batchproc.host.diagnostics import warn_once
 from batchproc.otlp.destination import Destination, protocol_from_environment, resolve
 from batchproc.otlp.environment import PastedKeyError, VariableError
 from batchproc.otlp.sender import Target
-from batchproc.otlp.signals import Signal
-from batchproc.pipeline.options import Options
-from batchproc.sdk.adoption import adopt
 from batchproc.sdk.exporters import ExporterTarget
+from batchproc.sdk.stock_exporters import target_of
+from batchproc.settings.options import Options
+from batchproc.signals import Signal
 
 
 class NoDestination:
@@ -19,13 +19,17 @@ class NoDestination:
     def __init__(self, cause: str) -> None:
         self._cause = cause
 
-    def export(self, records: object) -> None:
+    def export(self, records: object, **_: object) -> None:
         raise ValueError(self._cause)
 
 
-def choose_target(signal: Signal, given: Any, options: Options, *, adopts: bool) -> tuple[Any, Target]:
+def timeout_of(options: Options) -> float | None:
+    return options.export_timeout_millis / 1000 if options.export_timeout_millis else None
+
+
+def choose_target(signal: Signal, given: Any, options: Options) -> tuple[Any, Target]:
     """The SDK exporter that is ours to shut down, if there is one, and the target."""
-    timeout = options.export_timeout_millis / 1000 if options.export_timeout_millis else None
+    timeout = timeout_of(options)
     if given is None or isinstance(given, Destination):
         try:
             return None, resolve(given, signal, timeout=timeout)
@@ -33,12 +37,11 @@ def choose_target(signal: Signal, given: Any, options: Options, *, adopts: bool)
             given = None if given or isinstance(error, PastedKeyError) else _stock_exporter(signal)
             if given is None:
                 warn_once(f"{error}. No {signal.noun} can be sent until you correct that and restart")
-                return None, ExporterTarget(NoDestination(str(error)), timeout)
+                return None, ExporterTarget(NoDestination(str(error)), signal, timeout)
             warn_once(f"{error}. Check the variables; {signal.noun} go where the stock exporter sends them")
     if not callable(getattr(given, "export", None)):
         raise TypeError(f"expected an exporter, a Destination or None, not {type(given).__name__}")
-    adopted = adopt(given, signal, timeout=timeout) if adopts else None
-    return given, adopted or ExporterTarget(given, timeout)
+    return given, target_of(given, signal, timeout=timeout) or ExporterTarget(given, signal, timeout)
 
 
 def _stock_exporter(signal: Signal) -> Any:

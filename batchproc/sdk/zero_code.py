@@ -6,8 +6,6 @@ for, they do nothing and import nothing: the loader passes over a distro that tu
 
 import os
 import sys
-from collections.abc import Iterator
-from importlib import import_module
 from typing import Any
 
 NAME = "batchproc"
@@ -41,9 +39,9 @@ def distro() -> object:
 
 
 def _swap() -> None:
+    from batchproc.internals.configuration import module as configuration
     from batchproc.sdk.spans import BatchSpanProcessor
 
-    configuration: Any = import_module("opentelemetry.sdk._configuration")
     stock_reader = configuration.PeriodicExportingMetricReader
 
     def log_processor(*args: Any, **kwargs: Any) -> object:
@@ -73,31 +71,21 @@ def finish() -> None:
         return
     from importlib.metadata import entry_points
 
-    configuration = import_module("opentelemetry.sdk._configuration")
+    from batchproc.internals import configuration
+
     if not entry_points(group="opentelemetry_configurator"):
         for signal in ("TRACES", "METRICS", "LOGS"):
             os.environ.setdefault(f"OTEL_{signal}_EXPORTER", "otlp")
-        configuration._OTelSDKConfigurator().configure()
+        configuration.run_default_configurator()
     if os.environ.get(SELECTOR) != NAME:
         cause = f"{SELECTOR} names another distro; give that name in {INNER_SELECTOR}"
     elif os.environ.get("OTEL_CONFIG_FILE"):
         cause = "OTEL_CONFIG_FILE allows only the stock processors"
     else:
         cause = "the configurator did not let us replace it"
-    kinds = [type(processor) for processor in _processors(configuration)]
+    kinds = [type(processor) for processor in configuration.global_processors()]
     for kind in kinds:
         if "Batch" in kind.__name__ and not kind.__module__.startswith(f"{NAME}."):
             say(f"NOT in use: {kind.__module__}.{kind.__name__} is running instead, because {cause}")
     if not kinds and os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() != "true":
         say("NOT in use for spans or logs: no exporter is configured (see OTEL_TRACES_EXPORTER)")
-
-
-def _processors(configuration: Any) -> Iterator[object]:
-    from opentelemetry.trace import get_tracer_provider
-
-    logs = import_module(configuration.set_logger_provider.__module__)
-    for provider, chain, links in (
-        (get_tracer_provider(), "_active_span_processor", "_span_processors"),
-        (logs.get_logger_provider(), "_multi_log_record_processor", "_log_record_processors"),
-    ):
-        yield from getattr(getattr(provider, chain, None), links, ())

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import NamedTuple, Protocol
 
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from batchproc.stores.contract import Batch
 
 
-class State(str, Enum):
+class ItemState(str, Enum):
     WAITING = "waiting"
     LIVE = "live"
     """A running process has it."""
@@ -35,14 +35,14 @@ class Item(NamedTuple):
 
     id: str
     queue: Queue
-    state: State
+    state: ItemState
     created: int
     offset: int
     records: int
     size: int
     reason: str = ""
     """Why it is a dead letter, or where the damage is."""
-    receipt: object = None
+    handle: object = None
     """The backlog's own."""
 
 

@@ -15,11 +15,6 @@ class Location(NamedTuple):
     secrets: tuple[str, ...]
 
 
-def is_url(store: str) -> bool:
-    """As against a folder."""
-    return "://" in store
-
-
 def locate(scheme: str, rest: str) -> Location:
     match = re.fullmatch(r"(?:([^@/?#]*)@)?([^@?#]*)(?:\?([^@#]*))?", rest)
     if match is None:  # part of a password could be taken for the host, and shown

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from batchproc._native import Chunk
+from batchproc.otlp.payloads import Encoded
 from batchproc.otlp.sender import Tenant
-from batchproc.stores.contract import Batch, Hold
+from batchproc.signals import Signal
+from batchproc.stores.contract import Batch, WalRef
 
 # The export requests of all three signals share these: a list of resources, each with a list of scopes.
 _RESOURCES, _SCOPES = 1, 2
@@ -31,8 +33,8 @@ def _field_start(number: int, length: int) -> bytes:
 class _Draft:
     """One request: a layout of envelopes and of the chunk's groups of records."""
 
-    def __init__(self, lane: int) -> None:
-        self.lane = lane
+    def __init__(self, priority: int) -> None:
+        self.priority = priority
         self.count = 0
         self.requests: list[bytes | int] = []
         self.resources: dict[bytes, list[tuple[bytes, int, int]]] = {}
@@ -50,14 +52,14 @@ class _Draft:
         return tuple(parts)
 
 
-def _drafts_of(chunk: Chunk, by_lane: bool) -> dict[tuple[bytes, int], _Draft]:
+def _drafts_of(chunk: Chunk, by_priority: bool) -> dict[tuple[bytes, int], _Draft]:
     drafts: dict[tuple[bytes, int], _Draft] = {}
-    for group, (head, scope, lane, count, size) in enumerate(chunk.groups()):
+    for group, (head, scope, priority, count, size) in enumerate(chunk.groups()):
         if not (count or size):  # all were damaged
             continue
-        key = (head if scope is None else b"", lane if by_lane else 0)
-        draft = drafts.get(key) or drafts.setdefault(key, _Draft(lane))
-        draft.lane = max(draft.lane, lane)
+        key = (head if scope is None else b"", priority if by_priority else 0)
+        draft = drafts.get(key) or drafts.setdefault(key, _Draft(priority))
+        draft.priority = max(draft.priority, priority)
         draft.count += count
         if scope is None:
             draft.requests.append(group)
@@ -66,22 +68,24 @@ def _drafts_of(chunk: Chunk, by_lane: bool) -> dict[tuple[bytes, int], _Draft]:
     return drafts
 
 
-def batches_of(chunk: Chunk, *, by_lane: bool, created: int, ticket: int | None) -> Iterator[Batch]:
-    """One batch for each tenant, and for each lane if the chunk was taken by lane.
+def batches_of(
+    signal: Signal, chunk: Chunk, *, by_priority: bool, created: int, sequence: int | None = None
+) -> Iterator[Batch]:
+    """One batch for each tenant, and for each priority if the chunk was taken by priority.
 
-    A batch of mixed lanes is filed under the lowest. Records in a mapped file stay there, held by the batch.
+    Records in a mapped segment stay there until their batch drops its `wal_ref`.
     """
     while True:
-        drafts = _drafts_of(chunk, by_lane)
+        drafts = _drafts_of(chunk, by_priority)
         layouts = [draft.layout() for draft in drafts.values()]
-        payloads = [chunk.render(layout) for layout in layouts]
+        requests = [chunk.render(layout) for layout in layouts]
         if not chunk.discard_damaged():  # after the copy, since a file can be truncated at any moment
             break
-    for ((tenant, _), draft), layout, payload in zip(drafts.items(), layouts, payloads, strict=True):
-        batch = Batch(payload, draft.count, len(payload), draft.lane, created, ticket=ticket)
-        batch.tenant = decode_tenant(tenant)
+    for ((tenant, _), draft), layout, request in zip(drafts.items(), layouts, requests, strict=True):
+        payload = Encoded.of(signal, request, draft.count)
+        batch = Batch(payload, draft.priority, created, tenant=decode_tenant(tenant), sequence=sequence)
         if chunk.mapped:
-            batch.hold = Hold(partial(chunk.release, layout))
+            batch.wal_ref = WalRef(partial(chunk.release, layout))
         else:
             chunk.release(layout)
         yield batch

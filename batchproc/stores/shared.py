@@ -10,16 +10,8 @@ from typing import Any
 
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Mutex
-from batchproc.otlp.signals import Signal
-from batchproc.stores.contract import (
-    Batch,
-    DeadLetter,
-    Observer,
-    Pick,
-    Store,
-    StoreError,
-    Usage,
-)
+from batchproc.signals import Signal
+from batchproc.stores.contract import Batch, Observer, Pick, Store, StoreError, Usage, Victim
 from batchproc.stores.shared_server import (
     POLL_SECONDS,
     Reply,
@@ -33,6 +25,11 @@ from batchproc.stores.shared_server import (
 
 JOINED_BYTES = 1 << 20
 MOST_KEPT_APART = 4096
+MOST_GATHER_SECONDS, GATHER_BYTES, GATHER_RECORDS = 0.2, 128 << 10, 512
+DUE_SPREAD = 0.05
+"""The server dates each release by itself, so for this long it may offer a later batch before an earlier."""
+IN_ORDER = "in order"
+"""Every leased batch's `group`. The server has no groups, and offers a source's batches oldest first."""
 
 
 class LeaseLost(StoreError):
@@ -40,12 +37,12 @@ class LeaseLost(StoreError):
 
 
 class SharedStore(Store):
-    """One signal's queue for one destination. A leased batch's receipt is its ids and its lease's token.
+    """One signal's queue for one destination. A leased batch's handle is its ids and its lease's token.
 
+    A batch is handed over to the fleet when it is put or released, and borrowed back when it is leased.
     It never sheds, since a client was told that every batch in it is safe: when full, it has no room.
+    `_mutex` guards every mutable field. `_usage` and `_due_at` are replaced whole, and may be read without it.
     """
-
-    shared = True
 
     def __init__(
         self,
@@ -57,8 +54,11 @@ class SharedStore(Store):
         max_bytes: int,
         max_age: float,
         lease_seconds: float,
+        gather_seconds: float = 0.0,
     ) -> None:
+        """After a small batch, workers wait *gather_seconds* so that the following ones can be joined."""
         self.server = server
+        self._gather_seconds = min(gather_seconds, MOST_GATHER_SECONDS)
         self.queue = queue_name(signal, identity, server.location.prefix)
         self._ordered = signal is Signal.METRICS
         self._max_bytes = max_bytes
@@ -76,6 +76,9 @@ class SharedStore(Store):
         self._apart: dict[str, Any] = {}
         """By id, the histories of the batches that we split or saw fail. They must not be joined again."""
         self._joins = True
+        self._gather_until = 0.0
+        self._held_until: set[float] = set()
+        """When the backlogs of failing sources fall due."""
 
     def open(self, observer: Observer, ready: Callable[[], None]) -> None:
         super().open(observer, ready)
@@ -109,29 +112,49 @@ class SharedStore(Store):
             self._skew = skew
         return moment + self._skew
 
-    def put(self, batch: Batch, reason: str | None = None) -> None:
-        if batch.receipt is None:  # a second try keeps the id, in case the first took effect
+    def put(self, batch: Batch, dead_reason: str | None = None) -> None:
+        if batch.handle is None:  # a second try keeps the id, in case the first took effect
             # Metrics go in the order that the fleet accepted them, which only the server's clock can tell.
             asks = self._ordered or not self._clock
             created = int(self._call("read", id="")["now"]) if asks else self._to_server(batch.created)
-            batch.receipt = meta_of(batch, max(created, 0))
-        dead = {"reason": reason} if reason else {}
-        self._call("put", [batch.payload], batches=[batch.receipt], about=json.dumps(self._about), **dead)
-        batch.receipt = None
+            batch.handle = meta_of(batch, max(created, 0))
+        dead = {"reason": dead_reason} if dead_reason else {}
+        self._call("put", [batch.request.data], batches=[batch.handle], about=json.dumps(self._about), **dead)
+        batch.handle = None
+        if not dead:
+            self.observer.handed_over(batch)
 
-    def put_dead(self, batch: Batch, reason: str) -> bool:
-        self.put(batch, reason)
-        return True
-
-    def lease(self, pick: Pick) -> Batch | None:
-        batch = self._lease(pick if self._joins else pick._replace(most_bytes=0))
-        if batch and len(ids := batch.receipt["ids"]) > 1 and any(one in self._apart for one in ids):
+    def lease(self, pick: Pick | Victim) -> Batch | None:
+        if isinstance(pick, Victim) or self._pause(gathers=not pick.flush_pending) > 0:
+            return None
+        with self._mutex:
+            joins = self._joins
+        batch = self._lease(pick if joins else pick._replace(most_bytes=0))
+        with self._mutex:
+            ids = batch.handle["ids"] if batch else ()
+            wrongly_joined = len(ids) > 1 and any(one in self._apart for one in ids)
+        if batch and wrongly_joined:
             self._settle("release", batch, batches=[], millis=0)
             batch = self._lease(pick._replace(most_bytes=0))
         if batch:
-            first = batch.receipt["ids"][0]
-            self._joins, batch.history = first not in self._apart, self._apart.get(first)
+            with self._mutex:
+                first = batch.handle["ids"][0]
+                self._joins, batch.history = first not in self._apart, self._apart.get(first)
+                if not self._usage.batches and batch.count < min(pick.most_items, GATHER_RECORDS):
+                    self._gather_until = clock.monotonic() + self._gather_seconds
+            batch.group = IN_ORDER
+            self.observer.borrowed(batch.count)
         return batch
+
+    def _pause(self, *, gathers: bool) -> float:
+        """Seconds for which leasing now would give needlessly small batches, or a source's out of order."""
+        now = clock.monotonic()
+        with self._mutex:
+            self._held_until = {due for due in self._held_until if now < due + DUE_SPREAD}
+            ends = [due + DUE_SPREAD for due in self._held_until if due <= now]
+            if gathers and self._usage.size < GATHER_BYTES:
+                ends.append(self._gather_until)
+        return max(ends, default=now) - now
 
     def _lease(self, pick: Pick) -> Batch | None:
         token = os.urandom(8).hex()
@@ -140,21 +163,21 @@ class SharedStore(Store):
             token=token,
             millis=self._lease_millis,
             since=f"{max(self._to_server(pick.since), 0):020d}" if pick.since else "0",
-            any_lane=pick.any_lane,
+            any_lane=pick.any_priority,
             early=False,  # version 1 of the PostgreSQL schema reads it
             most_bytes=min(pick.most_bytes, JOINED_BYTES),
             most_items=min(pick.most_items, JOINED_BYTES),
         )
-        if batch := batch_in(reply):
-            batch.receipt = {"ids": [meta["id"] for meta in reply["batches"]], "token": token}
+        if batch := batch_in(self.queue, reply):
+            batch.handle = {"ids": [meta["id"] for meta in reply["batches"]], "token": token}
         return batch
 
     def due_in(self) -> float:
         """Never quite zero: what is due may be in the middle of being leased by another daemon."""
-        return max(self._due_at - clock.monotonic(), 0.01)
+        return max(self._due_at - clock.monotonic(), self._pause(gathers=True), 0.01)
 
     def _settle(self, operation: str, batch: Batch, payloads: Sequence[bytes] = (), **request: Any) -> None:
-        if self._call(operation, payloads, **batch.receipt, **request).get("fenced"):
+        if self._call(operation, payloads, **batch.handle, **request).get("fenced"):
             raise LeaseLost(f"a lease in {self.location} ran out first, so its data may be delivered twice")
 
     def acknowledge(self, batch: Batch) -> None:
@@ -162,17 +185,20 @@ class SharedStore(Store):
             self._settle("acknowledge", batch)
         except StoreError as error:
             if not isinstance(error, LeaseLost):
-                self._delivered.append(batch.receipt)
+                self._delivered.append(batch.handle)
             raise
 
     def release(self, batch: Batch, delay: float, parts: Sequence[Batch] = ()) -> None:
-        ids = batch.receipt["ids"]
+        ids = batch.handle["ids"]
         # Each lease steps over every delayed batch, so a failing source's backlog is joined as it waits.
-        held_back = batch.group is not None and delay > 0 and not batch.history
+        held_back = batch.group not in (None, IN_ORDER) and delay > 0 and not batch.history
         if (batch.history or held_back) and len(ids) > 1 and not parts:
             parts = (batch,)
         metas = [meta_of(part, batch.created) for part in parts]
         with self._mutex:
+            self._gather_until = 0.0
+            if batch.group not in (None, IN_ORDER) and delay > 0:
+                self._held_until.add(round(clock.monotonic() + delay, 2) - 0.01)
             if held_back:
                 self._apart.pop(ids[0], None)
             elif parts:
@@ -181,29 +207,18 @@ class SharedStore(Store):
                 self._apart[ids[0]] = batch.history
             while len(self._apart) > MOST_KEPT_APART:  # the oldest have long been settled
                 del self._apart[next(iter(self._apart))]
-        self._settle(
-            "release",
-            batch,
-            [part.payload for part in parts],
-            batches=metas,
-            millis=math.ceil(delay * 1000),
-            attempts=batch.attempts,
-        )
+        payloads, millis = [part.request.data for part in parts], math.ceil(delay * 1000)
+        try:
+            self._settle("release", batch, payloads, batches=metas, millis=millis, attempts=batch.attempts)
+        finally:  # if that failed, the lease runs out
+            self.observer.handed_over(batch)
 
-    def bury(self, batch: Batch, reason: str) -> None:
-        self._settle("bury", batch, reason=diagnostics.printable(reason, 1000), attempts=batch.attempts)
-
-    def dead_letters(self) -> list[DeadLetter]:
-        reasons = {meta["id"]: meta["reason"] for meta in self.server.metas(self.queue) if meta.get("reason")}
-        batches = ((self.server.read(self.queue, one), reason) for one, reason in sorted(reasons.items()))
-        return [DeadLetter(batch, reason) for batch, reason in batches if batch]
-
-    def lease_to_shed(self, *, in_memory: bool) -> None:
-        return None
-
-    def expire(self, before: int) -> list[Batch]:
-        """*before* is by our clock, which could cost the fleet its backlog. `poll` goes by the server's."""
-        return []
+    def dead_letter(self, batch: Batch, reason: str) -> None:
+        try:
+            self._settle("bury", batch, reason=diagnostics.printable(reason, 1000), attempts=batch.attempts)
+        except StoreError:
+            self.observer.handed_over(batch)
+            raise
 
     def poll(self) -> bool:
         """Take the fleet's turn at housekeeping, if one is due. Returns whether more is due at once."""
@@ -212,8 +227,7 @@ class SharedStore(Store):
             self._delivered.popleft()
         reply = self._call("tidy", **tidying(self._about, used=self._usage.size))
         if expired := reply.get("expired"):
-            self.observer.recovered(expired)
-            self.observer.dropped(Batch(None, expired, 0, 0, 0), "expired")
+            self.observer.cleared(expired, "expired")
         if reply.get("discarded"):
             self.observer.discarded(reply["discarded"])
         if self.due_in() < POLL_SECONDS:
@@ -221,7 +235,7 @@ class SharedStore(Store):
         return bool(reply.get("more"))
 
     def maintain(self) -> float:
-        """The pipeline's figures follow the fleet's, even while this process is idle."""
+        """Expiry is `poll`'s work, by the server's clock. A wrong clock here must not cost the backlog."""
         return POLL_SECONDS
 
     def usage(self) -> Usage:

@@ -6,17 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from batchproc.otlp.signals import Signal
-from batchproc.stores.backlog import Busy, Item, Queue, State
+from batchproc.stores.backlog import Busy, Item, ItemState, Queue
 from batchproc.stores.contract import Batch, StoreError
-from batchproc.stores.shared_server import connect, meta_of, place_of, queue_name
+from batchproc.stores.shared_server import connect, meta_of, place_of, queue_name, signal_of
 
 HOLD_MILLIS = 120_000
 """Taking is a lease, so a command that is killed keeps an item from the fleet for this long."""
 
 
 class SharedBacklog:
-    """See `Backlog`. An item is one stored batch, and its receipt is the batch's id."""
+    """See `Backlog`. An item is one stored batch, and its handle is the batch's id."""
 
     def __init__(self, url: str) -> None:
         self._server = connect(url, "operate")
@@ -26,10 +25,12 @@ class SharedBacklog:
 
     def items(self) -> Iterator[Item]:
         for name, about in self._server.queues().items():
-            queue = Queue(name, Signal[name.partition("-")[0].upper()], about["endpoint"], about["service"])
+            queue = Queue(name, signal_of(name), about["endpoint"], about["service"])
             for meta in self._server.metas(name):
                 reason, whole = meta.get("reason") or "", meta["id"]
-                state = State.DEAD if reason else State.LIVE if meta.get("held") else State.WAITING
+                state = (
+                    ItemState.DEAD if reason else ItemState.LIVE if meta.get("held") else ItemState.WAITING
+                )
                 yield Item(
                     whole[32:], queue, state, *place_of(whole), meta["count"], meta["size"], reason, whole
                 )
@@ -42,12 +43,12 @@ class SharedBacklog:
         return queue.id == queue_name(queue.signal, identity, self._server.location.prefix)
 
     def read(self, item: Item) -> list[Batch] | None:
-        batch = self._server.read(item.queue.id, str(item.receipt))
+        batch = self._server.read(item.queue.id, str(item.handle))
         return [replace(batch, attempts=0, expiries=0)] if batch else None  # a replay starts afresh
 
     def take(self, item: Item) -> bool:
         reply = self._server.call(
-            item.queue.id, "take", id=item.receipt, token=self._token, millis=HOLD_MILLIS
+            item.queue.id, "take", id=item.handle, token=self._token, millis=HOLD_MILLIS
         )
         if reply.get("busy"):
             raise Busy
@@ -60,14 +61,12 @@ class SharedBacklog:
 
     def put_back(self, item: Item, rest: Sequence[Batch] = ()) -> None:
         metas = [meta_of(batch, item.created) for batch in rest]
-        self._settle(item, "release", [batch.payload for batch in rest], batches=metas, millis=0)
+        self._settle(item, "release", [batch.request.data for batch in rest], batches=metas, millis=0)
 
     def _settle(self, item: Item, operation: str, payloads: Sequence[bytes] = (), **request: Any) -> None:
         """If our hold has run out, the item is the fleet's again, which at worst delivers it twice."""
         self._taken.discard(item)
-        self._server.call(
-            item.queue.id, operation, payloads, ids=[item.receipt], token=self._token, **request
-        )
+        self._server.call(item.queue.id, operation, payloads, ids=[item.handle], token=self._token, **request)
 
     def close(self) -> None:
         with contextlib.suppress(StoreError):

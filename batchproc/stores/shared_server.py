@@ -9,19 +9,17 @@ import hashlib
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch, Mutex, spawn
-from batchproc.otlp.signals import Signal
-from batchproc.stores.contract import Batch, Observer, StoreError
+from batchproc.otlp.payloads import Encoded
+from batchproc.signals import Signal
+from batchproc.stores.contract import ABANDONED, Batch, Observer, StoreError
 from batchproc.stores.location import Location, locate
 from batchproc.stores.sealing import decode_tenant, encode_tenant
-
-if TYPE_CHECKING:
-    from batchproc.stores.shared import SharedStore
 
 VERSION = 1
 CALL_SECONDS = 5
@@ -45,6 +43,16 @@ class StoreUnavailable(StoreError):
     """The server does not answer, or cannot take data now. That can pass with no change to our settings."""
 
 
+class Watched(Protocol):
+    """An open store, as the thread that watches the server sees it."""
+
+    queue: str
+    observer: Observer
+    ready: Callable[[], None]
+
+    def poll(self) -> bool: ...
+
+
 def connect(url: str, purpose: Purpose = "serve") -> "Server":
     """Raises `StoreUnavailable` if a later try may succeed, or `StoreError` for a mistake in the settings."""
     scheme, _, rest = url.strip().partition("://")
@@ -61,7 +69,10 @@ def connect(url: str, purpose: Purpose = "serve") -> "Server":
 
 
 class Server(ABC):
-    """One process's connections to a server, and the thread that watches it for all our open stores."""
+    """One process's connections to a server, and the thread that watches it for all our open stores.
+
+    `_mutex` guards `_stores` and `_watcher`. Any thread may set `failure`, and only a reconnect clears it.
+    """
 
     errors: tuple[type[Exception], ...]
     """What the client library raises."""
@@ -73,7 +84,7 @@ class Server(ABC):
         self.failure: str | None = None
         self._sender = os.urandom(8).hex()
         self._mutex = Mutex()
-        self._stores: tuple[SharedStore, ...] = ()
+        self._stores: tuple[Watched, ...] = ()
         self._watcher: Latch | None = None
         self._log = diagnostics.Throttle()
 
@@ -163,14 +174,14 @@ class Server(ABC):
             position = {"cursor": reply["cursor"]}
 
     def read(self, queue: str, batch_id: str) -> Batch | None:
-        return batch_in(self.call(queue, "read", id=batch_id))
+        return batch_in(queue, self.call(queue, "read", id=batch_id))
 
-    def watch(self, store: "SharedStore") -> None:
+    def watch(self, store: Watched) -> None:
         with self._mutex:
             self._stores += (store,)
             self._watcher = self._watcher or spawn("batchproc-store", self._watch)
 
-    def forget(self, store: "SharedStore") -> None:
+    def forget(self, store: Watched) -> None:
         with self._mutex:
             self._stores = tuple(other for other in self._stores if other is not store)
 
@@ -211,7 +222,7 @@ class Server(ABC):
             while reply.get("more"):
                 reply = self.call(queue, "tidy", **tidying(about, idle))
                 if reply.get("expired"):
-                    observer.cleared(reply["expired"], "expired")
+                    observer.cleared(reply["expired"], "expired", ABANDONED)
                 if reply.get("discarded"):
                     observer.discarded(reply["discarded"])
             if "expired" in reply and reply["size"]:  # the turn was ours, so nobody else is taking it
@@ -239,6 +250,10 @@ def queue_name(signal: Signal, identity: bytes, prefix: str) -> str:
     return f"{signal.label}-{key.hex()}"
 
 
+def signal_of(queue: str) -> Signal:
+    return Signal[queue.partition("-")[0].upper()]
+
+
 def place_of(batch_id: str) -> tuple[int, int]:
     """When it was created, by the server's clock, and its offset."""
     return int(batch_id[:20]), int(batch_id[21:31])
@@ -248,23 +263,21 @@ def meta_of(batch: Batch, created: int) -> dict[str, Any]:
     """What the server keeps beside a new batch's payload."""
     return {
         "id": f"{created:020d}-{batch.offset:010d}-{os.urandom(8).hex()}",
-        "lane": batch.lane,
+        "lane": batch.priority,
         "count": batch.count,
-        "size": len(batch.payload),
+        "size": batch.size,
         "attempts": batch.attempts,
         "tenant": encode_tenant(batch.tenant).decode(),
     }
 
 
-def batch_in(reply: Reply) -> Batch | None:
+def batch_in(queue: str, reply: Reply) -> Batch | None:
     """The reply's batches as one."""
     if not (metas := reply["batches"]):
         return None
-    first, payload = metas[0], reply["payload"]
+    first = metas[0]
     return Batch(
-        payload,
-        sum(meta["count"] for meta in metas),
-        len(payload),
+        Encoded.of(signal_of(queue), reply["payload"], sum(meta["count"] for meta in metas)),
         first["lane"],
         *place_of(first["id"]),
         tenant=decode_tenant(first["tenant"].encode()),

@@ -8,7 +8,7 @@ from itertools import count
 
 import pytest
 
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from tests.support.app import eventually
 from tests.support.collector import Collector
 from tests.support.manual import ROOT, Shell, runs, script, untested

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from tests.backends.nginx import Nginx
 from tests.backends.senders import Library, Relay, ThroughDaemon, stock_exporters
 from tests.backends.servers import Jaeger, Prometheus, VictoriaLogs

@@ -12,7 +12,7 @@ from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
 
 from batchproc import Destination, MetricExporter
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from tests.backends.nginx import KEY, KEY_HEADER
 from tests.backends.servers import METRIC
 from tests.support.app import App, eventually

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from batchproc.otlp.requests import request_type
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from tests.backends.checks import assert_stored_once, wait_for_refusals
 from tests.backends.senders import DEADLINE, Relay
 from tests.backends.servers import METRIC

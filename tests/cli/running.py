@@ -12,15 +12,16 @@ from dataclasses import dataclass
 
 from typer.testing import CliRunner
 
-from batchproc import _native
 from batchproc.cli.main import app
 from batchproc.otlp.destination import resolve
-from batchproc.otlp.signals import Signal
-from batchproc.pipeline.ledger import Ledger
-from batchproc.stores.contract import Batch, Lane
+from batchproc.otlp.payloads import Encoded
+from batchproc.signals import Signal
+from batchproc.stores.contract import Batch, Priority
 from batchproc.stores.disk import DiskStore
-from batchproc.stores.spool import Spool
+from batchproc.stores.spool.quota import Quota
+from batchproc.stores.spool.workspace import Workspace
 from tests.support.daemon import COMMAND, request_of
+from tests.support.store_contract import Witness
 
 HOSTILE = "[bold red]x[/] \x1b]0;title\x07 \x9b31m"
 
@@ -101,13 +102,13 @@ def fill(folder, destination, *batches, signal=Signal.TRACES, service="shop", te
     target = resolve(destination, signal)
     identity = json.dumps(service).encode() + target.identity()
     about = {"endpoint": target.name, "service": service}
-    store = DiskStore(Spool(str(folder), 1 << 30, 1e9), signal, identity, about, 1 << 30)
-    store.open(Ledger(signal.noun, target.name), lambda: None)
+    (workspace := Workspace(Quota(str(folder), 1 << 30, 1e9), signal, identity, about)).open()
+    store = DiskStore(workspace, 1 << 30)
+    store.open(Witness(), lambda: None)
     for names in batches:
-        payload = request_of(names, signal, padding=padding)
-        count, created = sum(_native.survey(signal, payload)), next(_clock)
-        store.put(Batch(payload, count, len(payload), Lane.NORMAL, created, tenant=tenant))
-    assert store.persist(sys.maxsize)
+        payload = Encoded.of(signal, request_of(names, signal, padding=padding))
+        store.put(Batch(payload, Priority.NORMAL, next(_clock), tenant=tenant))
+    assert store.write_out_before(sys.maxsize)
     store.close()
 
 

@@ -6,8 +6,8 @@ import socket
 import pytest
 import trustme
 
-from batchproc.otlp.signals import Signal
-from batchproc.otlp.wire import Wire
+from batchproc.otlp.streams import SocketStream
+from batchproc.signals import Signal
 from tests.cli.running import HOSTILE, assert_plain, run, to
 from tests.support.backend import PROTOCOLS, Backend, Reply, Tls
 from tests.support.sending import Proxy, answering
@@ -118,7 +118,7 @@ def test_a_host_with_no_route_is_explained(each_backend, monkeypatch, number):
     def no_route(*_, **__):
         raise OSError(number, os.strerror(number))
 
-    monkeypatch.setattr(Wire, "connect", no_route)
+    monkeypatch.setattr(SocketStream, "connect", no_route)
     assert problem(*to(each_backend))[0] == "network"
 
 

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from batchproc.cli.inputs import zstd
-from batchproc.otlp.signals import Signal
 from batchproc.otlp.to_json import to_json
+from batchproc.signals import Signal
 from tests.cli.running import HOSTILE, assert_plain, finish, numbered, on_terminal, run, start, to
 from tests.support.backend import Reply
 from tests.support.daemon import Daemon, request_of

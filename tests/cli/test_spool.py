@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from tests.cli.running import (
     HOSTILE,
     assert_plain,
@@ -37,7 +37,7 @@ def replay(backend, *arguments):
     return run("spool", "replay", *to(backend), *arguments)
 
 
-def bury(app, backend, reason="bad data"):
+def dead_letter(app, backend, reason="bad data"):
     """Leave an application's dead letter of two spans."""
     backend.reply = lambda _: Reply.bad_request(reason)
     one = app(backend.destination(), max_attempts=1)
@@ -72,7 +72,7 @@ def test_both_default_folders_are_covered_unless_the_settings_name_one(backend, 
 
 
 def test_reading_changes_nothing_and_shows_reasons_as_text(app, backend, default_spool):
-    bury(app, backend, HOSTILE)
+    dead_letter(app, backend, HOSTILE)
     fill(default_spool, backend.destination(), [HOSTILE], service=HOSTILE, tenant=(("x-org", "secret"),))
     before = snapshot(default_spool)
     for command in ("list", "show"):
@@ -169,7 +169,7 @@ def test_of_a_split_batch_only_the_undelivered_part_stays(backend, default_spool
 
 
 def test_a_dead_letter_that_is_refused_again_stays_with_no_wait(app, backend):
-    bury(app, backend)
+    dead_letter(app, backend)
     backend.reply = lambda _: Reply.bad_request()
     assert (replay(backend).code, len(backend.requests), stored()) == (1, 3, {"dead": 2})
     backend.reply = None
@@ -189,7 +189,7 @@ def test_dead_letters_replayed_into_the_daemon_that_buries_them_do_not_loop(back
 
 
 def test_a_second_replay_sends_nothing_that_the_first_has(app, backend, default_spool):
-    bury(app, backend)
+    dead_letter(app, backend)
     fill(default_spool, backend.destination(), *([x] for x in numbered("s", 30)), service="test")
     backend.hold()
     first = start("spool", "replay", *to(backend))
@@ -267,7 +267,7 @@ def test_damage_and_newer_versions_are_reported_and_left_alone(backend, default_
 
 
 def test_purge_asks_first_and_deletes_only_what_was_chosen(app, backend, default_spool):
-    bury(app, backend)
+    dead_letter(app, backend)
     fill(default_spool, backend.destination(), "abc")
     result = run("spool", "purge", stdin=b"y\n")
     assert result.code == 2

@@ -15,7 +15,7 @@ import grpc
 import pytest
 from google.rpc import error_details_pb2, status_pb2
 
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from tests.daemon.raw import RawClient, head, hooked
 from tests.support.backend import Backend, Reply
 from tests.support.daemon import COMMAND, request_of
@@ -89,14 +89,14 @@ def test_rings_beyond_their_share_do_not_let_a_store_outgrow_its_limit(serve, ba
 
 GATED_SYNC = """
 import os, time
-from batchproc.pipeline.keeper import Keeper
-sync = Keeper.sync_ring
+from batchproc.wal.log import _SpoolLog
+sync = _SpoolLog.sync_ring
 def gated(self):
     os.write(2, b"syncing\\n")
     while not os.path.exists(os.environ["GATE"]):
         time.sleep(0.01)
     return sync(self)
-Keeper.sync_ring = gated
+_SpoolLog.sync_ring = gated
 """
 
 
@@ -146,7 +146,7 @@ def test_reading_the_backlog_for_a_failing_backend_does_not_consume_it(serve, ba
     assert sorted(set(backend.names)) == ["a", "b"]
 
 
-NO_MAPPING = "from batchproc.stores.disk import DiskStore; DiskStore._grow = lambda *_: False"
+NO_MAPPING = "from batchproc.wal.segments import Segments; Segments.add = lambda *_: False"
 
 
 def stop_under_load(daemon, how, requests, acknowledged):

@@ -9,9 +9,9 @@ from itertools import pairwise
 import pytest
 
 from batchproc.daemon.decoding import Body, decode
-from batchproc.daemon.refusals import Refusal
-from batchproc.otlp.signals import Signal
+from batchproc.daemon.errors import RequestError
 from batchproc.otlp.to_json import to_json
+from batchproc.signals import Signal
 from tests.daemon.raw import RawClient, head
 from tests.support.daemon import request_of
 
@@ -68,7 +68,7 @@ def test_joined_gzip_of_any_size_decodes_up_to_exactly_the_limit(size, compressi
     whole = b"".join(parts)
     body = Body(Signal.TRACES, b"".join(gzip.compress(part, 1) for part in parts), 31, False)
     assert decode(body, len(whole), 0).payload == whole
-    with pytest.raises(Refusal, match="over the limit"):
+    with pytest.raises(RequestError, match="over the limit"):
         decode(body, len(whole) - 1, 0)
 
 
@@ -77,6 +77,6 @@ def test_mangled_gzip_is_refused_or_gives_the_original():
     for _ in range(5000):
         try:
             assert decode(Body(Signal.TRACES, mangled(ZIPPED, chance), 31, False), 1 << 20, 0).payload == BODY
-        except Refusal:
+        except RequestError:
             refused += 1
     assert 2000 < refused < 5000

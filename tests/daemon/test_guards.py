@@ -12,7 +12,7 @@ import grpc
 import pytest
 import trustme
 
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from tests.daemon.raw import RawClient, head, hooked
 from tests.support.daemon import method_of, request_of
 

@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from batchproc.otlp.from_json import from_json
 from batchproc.otlp.requests import MAX_NESTING, request_type
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from tests.support.backend import Reply
 from tests.support.daemon import request_of
 

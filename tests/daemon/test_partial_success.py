@@ -5,8 +5,8 @@ import json
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from batchproc.otlp.signals import Signal
 from batchproc.otlp.to_json import to_json
+from batchproc.signals import Signal
 from tests.support.daemon import request_of
 
 pytestmark = pytest.mark.native

@@ -9,8 +9,8 @@ import grpc
 import pytest
 from google.rpc import status_pb2
 
-from batchproc.otlp.signals import Signal
 from batchproc.otlp.to_json import to_json
+from batchproc.signals import Signal
 from tests.daemon.raw import RawClient, head
 from tests.support.backend import Backend
 from tests.support.daemon import PROTOBUF, Daemon, request_of

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from batchproc.stores.shared import SharedStore
 from batchproc.stores.shared_server import connect
 from tests.fleet.servers import Postgres, Redis

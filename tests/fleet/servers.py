@@ -190,3 +190,11 @@ class Kafka(_Server):
 
     def _command(self):
         return self._java("kafka.Kafka", "settings")
+
+
+def dead_letters_of(store):
+    """Each one's batch and reason in a shared store's queue, oldest first."""
+    metas = sorted(store.server.metas(store.queue), key=lambda meta: meta["id"])
+    return [
+        (store.server.read(store.queue, meta["id"]), meta["reason"]) for meta in metas if meta.get("reason")
+    ]

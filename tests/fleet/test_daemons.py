@@ -12,8 +12,8 @@ from functools import partial
 import pytest
 
 from batchproc.cli.selection import open_backlog
-from batchproc.otlp.signals import Signal
-from batchproc.stores.backlog import State
+from batchproc.signals import Signal
+from batchproc.stores.backlog import ItemState
 from batchproc.stores.contract import Pick
 from tests.fleet.servers import PASSWORD, Redis
 from tests.support.app import eventually
@@ -98,7 +98,7 @@ def test_a_batch_that_keeps_killing_its_holders_is_dead_lettered_and_can_be_repl
     backend.reply = None
     daemon.start()
     daemon.wait_for_stats(lambda stats: stats["dead_lettered"] == 1)
-    assert ([item.state for item in stored(url)], backend.names) == ([State.DEAD], [])
+    assert ([item.state for item in stored(url)], backend.names) == ([ItemState.DEAD], [])
     assert "5 daemons in a row died" in command("spool", "show", url, "--json")
     assert "traces-" in command("spool", "list", url, "--json")
     command("spool", "replay", url, "--state=dead", "--to", backend.url, "--backlog-name=main")

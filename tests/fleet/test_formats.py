@@ -9,7 +9,7 @@ import pytest
 from batchproc.stores.contract import Pick, StoreError
 from batchproc.stores.shared_backlog import SharedBacklog
 from batchproc.stores.shared_server import connect
-from tests.fleet.servers import Redis
+from tests.fleet.servers import Redis, dead_letters_of
 
 pytestmark = pytest.mark.fleet
 
@@ -61,11 +61,11 @@ def test_version_1_is_read(server, join):
             write_postgres(client)
     store = join(url, max_age=1e10)
     assert store.usage().size == 13
-    ((dead, reason),) = store.dead_letters()
+    ((dead, reason),) = dead_letters_of(store)
     assert reason == "HTTP 400"
     leased = sorted((store.lease(Pick()), store.lease(Pick())), key=lambda batch: batch.offset)
-    assert [(one.payload, one.expiries) for one in leased] == [(b"waiting", 1), (b"leased", 2)]
-    assert {(one.created, one.lane, one.count, one.attempts, one.tenant) for one in (dead, *leased)} == {
+    assert [(one.payload.data, one.expiries) for one in leased] == [(b"waiting", 1), (b"leased", 2)]
+    assert {(one.created, one.priority, one.count, one.attempts, one.tenant) for one in (dead, *leased)} == {
         (CREATED, 1, 2, 3, (("x-tenant", "blue"),))
     }
 

@@ -6,9 +6,9 @@ import pytest
 
 from batchproc.cli.selection import open_backlog
 from batchproc.otlp.requests import parse
-from batchproc.otlp.signals import Signal
 from batchproc.otlp.to_json import to_json
-from batchproc.stores.backlog import State
+from batchproc.signals import Signal
+from batchproc.stores.backlog import ItemState
 from tests.fleet.servers import Kafka, Redis
 from tests.support.app import eventually
 from tests.support.backend import Reply
@@ -96,9 +96,9 @@ def test_a_malformed_message_is_dead_lettered_and_passed(topic, backend, daemons
         assert (daemon.stop(), topic.committed(), sorted(backend.names)) == (0, 4, ["after", "before"])
         backlog = open_backlog(daemon.store)
         (item,) = backlog.items()
-        assert item.state is State.DEAD
+        assert item.state is ItemState.DEAD
         assert f"{topic.name}, partition 0, offset 1 was refused: invalid traces" in item.reason
-        logs = parse(Signal.LOGS, backlog.read(item)[0].payload)
+        logs = parse(Signal.LOGS, backlog.read(item)[0].payload.data)
         assert logs.resource_logs[0].scope_logs[0].log_records[0].body.bytes_value == b"\xff not protobuf"
 
 
@@ -124,7 +124,7 @@ def test_a_message_with_a_bad_record_is_delivered_without_it_and_kept_as_a_dead_
     backlog = open_backlog(daemon.store)
     (item,) = backlog.items()
     assert re.search(r"offset 0 was rejected in part: .*spans\[0\].traceId", item.reason)
-    logs = parse(Signal.LOGS, backlog.read(item)[0].payload)
+    logs = parse(Signal.LOGS, backlog.read(item)[0].payload.data)
     assert logs.resource_logs[0].scope_logs[0].log_records[0].body.bytes_value == message
 
 
@@ -147,7 +147,7 @@ def test_a_messages_header_names_its_tenant(topic, backend, daemons):
     ]
     assert daemon.stop() == 0
     backlog = open_backlog(daemon.store)
-    (dead,) = (item for item in backlog.items() if item.state is State.DEAD)
+    (dead,) = (item for item in backlog.items() if item.state is ItemState.DEAD)
     assert backlog.read(dead)[0].tenant == (("x-tenant", "c"),)
 
 

@@ -6,15 +6,15 @@ from dataclasses import replace
 import pytest
 import trustme
 
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from batchproc.stores import shared, shared_server
-from batchproc.stores.backlog import Busy, State
-from batchproc.stores.contract import Lane, Pick, StoreError
+from batchproc.stores.backlog import Busy, ItemState
+from batchproc.stores.contract import Pick, Priority, StoreError
 from batchproc.stores.shared import LeaseLost
 from batchproc.stores.shared_backlog import SharedBacklog
 from batchproc.stores.shared_server import REACH, connect
 from tests.fleet.conftest import KINDS, new_store
-from tests.fleet.servers import PASSWORD, Postgres, Redis
+from tests.fleet.servers import PASSWORD, Postgres, Redis, dead_letters_of
 from tests.support.app import eventually
 from tests.support.store_contract import StoreContract, Witness, batch_of, drain, names_in
 
@@ -25,6 +25,9 @@ DAY = 86400 * 10**9
 
 
 class TestContract(StoreContract):
+    shared = True
+    dead_letters = staticmethod(dead_letters_of)
+
     @pytest.fixture
     def make_store(self, url):
         return lambda: new_store(url)
@@ -57,12 +60,12 @@ def test_an_idle_daemon_is_woken_for_an_expired_lease(url, join):
     dead.lease(Pick())
     dead.close()
     woken = threading.Event()
-    heir = join(url, ready=woken.set)
+    successor = join(url, ready=woken.set)
     assert woken.wait(30)
-    batch = eventually(lambda: heir.lease(Pick()))
+    batch = eventually(lambda: successor.lease(Pick()))
     assert (names_in(batch), batch.attempts, batch.expiries) == (["a"], 0, 1)
-    heir.release(batch, 0)
-    assert heir.lease(Pick()).expiries == 0
+    successor.release(batch, 0)
+    assert successor.lease(Pick()).expiries == 0
 
 
 @pytest.mark.parametrize(
@@ -71,20 +74,20 @@ def test_an_idle_daemon_is_woken_for_an_expired_lease(url, join):
         lambda store, batch: store.acknowledge(batch),
         lambda store, batch: store.release(batch, 0),
         lambda store, batch: store.release(batch, 0, [batch_of("part")]),
-        lambda store, batch: store.bury(batch, "late"),
+        lambda store, batch: store.dead_letter(batch, "late"),
     ],
     ids=["acknowledge", "release", "split", "bury"],
 )
 def test_a_former_holder_is_fenced_off(url, join, settle):
-    slow, heir = join(url, lease_seconds=0.05), join(url)
+    slow, successor = join(url, lease_seconds=0.05), join(url)
     slow.put(batch_of("a"))
     stale = slow.lease(Pick())
-    fresh = eventually(lambda: heir.lease(Pick()))
+    fresh = eventually(lambda: successor.lease(Pick()))
     with pytest.raises(LeaseLost):
         settle(slow, stale)
-    assert heir.lease(Pick()) is None
-    heir.release(fresh, 0)
-    assert (drain(heir), heir.dead_letters()) == (["a"], [])
+    assert successor.lease(Pick()) is None
+    successor.release(fresh, 0)
+    assert (drain(successor), dead_letters_of(successor)) == (["a"], [])
 
 
 def test_small_batches_are_leased_together_within_the_limits_and_by_tenant(url, join):
@@ -103,19 +106,19 @@ def test_batches_whose_holder_died_are_leased_one_by_one(url, join):
     for name in "ab":
         dead.put(batch_of(name))
     assert dead.lease(JOINING).count == 2
-    heir = join(url)
-    assert names_in(eventually(lambda: heir.lease(JOINING))) == ["a"]
+    successor = join(url)
+    assert names_in(eventually(lambda: successor.lease(JOINING))) == ["a"]
 
 
 def test_metrics_are_leased_one_at_a_time_in_the_order_accepted(url, join):
     one, other = join(url, Signal.METRICS), join(url, Signal.METRICS)
     one.put(batch_of("a", created=time.time_ns() + 10**8))
     other.put(batch_of("b", created=time.time_ns() - 10**8))
-    batch = one.lease(Pick(any_lane=True))
-    assert other.lease(Pick(any_lane=True)) is None
+    batch = one.lease(Pick(any_priority=True))
+    assert other.lease(Pick(any_priority=True)) is None
     assert other.due_in() > 60
     one.release(batch, 0)
-    assert drain(other, Pick(any_lane=True)) == ["a", "b"]
+    assert drain(other, Pick(any_priority=True)) == ["a", "b"]
 
 
 @pytest.mark.parametrize("error", [-400 * DAY, 400 * DAY])
@@ -162,17 +165,17 @@ def test_the_oldest_dead_letters_give_way_only_when_live_data_needs_the_room(url
     store = join(url, max_bytes=batch_of("a").size * 3)
     for name in "abc":
         store.put(batch_of(name))
-        store.bury(store.lease(Pick()), "refused")
+        store.dead_letter(store.lease(Pick()), "refused")
     store.put(batch_of("d"))
     eventually(lambda: store.observer.counts["discarded"])
-    assert [names_in(letter.batch) for letter in store.dead_letters()] == [["b"], ["c"]]
+    assert [names_in(batch) for batch, _ in dead_letters_of(store)] == [["b"], ["c"]]
 
 
 def test_a_full_store_has_no_room_for_any_daemon_and_sheds_nothing(url, join):
     size = batch_of("a").size
     one, other = join(url, max_bytes=2 * size), join(url, max_bytes=2 * size)
-    one.put(batch_of("a", lane=Lane.LOW))
-    one.put(batch_of("b", lane=Lane.LOW))
+    one.put(batch_of("a", priority=Priority.LOW))
+    one.put(batch_of("b", priority=Priority.LOW))
     eventually(lambda: not other.has_room(size))
     assert one.lease_to_shed(in_memory=False) is None
     assert drain(one) == ["a", "b"]
@@ -245,7 +248,7 @@ def test_a_redis_that_is_out_of_memory_refuses_data_and_can_be_drained(join):
         with pytest.raises(StoreError, match="maxmemory"):
             store.put(batch_of("d"))
         store.release(store.lease(Pick()), 0)
-        store.bury(store.lease(Pick()), "refused")
+        store.dead_letter(store.lease(Pick()), "refused")
         assert drain(store) == ["b", "c"]
 
 
@@ -274,8 +277,8 @@ def test_a_postgres_database_without_an_encoding_works_like_any_other(join):
         client.execute("CREATE DATABASE plain ENCODING SQL_ASCII TEMPLATE template0")
         store = join(server.url.removesuffix("postgres") + "plain")
         store.put(batch_of("a"))
-        store.bury(store.lease(Pick()), "trop âgé")
-        assert [letter.reason for letter in store.dead_letters()] == ["trop âgé"]
+        store.dead_letter(store.lease(Pick()), "trop âgé")
+        assert [reason for _, reason in dead_letters_of(store)] == ["trop âgé"]
         assert "committed to the disk" in store.server.promise
 
 
@@ -309,8 +312,8 @@ def test_text_that_looks_like_code_is_stored_as_it_is(url, join):
     text = "'); DROP TABLE batches; -- \"]] %s $$ {} \\u0000"
     store = join(url)
     store.put(batch_of("a", tenant=(("x-tenant", text),)))
-    store.bury(store.lease(Pick()), text + "\0é")
-    ((batch, reason),) = store.dead_letters()
+    store.dead_letter(store.lease(Pick()), text + "\0é")
+    ((batch, reason),) = dead_letters_of(store)
     assert (batch.tenant, reason) == ((("x-tenant", text),), text + "\\x00é")
 
 
@@ -335,12 +338,12 @@ def test_an_operator_sees_every_batch_and_takes_only_what_is_free(url, join):
     store = join(url)
     for name in ("dead", "live", *["waiting"] * REACH):
         store.put(batch_of(name))
-    store.bury(store.lease(Pick()), "HTTP 400")
+    store.dead_letter(store.lease(Pick()), "HTTP 400")
     store.lease(Pick())
     backlog = SharedBacklog(url)
     dead, live, *waiting = sorted(backlog.items(), key=lambda item: item.created)
-    assert (dead.state, dead.reason, live.state) == (State.DEAD, "HTTP 400", State.LIVE)
-    assert [item.state for item in waiting] == [State.WAITING] * REACH
+    assert (dead.state, dead.reason, live.state) == (ItemState.DEAD, "HTTP 400", ItemState.LIVE)
+    assert [item.state for item in waiting] == [ItemState.WAITING] * REACH
     assert backlog.meant_for(dead.queue, b"destination")
     assert not backlog.meant_for(dead.queue, b"other")
     assert names_in(backlog.read(dead)[0]) == ["dead"]
@@ -354,5 +357,5 @@ def test_an_operator_sees_every_batch_and_takes_only_what_is_free(url, join):
     assert (backlog.take(waiting[0]), backlog.read(waiting[0])) == (False, None)
     backlog.put_back(dead, [replace(batch_of("rest"), offset=1)])
     backlog.close()
-    assert [(names_in(batch), reason) for batch, reason in store.dead_letters()] == [(["rest"], "HTTP 400")]
+    assert [(names_in(batch), reason) for batch, reason in dead_letters_of(store)] == [(["rest"], "HTTP 400")]
     assert len(drain(store, JOINING)) == REACH - 1

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from batchproc.stores.contract import StoreError
 from batchproc.stores.shared_server import StoreUnavailable, connect
 from tests.fleet.servers import PASSWORD, Postgres, Redis

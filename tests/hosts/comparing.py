@@ -33,7 +33,7 @@ def traced(processor):
 
 
 @dataclass
-class Outcome:
+class Run:
     code: int | None
     """None if the program hung."""
     out: str
@@ -55,8 +55,8 @@ def run(program, *, ours=True, env=None, timeout=60, **backend_options):
                 command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=timeout
             )
         except subprocess.TimeoutExpired as hung:
-            return Outcome(None, (hung.stdout or b"").decode(), (hung.stderr or b"").decode(), backend)
-        return Outcome(done.returncode, done.stdout, done.stderr, backend)
+            return Run(None, (hung.stdout or b"").decode(), (hung.stderr or b"").decode(), backend)
+        return Run(done.returncode, done.stdout, done.stderr, backend)
 
 
 def compare(program, *, withheld=(), **options):

@@ -7,7 +7,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import MetricExportResult, PeriodicExportingMetricReader
 
 import batchproc
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from tests.hosts.comparing import compare, run
 from tests.support import logs
 from tests.support.backend import Backend

@@ -46,8 +46,8 @@ def test_small_leftover_files_are_merged(app, backend, tmp_path, caplog):
     no_collecting = "from batchproc.host import polling; polling.add = lambda check: None"
     spools.run(backend, no_collecting + FORK_JOBS.format(60) + "os._exit(0)", spool=str(tmp_path))
     assert len(data_files(tmp_path)) == 60
-    heir = app(backend.destination(), spool=tmp_path, schedule_delay_millis=3_600_000)
-    heir.end("heir")
+    successor = app(backend.destination(), spool=tmp_path, schedule_delay_millis=3_600_000)
+    successor.end("successor")
     backend.wait_for(60)
     assert len(backend.requests) == 1
     eventually(lambda: len(data_files(tmp_path)) == 1 and "recovered" in caplog.text)
@@ -154,18 +154,18 @@ def test_an_unnamed_program_sends_what_an_earlier_release_left(app, backend, def
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.resources import Resource
 
-    from batchproc.otlp.signals import Signal
-    from batchproc.sdk.adoption import adopt
-    from batchproc.stores.spool import Spool
+    from batchproc.sdk.stock_exporters import target_of
+    from batchproc.signals import Signal
+    from batchproc.stores.spool.folder import SpoolFolder
 
-    target = adopt(OTLPSpanExporter(backend.url + "/v1/traces"), Signal.TRACES, timeout=None)
+    target = target_of(OTLPSpanExporter(backend.url + "/v1/traces"), Signal.TRACES, timeout=None)
     identity = json.dumps(Resource.create().attributes["service.name"]).encode() + target.identity()
-    home = Spool(str(default_spool), 1 << 30, 1e9).move_in(Signal.TRACES, identity)
-    fixtures = os.path.join(os.path.dirname(__file__), "..", "spool", "v1")
+    process_dir = SpoolFolder(str(default_spool)).new_process_dir(Signal.TRACES, identity)
+    fixtures = os.path.join(os.path.dirname(__file__), "..", "stores", "spool", "v1")
     for name in os.listdir(fixtures):
-        with open(f"{fixtures}/{name}", "rb") as old, open(f"{home.path}/{name}", "wb") as new:
+        with open(f"{fixtures}/{name}", "rb") as old, open(f"{process_dir.path}/{name}", "wb") as new:
             new.write(old.read())
-    home.close()
+    process_dir.close()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BATCHPROC_MAX_AGE_MILLIS", "inf")
         run_script(tmp_path / "one.py", backend, "new", 6)

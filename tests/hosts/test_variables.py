@@ -4,7 +4,7 @@ import pytest
 import trustme
 
 import batchproc
-from batchproc.pipeline.options import OTHER_SETTINGS, Options
+from batchproc.settings.daemon import DECLARED
 from tests.hosts.comparing import run
 from tests.support import logs
 from tests.support.backend import Backend, Tls
@@ -106,8 +106,9 @@ def test_a_misspelt_name_earns_one_warning_and_the_daemon_s_names_none():
 
 
 def test_the_library_knows_every_name_of_the_daemon():
-    declared = pytest.importorskip("batchproc.daemon.settings").DECLARED
-    assert {*declared, "distro"} - set(vars(Options())) == set(OTHER_SETTINGS.split())
+    names = [*DECLARED, "distro"]
+    ours = run("batch_processor(http_exporter())", env={f"BATCHPROC_{name.upper()}": " " for name in names})
+    assert (ours.code, ours.err) == (0, "")
 
 
 def test_metrics_take_no_priority(backend):

@@ -145,22 +145,22 @@ def test_a_flush_gives_up_when_the_exporter_s_timeout_allows_no_retry(app, backe
 
 def test_a_flush_does_not_answer_for_inherited_data(app, backend):
     leave_backlog(app, backend, 5)
-    backend.reply = lambda request: None if request.names == ["heir"] else Reply.bad_request()
-    heir = app(backend.destination(), max_attempts=1)
-    heir.end("heir")
-    eventually(lambda: heir.stats().dead_lettered == 5)
-    assert heir.flush()
+    backend.reply = lambda request: None if request.names == ["successor"] else Reply.bad_request()
+    successor = app(backend.destination(), max_attempts=1)
+    successor.end("successor")
+    eventually(lambda: successor.stats().dead_lettered == 5)
+    assert successor.flush()
 
 
 def test_a_flush_overtakes_an_inherited_backlog_and_an_exit_makes_headway_on_it(app, backend):
     names = leave_backlog(app, backend, 60, max_export_batch_size=1)
     backend.reply = lambda _: time.sleep(0.1)
-    heir = app(backend.destination(), workers=1, max_export_batch_size=1)
-    heir.end("heir")
-    assert heir.flush()
-    heir.shutdown()
+    successor = app(backend.destination(), workers=1, max_export_batch_size=1)
+    successor.end("successor")
+    assert successor.flush()
+    successor.shutdown()
     assert 1 < len(backend.names) < len(names)
-    assert len(backend.names) + heir.stats().handed_over == len(names) + 1
+    assert len(backend.names) + successor.stats().handed_over == len(names) + 1
 
 
 @on_posix

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from batchproc.otlp.destination import Destination, resolve
-from batchproc.otlp.sender import Verdict
-from batchproc.otlp.signals import Signal
+from batchproc.otlp.sender import Outcome
+from batchproc.signals import Signal
 from tests.support.backend import PROTOCOLS
 from tests.support.collector import Collector
 from tests.support.daemon import Daemon, request_of
@@ -60,7 +60,7 @@ def test_an_sdk_delivers_all_three_signals(tmp_path, backend, sdk, transport, co
 
 def send_to(collector, body, kind):
     sender = resolve(Destination(collector.url("http"), protocol="http"), kind).open()
-    assert sender.send(body, ()).verdict is Verdict.DELIVERED
+    assert sender.send(body, ()).outcome is Outcome.DELIVERED
     sender.close()
 
 

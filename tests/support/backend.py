@@ -12,7 +12,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
 
 from batchproc.otlp.destination import Destination
 from batchproc.otlp.requests import request_type
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from tests.support.servers import GrpcServer, HttpServer, Tls
 from tests.support.service import reserve_port
 

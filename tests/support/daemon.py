@@ -7,7 +7,7 @@ import time
 from typing import NamedTuple
 
 from batchproc.otlp.requests import request_type
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from tests.support.service import Service
 
 COMMAND = (sys.executable, "-m", "batchproc")

@@ -8,7 +8,7 @@ import collections
 
 import pytest
 
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from tests.cli.running import numbered, stored
 from tests.support.app import eventually
 from tests.support.backend import Reply, refusing

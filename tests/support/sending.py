@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from batchproc.otlp.destination import resolve
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from tests.support.servers import Listener
 
 SETTINGS = b"\0\0\0\4\0\0\0\0\0"

@@ -1,9 +1,10 @@
 """What every store must do. Subclass `StoreContract`, and give it a `make_store` fixture.
 
-The fixture is a function that returns a new, empty, unopened store for spans.
+The fixture is a function that returns a new, empty, unopened store for spans, which keeps them for an hour.
 """
 
 import collections
+import contextlib
 import itertools
 import threading
 import time
@@ -12,7 +13,11 @@ from dataclasses import replace
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from batchproc.stores.contract import Batch, Lane, Pick
+from batchproc.otlp.payloads import Encoded
+from batchproc.signals import Signal
+from batchproc.stores.backlog import ItemState
+from batchproc.stores.contract import Batch, Pick, Priority, Victim
+from batchproc.stores.disk import DiskStore
 from tests.support.app import eventually
 from tests.support.sending import payload
 
@@ -20,14 +25,14 @@ FOREVER = 2**62
 _serial = itertools.count()
 
 
-def batch_of(*names, lane=Lane.NORMAL, **fields):
+def batch_of(*names, priority=Priority.NORMAL, **fields):
     request = payload(*names)
     fields.setdefault("created", time.time_ns() + next(_serial))
-    return Batch(request, len(names), len(request), lane, **fields)
+    return Batch(Encoded.of(Signal.TRACES, request), priority, **fields)
 
 
 def names_in(batch):
-    message = ExportTraceServiceRequest.FromString(bytes(batch.payload))
+    message = ExportTraceServiceRequest.FromString(bytes(batch.payload.data))
     return [span.name for r in message.resource_spans for s in r.scope_spans for span in s.spans]
 
 
@@ -44,7 +49,10 @@ class Witness:
     def dropped(self, batch, reason, detail="", count=None):
         self.counts[reason] += batch.count if count is None else count
 
-    def cleared(self, count, reason):
+    def borrowed(self, count):
+        self.counts["borrowed"] += count
+
+    def cleared(self, count, reason, detail=""):
         self.counts[reason] += count
 
     def discarded(self, count):
@@ -60,6 +68,11 @@ def drain(store, pick=None):
 
 
 class StoreContract:
+    shared = False
+
+    def dead_letters(self, store):
+        return list(store.dead_letters)
+
     @pytest.fixture
     def store(self, make_store):
         store = make_store()
@@ -72,8 +85,8 @@ class StoreContract:
         def put(*batches):
             for batch in batches:
                 store.put(batch)
-            if request.param == "persisted":
-                assert store.persist(FOREVER)
+            if request.param == "persisted" and isinstance(store, DiskStore):
+                assert store.write_out_before(FOREVER)
 
         return put
 
@@ -84,10 +97,15 @@ class StoreContract:
 
     def test_a_batch_comes_back_as_it_was_put(self, store, put):
         tenant = (("x-tenant", "a'b\"é"), ("x-other", ""))
-        put(batch_of("a", "b", lane=Lane.LOW, tenant=tenant))
+        put(batch_of("a", "b", priority=Priority.LOW, tenant=tenant))
         batch = store.lease(Pick())
-        assert (names_in(batch), batch.count, batch.lane, batch.tenant) == (["a", "b"], 2, Lane.LOW, tenant)
-        assert batch.size == len(batch.payload)
+        assert (names_in(batch), batch.count, batch.priority, batch.tenant) == (
+            ["a", "b"],
+            2,
+            Priority.LOW,
+            tenant,
+        )
+        assert batch.size == len(batch.payload.data)
 
     def test_a_leased_batch_is_not_leased_again(self, store, put):
         put(batch_of("a"))
@@ -102,13 +120,18 @@ class StoreContract:
         assert store.usage()[:4] == (0, 0, 0, 0)
 
     def test_higher_lanes_go_first_and_each_lane_in_order(self, store, put):
-        lanes = [Lane.LOW, Lane.NORMAL, Lane.HIGH] * 2
-        put(*(batch_of(f"{lane.name}{number}", lane=lane) for number, lane in enumerate(lanes)))
+        priorities = [Priority.LOW, Priority.NORMAL, Priority.HIGH] * 2
+        put(
+            *(
+                batch_of(f"{priority.name}{number}", priority=priority)
+                for number, priority in enumerate(priorities)
+            )
+        )
         assert drain(store) == ["HIGH2", "HIGH5", "NORMAL1", "NORMAL4", "LOW0", "LOW3"]
 
     def test_any_lane_means_the_oldest_of_all(self, store, put):
-        put(batch_of("a", lane=Lane.LOW), batch_of("b", lane=Lane.HIGH), batch_of("c"))
-        assert drain(store, Pick(any_lane=True)) == ["a", "b", "c"]
+        put(batch_of("a", priority=Priority.LOW), batch_of("b", priority=Priority.HIGH), batch_of("c"))
+        assert drain(store, Pick(any_priority=True)) == ["a", "b", "c"]
 
     def test_fresh_batches_can_be_preferred(self, store, put):
         put(batch_of("old"))
@@ -148,7 +171,7 @@ class StoreContract:
         put(batch_of("a", "b"), batch_of("c"))
         whole = store.lease(Pick())
         parts = [
-            replace(whole, payload=part, size=len(part), count=1, offset=offset, hold=None, receipt=None)
+            replace(whole, payload=Encoded.of(Signal.TRACES, part), offset=offset, wal_ref=None, handle=None)
             for offset, part in enumerate([payload("a"), payload("b")])
         ]
         store.release(whole, 0, parts)
@@ -159,32 +182,33 @@ class StoreContract:
         assert drain(store) == ["b", "c"]
         assert store.usage().size == 0
 
-    def test_a_buried_batch_keeps_its_reason_and_is_never_leased(self, store, put):
+    def test_a_dead_letter_keeps_its_reason_and_is_never_leased(self, store, put):
         put(batch_of("a"))
-        store.bury(store.lease(Pick()), 'HTTP 400: it\'s "bad"')
+        store.dead_letter(store.lease(Pick()), 'HTTP 400: it\'s "bad"')
         assert store.lease(Pick()) is None
-        assert [(names_in(batch), reason) for batch, reason in store.dead_letters()] == [
+        assert [(names_in(batch), reason) for batch, reason in self.dead_letters(store)] == [
             (["a"], 'HTTP 400: it\'s "bad"')
         ]
 
     def test_shedding_takes_the_oldest_of_the_lowest_lane_and_never_a_leased_batch(self, store, put):
-        if store.shared:
+        if self.shared:
             pytest.skip("a shared store refuses data when it is full")
-        put(batch_of("leased", lane=Lane.LOW))
+        put(batch_of("leased", priority=Priority.LOW))
         store.lease(Pick())
-        put(batch_of("1", lane=Lane.HIGH), batch_of("1", "2"), batch_of("1", "2", "3"))
-        put(batch_of("1", "2", "3", "4", lane=Lane.LOW))
+        put(batch_of("1", priority=Priority.HIGH), batch_of("1", "2"), batch_of("1", "2", "3"))
+        put(batch_of("1", "2", "3", "4", priority=Priority.LOW))
         in_memory = store.usage().memory_items > 0
-        victims = iter(lambda: store.lease_to_shed(in_memory=in_memory), None)
+        victims = iter(lambda: store.lease(Victim(in_memory)), None)
         assert [batch.count for batch in victims] == [4, 2, 3, 1]
 
     def test_expiry_takes_only_old_batches_that_are_waiting(self, store, put):
-        if store.shared:
+        if self.shared:
             pytest.skip("a shared store expires batches by the server's clock")
-        put(batch_of("leased", created=1))
-        store.lease(Pick())
-        put(batch_of("old", "old", created=2), batch_of("new", created=9))
-        assert [batch.count for batch in store.expire(5)] == [2]
+        put(batch_of("leased"))
+        store.lease(Pick()).created = 1
+        put(batch_of("old", "old", created=2), batch_of("new"))
+        store.maintain()
+        assert store.observer.counts["expired"] == 2
         assert drain(store) == ["new"]
 
     def test_racing_workers_get_each_batch_once(self, store, put):
@@ -199,9 +223,18 @@ class StoreContract:
         assert sorted(taken) == sorted(names)
 
     def test_closing_accounts_for_what_is_left(self, store, put):
-        if store.shared:
+        if self.shared:
             pytest.skip("a shared store's batches are handed over when they are put")
         put(batch_of("a"), batch_of("b", "c"))
         store.lease(Pick())
         store.close()
         assert store.observer.counts.total() == 3
+
+
+def dead_letters_in(backlog):
+    """Each one's batch and reason, oldest first."""
+    with contextlib.closing(backlog):
+        items = sorted(
+            (one for one in backlog.items() if one.state is ItemState.DEAD), key=lambda one: one[3:5]
+        )
+        return [(batch, item.reason) for item in items for batch in backlog.read(item)]

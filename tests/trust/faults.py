@@ -7,7 +7,7 @@ import time
 from opentelemetry.proto.logs.v1.logs_pb2 import LogsData
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
-from batchproc.otlp.signals import Signal
+from batchproc.signals import Signal
 from tests.support.backend import Backend, Reply, Request
 
 TIMEOUT = 5

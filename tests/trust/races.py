@@ -36,7 +36,7 @@ from opentelemetry.sdk.trace import SpanProcessor, SynchronousMultiSpanProcessor
 from opentelemetry.trace import StatusCode  # noqa: E402
 
 from batchproc import _native  # noqa: E402
-from batchproc.otlp.signals import Signal  # noqa: E402
+from batchproc.signals import Signal  # noqa: E402
 from tests.support.app import App, Recorder  # noqa: E402
 from tests.support.backend import Backend, Reply  # noqa: E402
 from tests.support.logs import LogApp  # noqa: E402

@@ -24,9 +24,9 @@ def assert_all_survive(app, backend):
     backend.reply = None
     backend.release()
     backend.start()
-    heir = app(backend.destination())
-    heir.end("heir")
-    eventually(heir.flush)
+    successor = app(backend.destination())
+    successor.end("successor")
+    eventually(successor.flush)
     assert set(backend.names) >= NAMES
 
 
@@ -89,9 +89,9 @@ def test_a_file_is_synced_before_it_gets_its_name_and_its_folder_afterwards(
 SECOND_SYNC_FAILS = """
 import itertools, time
 from batchproc.__main__ import main
-from batchproc.stores.disk import DiskStore
+from batchproc.wal.log import _SpoolLog
 calls = itertools.count()
-DiskStore.secure = lambda self, **_: next(calls) == 0 or bool(time.sleep(0.2))
+_SpoolLog.sync_store = lambda self, **_: next(calls) == 0 or bool(time.sleep(0.2))
 main()
 """
 

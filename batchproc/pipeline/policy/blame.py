@@ -2,11 +2,10 @@
 
 import math
 
+from batchproc.host.clock import Clock
 from batchproc.otlp.requests import describe
-from batchproc.otlp.sender import Verdict
-from batchproc.otlp.signals import Signal
+from batchproc.otlp.sender import Outcome
 from batchproc.pipeline import splitting
-from batchproc.pipeline.policy.clock import Clock
 from batchproc.pipeline.policy.history import (
     MEMORY_SECONDS,
     SAMPLE_POSITIONS,
@@ -35,19 +34,18 @@ class Blame:
     request sees most records twice, and few more often.
     """
 
-    def __init__(self, signal: Signal, sizes: SizeLimits, clock: Clock) -> None:
-        self._signal = signal
+    def __init__(self, sizes: SizeLimits, clock: Clock) -> None:
         self._sizes = sizes
         self._clock = clock
         self._tolerance = Tolerance()
-        self._budget, self._budget_at = BUDGET, clock.now()
+        self._budget, self._budget_at = BUDGET, clock.monotonic()
         self._dead_letter_at = -math.inf
         self._near_limit = False
         self._suspects: dict[int, float] = {}
         """When each batch last failed, other than by a refusal, while others passed. By creation time."""
 
     def tolerated_strikes(self, history: History) -> int:
-        return self._tolerance.of(history.answer, self._clock.now())
+        return self._tolerance.of(history.result, self._clock.monotonic())
 
     def is_suspect(self, history: History) -> bool:
         """Whether there is so much evidence against a batch that its failing is no sign of an outage."""
@@ -60,7 +58,7 @@ class Blame:
 
     def accepted(self, batch: Batch, history: History) -> None:
         history.family.accepted = True
-        self._tolerance.note_accepted(history, self._clock.now())
+        self._tolerance.note_accepted(history, self._clock.monotonic())
         if history.strikes:
             self._suspects.pop(batch.created, None)
         if history.failed_size and not self._sizes.have_accepted(*history.failed_size):
@@ -72,12 +70,12 @@ class Blame:
             split.undelivered -= batch.count
             if split.undelivered == 0:
                 self._budget += split.parts
-                flaky = self._tolerance.of(split.answer, self._clock.now()) > 0
+                flaky = self._tolerance.of(split.result, self._clock.monotonic()) > 0
                 if not (flaky and self._sizes.have_accepted(split.size, split.count)):
                     self._sizes.lower(split.size, split.count)
 
     def suspect(self, batch: Batch) -> None:
-        self._suspects[batch.created] = now = self._clock.now()
+        self._suspects[batch.created] = now = self._clock.monotonic()
         self._suspects = {created: at for created, at in self._suspects.items() if now - at < 60}
 
     def sample(self, batch: Batch) -> Parts:
@@ -87,14 +85,14 @@ class Blame:
         if not family.accepted:
             family.sample_position = SAMPLE_POSITIONS[family.samples % len(SAMPLE_POSITIONS)]
         index = round(family.sample_position * (batch.count - 1))
-        sample, rest = parts = splitting.off_record(self._signal, batch, index)
+        sample, rest = parts = splitting.off_record(batch, index)
         sample.history, rest.history = History(history), history
         sample.history.is_sample = True
         if history.failures:
             history.failed_size = (batch.size, batch.count)
         history.earlier_strikes = history.strikes + history.unconfirmed
         family.samples += 1
-        family.sampled_at = history.tried_at = self._clock.now()
+        family.sampled_at = history.tried_at = self._clock.monotonic()
         return parts
 
     def investigate(self, batch: Batch, history: History, usual_pauses: int) -> Parts:
@@ -116,19 +114,19 @@ class Blame:
             count = _fan_out(batch.count, MOST_ROUNDS - history.rounds)
             if self._spend(count) or self._may_be_too_large(batch):
                 history.rounds += 1
-                parts = splitting.evenly(self._signal, batch, count, backwards=family.passes_at_end)
+                parts = splitting.evenly(batch, count, backwards=family.passes_at_end)
                 return self._split(batch, history, parts)
         elif not family.seems_all_bad:
             if not family.samples or self._spend(1) or self._may_be_too_large(batch):
                 return self.sample(batch)
         elif batch.count > STOCK_BATCH:
             count = min(math.ceil(batch.count / STOCK_BATCH), splitting.MOST_PARTS)
-            return self._split(batch, history, splitting.evenly(self._signal, batch, count))
+            return self._split(batch, history, splitting.evenly(batch, count))
         return ()
 
     def unmerge(self, batch: Batch, history: History) -> Parts:
         """The requests that were merged into the batch, each to be judged as if it had come by itself."""
-        parts = splitting.unmerged(self._signal, batch, backwards=history.family.passes_at_end)
+        parts = splitting.unmerged(batch, backwards=history.family.passes_at_end)
         if len(parts) < 2:
             return ()
         for part in self._split(batch, history, parts):
@@ -137,7 +135,7 @@ class Blame:
 
     def conviction(self, batch: Batch, history: History, *, rate_limited: bool) -> str | None:
         """The reason to dead-letter a batch that `investigate` has left whole, if there is one."""
-        answer, family, now = history.answer, history.family, self._clock.now()
+        result, family, now = history.result, history.family, self._clock.monotonic()
         strikes = self.tolerated_strikes(history)
         oversize = batch.size > self._sizes.bytes.accepted
         if history.refused:
@@ -145,7 +143,7 @@ class Blame:
                 family.has_dead_letter and not self.is_in_doubt(batch, history)
             )
             needed, seconds = 1 if known else REFUSAL_STRIKES, 0.0
-        elif answer.verdict is Verdict.THROTTLED and (rate_limited or not oversize):
+        elif result.outcome is Outcome.THROTTLED and (rate_limited or not oversize):
             needed, seconds = FAILURE_STRIKES, MEMORY_SECONDS
         else:  # many suspects at once point to a partial outage, such as one shard's
             needed = FAILURE_STRIKES
@@ -155,20 +153,20 @@ class Blame:
         if history.strikes < needed + 2 * strikes or now - family.first_failed_at < seconds:
             return None
         family.has_dead_letter, self._dead_letter_at = True, now
-        if batch.count == 1 and answer.verdict is Verdict.TOO_LARGE:
-            record = describe(self._signal, batch.payload)
-            return f"{record} is too large by itself, at {batch.size} bytes: {answer.detail}"
-        return answer.detail if history.refused else f"{answer.detail}, again and again while others passed"
+        if batch.count == 1 and result.outcome is Outcome.TOO_LARGE:
+            record = describe(batch.request.signal, batch.request.data)
+            return f"{record} is too large by itself, at {batch.size} bytes: {result.detail}"
+        return result.detail if history.refused else f"{result.detail}, again and again while others passed"
 
     def _may_be_too_large(self, batch: Batch) -> bool:
         """Splitting for size is outside the budget, unless bad data has lately been the likelier cause."""
         if batch.count > STOCK_BATCH:
             return True
-        data_is_bad = self._clock.now() - self._dead_letter_at < MEMORY_SECONDS
+        data_is_bad = self._clock.monotonic() - self._dead_letter_at < MEMORY_SECONDS
         return not data_is_bad and not self._sizes.have_accepted(batch.size, batch.count)
 
     def _spend(self, requests: int) -> bool:
-        now = self._clock.now()
+        now = self._clock.monotonic()
         self._budget = min(self._budget + (now - self._budget_at) * BUDGET_PER_SECOND, BUDGET)
         self._budget_at = now
         if self._budget < requests:
@@ -177,7 +175,7 @@ class Blame:
         return True
 
     def _split(self, batch: Batch, history: History, parts: Parts) -> Parts:
-        history.split = Split(batch.size, batch.count, len(parts), history.answer)
+        history.split = Split(batch.size, batch.count, len(parts), history.result)
         for part in parts:
             part.history = History(history)
         return parts

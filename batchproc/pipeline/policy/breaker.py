@@ -2,16 +2,16 @@
 
 import math
 
-from batchproc.otlp.sender import Answer, Verdict
-from batchproc.otlp.signals import Signal
-from batchproc.pipeline.policy.clock import Clock
+from batchproc.host.clock import Clock
+from batchproc.otlp.sender import ExportResult, Outcome
 from batchproc.pipeline.policy.control import Control
 from batchproc.pipeline.policy.history import REFUSALS, Family, History
+from batchproc.signals import Signal
 
-FIRST_BACKOFF, HURRIED_BACKOFF = 0.1, 1.0
+FIRST_BACKOFF, FLUSH_BACKOFF = 0.1, 1.0
 USUAL_BACKOFF, LONGEST_BACKOFF = 5.0, 30.0
 MAX_RETRY_AFTER = 3600.0
-RATE_LIMITS = (Verdict.THROTTLED, Verdict.RETRY)
+RATE_LIMITS = (Outcome.THROTTLED, Outcome.RETRY)
 """Some gateways answer 503 for a rate limit."""
 RATE_LIMIT_SECONDS = 60.0
 """A failure that waiting ends within this time is taken for a rate limit, and remembered as long."""
@@ -19,11 +19,11 @@ RATE_LIMIT_SECONDS = 60.0
 
 def backoff(clock: Clock, failures: int, failing_since: float) -> float:
     """It doubles up to 5 s. From there it is a twentieth of the failure's age, up to 30 s."""
-    most = min(max((clock.now() - failing_since) / 20, USUAL_BACKOFF), LONGEST_BACKOFF)
+    most = min(max((clock.monotonic() - failing_since) / 20, USUAL_BACKOFF), LONGEST_BACKOFF)
     return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 16), most) * (0.8 + 0.4 * clock.random())
 
 
-class Breaker:
+class CircuitBreaker:
     """Once it has paused, requests are probes: small, and sent one at a time, each after a longer pause."""
 
     def __init__(self, signal: Signal, clock: Clock) -> None:
@@ -34,7 +34,7 @@ class Breaker:
         self.failing_since = self.failed_at = self.accepted_at = -math.inf
         self.held_until = -math.inf
         """The end of the wait that the backend asked for."""
-        self.answer = Answer(Verdict.DELIVERED)
+        self.result = ExportResult(Outcome.DELIVERED)
         """To the latest failed attempt."""
         self.pauses = self.refusals = 0
         """Counted since the last success."""
@@ -47,20 +47,20 @@ class Breaker:
         self._rate_limit = ("", 0, -math.inf)
         self._unconfirmed: set[History] = set()
 
-    def opens_at(self, hurried_since: float | None = None) -> float:
+    def opens_at(self, flush_pending_since: float | None = None) -> float:
         """When the next attempt may start. A waiting flush shortens our backoff, but not the backend's."""
         if self.control.pending and not self.control.waits:
             return -math.inf
         retry_at = self._retry_at
-        if hurried_since is not None:
-            pause = FIRST_BACKOFF if self._paused_at < hurried_since else HURRIED_BACKOFF
+        if flush_pending_since is not None:
+            pause = FIRST_BACKOFF if self._paused_at < flush_pending_since else FLUSH_BACKOFF
             retry_at = min(retry_at, self._paused_at + pause)
         return max(retry_at, self.held_until, self.control.skipped_until)
 
-    def usual_pauses(self, answer: Answer) -> int:
+    def usual_pauses(self, result: ExportResult) -> int:
         """If this answer has lately been a rate limit's, how many pauses it took to get past. Otherwise 0."""
         code, pauses, until = self._rate_limit
-        return pauses if code == answer.code and self._clock.now() < until else 0
+        return pauses if code == result.code and self._clock.monotonic() < until else 0
 
     def accept(self, started: float, *, failed_before: bool) -> None:
         """The backend has accepted a request, which confirms the failures that came just before it."""
@@ -79,32 +79,32 @@ class Breaker:
                 history.confirm()
 
     def _learn_rate_limit(self, *, waiting_sufficed: bool) -> None:
-        now, usual = self._clock.now(), self.usual_pauses(self.answer)
-        if self.answer.verdict not in RATE_LIMITS:
+        now, usual = self._clock.monotonic(), self.usual_pauses(self.result)
+        if self.result.outcome not in RATE_LIMITS:
             return
         if waiting_sufficed and now - self.failing_since < RATE_LIMIT_SECONDS:
-            self._rate_limit = (self.answer.code, max(self.pauses, usual - 1), now + RATE_LIMIT_SECONDS)
+            self._rate_limit = (self.result.code, max(self.pauses, usual - 1), now + RATE_LIMIT_SECONDS)
         elif self.pauses > usual:
             self._rate_limit = ("", 0, now)
 
-    def fail(self, answer: Answer, started: float) -> None:
+    def fail(self, result: ExportResult, started: float) -> None:
         if not self.failing:
             self.failing, self.failing_since = True, started
-        self.answer, self.failed_at = answer, self._clock.now()
+        self.result, self.failed_at = result, self._clock.monotonic()
 
     def pause(self, started: float) -> bool:
         """Back off after `fail`. False if the attempt was in flight with one that has caused a pause."""
-        now, answer = self._clock.now(), self.answer
-        if answer.retry_after:
-            self.held_until = max(self.held_until, now + min(answer.retry_after, MAX_RETRY_AFTER))
+        now, result = self._clock.monotonic(), self.result
+        if result.retry_after:
+            self.held_until = max(self.held_until, now + min(result.retry_after, MAX_RETRY_AFTER))
         if self.pauses and started < self._paused_at:
             return False
         self.pauses += 1
         self._paused_at = now
         # The controls of refused metrics advance by one collection a pause, so those pauses stay short.
-        searching = self._signal is Signal.METRICS and answer.verdict in REFUSALS and self.control.since
+        searching = self._signal is Signal.METRICS and result.outcome in REFUSALS and self.control.since
         self._retry_at = now + backoff(self._clock, self.pauses, now if searching else self.failing_since)
-        unexplained = [history for history in self._unconfirmed if not _explains(answer, history)]
+        unexplained = [history for history in self._unconfirmed if not _explains(result, history)]
         control_waits = bool(unexplained) and self.control.pending and not self.control.waits
         self.forget_unconfirmed()
         for history in unexplained:
@@ -130,7 +130,7 @@ class Breaker:
             self._unconfirmed.pop().unconfirmed = False
 
 
-def _explains(answer: Answer, history: History) -> bool:
+def _explains(result: ExportResult, history: History) -> bool:
     """Whether an outage with this answer may be why the batch failed. A rate limit is no outage."""
-    rate_limit = answer.verdict is Verdict.THROTTLED or (answer.verdict in RATE_LIMITS and history.refused)
-    return not rate_limit or answer.code == history.answer.code
+    rate_limit = result.outcome is Outcome.THROTTLED or (result.outcome in RATE_LIMITS and history.refused)
+    return not rate_limit or result.code == history.result.code

@@ -7,10 +7,10 @@ two, the control has overtaken older data. So for logs and metrics it is taken f
 import math
 from collections.abc import Hashable
 
-from batchproc.otlp.sender import Answer, Verdict
-from batchproc.otlp.signals import Signal
-from batchproc.pipeline.policy.clock import Clock
+from batchproc.host.clock import Clock
+from batchproc.otlp.sender import ExportResult, Outcome
 from batchproc.pipeline.policy.history import REFUSALS, History
+from batchproc.signals import Signal
 from batchproc.stores.contract import Batch
 
 STEP_ASIDE_SECONDS = 0.05
@@ -58,7 +58,7 @@ class Control:
     def note_probe(self, code: str) -> None:
         """If the probe's answer has changed, the earlier controls failed for a reason that is gone."""
         if code != self._probe_code:
-            self._probe_code, self.probe_changed_at = code, self._clock.now()
+            self._probe_code, self.probe_changed_at = code, self._clock.monotonic()
             self.restart()
 
     def cancel(self) -> None:
@@ -85,7 +85,7 @@ class Control:
     def skip(self, batch: Batch) -> None:
         """The store has offered a batch that will not do."""
         self._skips += 1 if batch.count > 1 else SINGLE_SKIP
-        self.skipped_until = self._clock.now() + STEP_ASIDE_SECONDS
+        self.skipped_until = self._clock.monotonic() + STEP_ASIDE_SECONDS
         if batch.created < self.since:  # the store had nothing newer
             if self._skips >= MOST_SKIPS:
                 self.find_none()
@@ -108,10 +108,10 @@ class Control:
         self._has_passed |= not self.by_source
         self.cancel()
 
-    def failed(self, batch: Batch, answer: Answer) -> None:
-        if self.by_source or (answer.verdict is Verdict.THROTTLED and answer.code != self._probe_code):
+    def failed(self, batch: Batch, result: ExportResult) -> None:
+        if self.by_source or (result.outcome is Outcome.THROTTLED and result.code != self._probe_code):
             return
-        refused = answer.verdict in REFUSALS
+        refused = result.outcome in REFUSALS
         if not self._failures:
             self._first_created = batch.created
         self._failures += 1
@@ -144,15 +144,15 @@ class EmptyControl:
 
     def note_refused(self) -> None:
         """Some backends refuse every empty request."""
-        self._refused_until = self._clock.now() + EMPTY_REFUSED_SECONDS
+        self._refused_until = self._clock.monotonic() + EMPTY_REFUSED_SECONDS
 
     def can_confirm(self, batch: Batch, history: History, *, large: bool) -> bool:
         """A refusal needs some data to have passed before, and any other failure some that is no older."""
-        if self._clock.now() < self._refused_until:
+        if self._clock.monotonic() < self._refused_until:
             return False
         if history.refused and 0 < self._newest_accepted < batch.created:
             # If a whole batch is refused, the next may show that everything is.
-            waited = self._clock.now() - history.family.first_failed_at
+            waited = self._clock.monotonic() - history.family.first_failed_at
             return not history.family.samples or waited >= NEXT_BATCH_SECONDS
-        rate_limited = history.answer.verdict is Verdict.THROTTLED and not large
+        rate_limited = history.result.outcome is Outcome.THROTTLED and not large
         return self._newest_accepted >= batch.created and not rate_limited

@@ -2,30 +2,49 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
-from batchproc.otlp.sender import Answer, Target, Verdict
-from batchproc.otlp.signals import Signal
+from batchproc.host.clock import Clock
+from batchproc.otlp.sender import ExportResult, Outcome, Target
 from batchproc.pipeline.limits import Limits
 from batchproc.pipeline.policy.blame import Blame
-from batchproc.pipeline.policy.breaker import Breaker
-from batchproc.pipeline.policy.clock import Clock
+from batchproc.pipeline.policy.breaker import CircuitBreaker
 from batchproc.pipeline.policy.control import EmptyControl
+from batchproc.pipeline.policy.dequeue import DequeuePolicy
 from batchproc.pipeline.policy.failures import Failures
 from batchproc.pipeline.policy.history import History
-from batchproc.pipeline.policy.order import Order
-from batchproc.pipeline.policy.outages import OutageLog
+from batchproc.pipeline.policy.outages import OutageLog, likely_cause
 from batchproc.pipeline.policy.preparing import Preparer
 from batchproc.pipeline.policy.sizes import SizeLimits
-from batchproc.pipeline.policy.sources import Sources, governing
+from batchproc.pipeline.policy.sources import SeenSources, Source, Sources, governing
 from batchproc.pipeline.policy.steps import Attempt, Delivered, GiveUp, Requeue
+from batchproc.signals import Signal
 from batchproc.stores.contract import Batch, Pick
 
 UNRELATED_SECONDS = 10.0
 """Another exporter's failures are not retried, so two that are this far apart are not one outage."""
 
 
+class Status(NamedTuple):
+    """How the destination is doing. It is immutable, so any thread may read the latest one."""
+
+    failing_since: float | None
+    """When the first attempt began of those that have failed since data was last accepted."""
+    last_failure: ExportResult
+    failed_at: float
+    accepted_at: float
+    last_attempt_failed: bool
+    breaker_open: bool
+    backing_off: bool
+    held_until: float
+    """The end of the wait that the backend asked for."""
+    most_bytes: int
+    """The largest request that is worth sending."""
+    failing_alone: frozenset[Source]
+
+
 class Policy:
-    """One pipeline's. The worker pool's mutex guards it."""
+    """For an OTLP destination. It is not thread-safe: only the `ResultHandler` calls it, under its mutex."""
 
     def __init__(
         self,
@@ -34,26 +53,42 @@ class Policy:
         limits: Limits,
         clock: Clock,
         warn: Callable[[str], None],
-        *,
-        shared: bool,
+        seen: SeenSources,
     ) -> None:
         self._target = target
         self._limits = limits
         self._clock = clock
-        self.destination = Breaker(signal, clock)
-        self.sources = Sources(signal, clock, self.destination, shared=shared)
+        self.destination = CircuitBreaker(signal, clock)
+        self.sources = Sources(signal, clock, self.destination, seen)
         self.sizes = SizeLimits(limits.batch_bytes, limits.batch_items)
-        self.order = Order(signal, clock, oldest_first=limits.oldest_first)
-        self._blame = Blame(signal, self.sizes, clock)
+        self.order = DequeuePolicy(signal, clock, oldest_first=limits.oldest_first)
+        self._blame = Blame(self.sizes, clock)
         self._log = OutageLog(target.name, clock, warn)
         self._empty = EmptyControl(clock)
         self._preparer = Preparer(signal, clock, self.sources, self.sizes, self._blame, self._empty)
         self._failures = Failures(clock, self.sources, self.sizes, self._blame, self.order, self._log)
         self.failing_since: float | None = None
-        """When the first attempt began of those that have failed since data was last accepted."""
-        self.last_failure = Answer(Verdict.DELIVERED)
+        self.last_failure = ExportResult(Outcome.DELIVERED)
         self.failed_at = -math.inf
-        self._knows_several = False
+        self._last_attempt_failed = self._knows_several = False
+
+    def status(self) -> Status:
+        destination, isolated = self.destination, self.sources.isolated
+        return Status(
+            self.failing_since,
+            self.last_failure,
+            self.failed_at,
+            destination.accepted_at,
+            self._last_attempt_failed,
+            destination.failing,
+            destination.pauses > 0,
+            destination.held_until,
+            self.sizes.bytes.value,
+            frozenset([source for source, breaker in isolated.items() if breaker.fails_alone]),
+        )
+
+    def describe_failure(self) -> str:
+        return f"{self.last_failure.detail}. {likely_cause(self.last_failure)}"
 
     # When and what to lease
 
@@ -63,42 +98,40 @@ class Policy:
             return True
         return self.order.oldest_first and self.sources.is_probe_due()
 
-    def opens_at(self, hurried_since: float | None) -> float:
+    def opens_at(self, flush_pending_since: float | None) -> float:
         destination = self.destination
-        if self.sources.several and not self._knows_several:
+        if self.sources.seen.several and not self._knows_several:
             self._knows_several = True  # the throttling so far may have been the first source's alone
-            if destination.failing and destination.answer.verdict is Verdict.THROTTLED:
+            if destination.failing and destination.result.outcome is Outcome.THROTTLED:
                 destination.control.request(by_source=True)
-        return max(destination.opens_at(hurried_since), self.sources.settled_at())
+        return destination.opens_at(flush_pending_since)
 
-    def pick(self, *, closing: bool) -> Pick:
+    def pick(self, *, closing: bool, prefer_since: int = 0) -> Pick:
+        """Batches created since *prefer_since*, if it is given, go ahead of all but a control."""
         if self.destination.control.pending:
-            return Pick(since=self.destination.control.since, any_lane=True)
-        return self.order.pick(probing=self.destination.failing, closing=closing)
-
-    def hopeless_at(self, since: float, patience: float) -> float:
-        """When someone who has waited *since* should give up. They get one attempt, if it can be made."""
-        if self.failing_since is None:
-            return math.inf
-        if self.failed_at >= since or self.destination.held_until > since + patience:
-            return self.failing_since + patience
-        return math.inf if self.destination.failing else since + max(patience, 1.0)
+            pick = Pick(since=self.destination.control.since, any_priority=True)
+        else:
+            pick = self.order.pick(probing=self.destination.failing, closing=closing)
+            if prefer_since:
+                pick = Pick(since=max(pick.since, prefer_since), any_priority=True)
+        return Pick(pick.since, pick.any_priority, self.sizes.bytes.value, self.sizes.records.value)
 
     # Before an attempt
 
-    def prepare(self, batch: Batch) -> Attempt | Requeue | GiveUp:
-        if not self._limits.encodes:
-            step: Attempt | Requeue | GiveUp = Attempt(batch, [self.destination], self._clock.now())
-        elif batch.history and (reason := self._exhausted(batch)):
-            step = GiveUp(reason)
-        else:
-            step = self._preparer.prepare(batch)
+    def prepare(self, batch: Batch, *, more_waiting: bool) -> Attempt | Requeue | GiveUp:
+        step = self._decide(batch)
         if isinstance(step, Attempt):
             for breaker in step.breakers:
                 breaker.in_flight += 1
+            self.order.taken(batch, more_waiting=more_waiting)
         elif isinstance(step, GiveUp) and not self.destination.failing:
             self.failing_since = None  # the failures were the batch's own
         return step
+
+    def _decide(self, batch: Batch) -> Attempt | Requeue | GiveUp:
+        if batch.history and (reason := self._exhausted(batch)):
+            return GiveUp(reason)
+        return self._preparer.prepare(batch)
 
     def _exhausted(self, batch: Batch) -> str | None:
         """Until one of a batch's records is accepted, the attempts of its samples count as its own."""
@@ -111,30 +144,30 @@ class Policy:
 
     # After an attempt
 
-    def settle(self, attempt: Attempt, answer: Answer) -> Delivered | Requeue | GiveUp:
+    def settle(self, attempt: Attempt, result: ExportResult) -> Delivered | Requeue | GiveUp:
         for breaker in attempt.breakers:
             breaker.in_flight -= 1
         if attempt.empty:
-            return self._settle_empty(attempt, answer)
-        if answer.verdict is Verdict.DELIVERED:
+            return self._settle_empty(attempt, result)
+        self._last_attempt_failed = result.outcome is not Outcome.DELIVERED
+        if result.outcome is Outcome.DELIVERED:
             self._accept(attempt)
             return Delivered.DELIVERED
-        batch, now = attempt.batch, self._clock.now()
-        if self.failing_since is None or (
-            now - self.failed_at > UNRELATED_SECONDS and not self._limits.encodes
-        ):
+        batch, now = attempt.batch, self._clock.monotonic()
+        if self.failing_since is None:
             self.failing_since = attempt.started
-        self.last_failure, self.failed_at = answer, now
-        if answer.verdict is not Verdict.TOO_LARGE or batch.count == 1:
+        self.last_failure, self.failed_at = result, now
+        if result.outcome is not Outcome.TOO_LARGE or batch.count == 1:
             batch.attempts += 1
-        if self._limits.encodes and answer.verdict is not Verdict.UNREACHABLE:
-            step = self._failures.weigh(attempt, answer)
-        else:
-            step = Requeue()
-            if self._limits.attempts > 1 or self._limits.encodes:  # or else the exporter backs off by itself
-                self._failures.pause(self.destination, attempt, answer)
+        step = self._weigh(attempt, result)
         reason = self._exhausted(batch)
         return GiveUp(reason) if reason else step
+
+    def _weigh(self, attempt: Attempt, result: ExportResult) -> Requeue:
+        if result.outcome is not Outcome.UNREACHABLE:
+            return self._failures.weigh(attempt, result)
+        self._failures.pause(self.destination, attempt, result)
+        return Requeue()
 
     def _accept(self, attempt: Attempt) -> None:
         batch = attempt.batch
@@ -143,7 +176,7 @@ class Policy:
             breaker.new_failures.clear()
         self.failing_since = None
         self._empty.note_accepted(batch)
-        quickly = self._clock.now() - attempt.started < self._target.timeout / 4
+        quickly = self._clock.monotonic() - attempt.started < self._target.timeout / 4
         self.sizes.accept(batch.size, batch.count, quickly=quickly)
         if history := batch.history:
             history.family.sampled_at = -math.inf
@@ -159,12 +192,33 @@ class Policy:
                 self.order.recovered()
             breaker.accept(attempt.started, failed_before=failed_before)
 
-    def _settle_empty(self, attempt: Attempt, answer: Answer) -> Requeue:
+    def _settle_empty(self, attempt: Attempt, result: ExportResult) -> Requeue:
         history: History = attempt.batch.history
-        if answer.verdict is Verdict.DELIVERED:
+        if result.outcome is Outcome.DELIVERED:
             self._reset(attempt)
         else:  # some backends refuse an empty request, so this is no sign of an outage either
             self._empty.note_refused()
             governing(attempt.breakers).forget_unconfirmed()
             history.unconfirmed = False
+        return Requeue()
+
+
+class ExporterPolicy(Policy):
+    """For another exporter, whose failures say nothing of their cause. A batch is never split or kept."""
+
+    def describe_failure(self) -> str:
+        return self.last_failure.detail
+
+    def _decide(self, batch: Batch) -> Attempt:
+        return Attempt(batch, [self.destination], self._clock.monotonic())
+
+    def settle(self, attempt: Attempt, result: ExportResult) -> Delivered | Requeue | GiveUp:
+        if self._clock.monotonic() - self.failed_at > UNRELATED_SECONDS:
+            self.failing_since = None
+        step = super().settle(attempt, result)
+        return step._replace(keep=False) if isinstance(step, GiveUp) else step
+
+    def _weigh(self, attempt: Attempt, result: ExportResult) -> Requeue:
+        if self._limits.attempts > 1:  # with a single attempt, backing off is left to the exporter
+            self._failures.pause(self.destination, attempt, result)
         return Requeue()

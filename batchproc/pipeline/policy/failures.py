@@ -2,12 +2,12 @@
 
 import math
 
-from batchproc.otlp.sender import Answer, Verdict
+from batchproc.host.clock import Clock
+from batchproc.otlp.sender import ExportResult, Outcome
 from batchproc.pipeline.policy.blame import Blame, can_sample
-from batchproc.pipeline.policy.breaker import LONGEST_BACKOFF, Breaker, backoff
-from batchproc.pipeline.policy.clock import Clock
+from batchproc.pipeline.policy.breaker import LONGEST_BACKOFF, CircuitBreaker, backoff
+from batchproc.pipeline.policy.dequeue import DequeuePolicy
 from batchproc.pipeline.policy.history import REFUSALS, History
-from batchproc.pipeline.policy.order import Order
 from batchproc.pipeline.policy.outages import OutageLog
 from batchproc.pipeline.policy.sizes import SizeLimits
 from batchproc.pipeline.policy.sources import (
@@ -29,7 +29,13 @@ PAUSES_WITHIN_RETRY_AFTER = 4
 
 class Failures:
     def __init__(
-        self, clock: Clock, sources: Sources, sizes: SizeLimits, blame: Blame, order: Order, log: OutageLog
+        self,
+        clock: Clock,
+        sources: Sources,
+        sizes: SizeLimits,
+        blame: Blame,
+        order: DequeuePolicy,
+        log: OutageLog,
     ) -> None:
         self._clock = clock
         self._sources = sources
@@ -38,16 +44,16 @@ class Failures:
         self._order = order
         self._log = log
 
-    def weigh(self, attempt: Attempt, answer: Answer) -> Requeue:
+    def weigh(self, attempt: Attempt, result: ExportResult) -> Requeue:
         """The backend saw the request and did not take it. Either of them may be at fault."""
         batch = attempt.batch
         history = batch.history = batch.history or History()
-        if answer.verdict is Verdict.THROTTLED and history.strikes and answer.code != history.answer.code:
-            self.pause(governing(attempt.breakers), attempt, answer)  # it never got as far as its own fault
+        if result.outcome is Outcome.THROTTLED and history.strikes and result.code != history.result.code:
+            self.pause(governing(attempt.breakers), attempt, result)  # it never got as far as its own fault
             return Requeue()
-        breaker = self._sources.at_fault(batch, history, answer)
+        breaker = self._sources.at_fault(batch, history, result)
         known_bad = False
-        if answer.verdict in REFUSALS:  # any source's success is evidence of bad data, which pauses no source
+        if result.outcome in REFUSALS:  # any source's success is evidence of bad data, which pauses no source
             breaker.sends_bad_data |= (
                 breaker is not self._sources.destination
                 and history.failed_at < self._sources.destination.accepted_at
@@ -58,9 +64,9 @@ class Failures:
             breaker.note_new_failure(batch.created)
         # The backend has accepted something since this data last failed, so this failure is no news.
         expected = history.failed_at < breaker.accepted_at and not breaker.pauses
-        history.fail(answer, self._clock.now())
-        if answer.verdict in (Verdict.TOO_LARGE, Verdict.TIMED_OUT) and batch.count > 1:
-            self._sizes.bytes.lower(batch.size, sure=answer.verdict is Verdict.TOO_LARGE)
+        history.fail(result, self._clock.monotonic())
+        if result.outcome in (Outcome.TOO_LARGE, Outcome.TIMED_OUT) and batch.count > 1:
+            self._sizes.bytes.lower(batch.size, sure=result.outcome is Outcome.TOO_LARGE)
         if history.refused:
             return self._weigh_refusal(attempt, history, expected=expected or known_bad)
         if parts := self._by_resource(batch, history, breaker):
@@ -68,7 +74,7 @@ class Failures:
         if self._blame.is_suspect(history):
             return self._retry_later(batch, history, breaker)
         overtakes = self._order.oldest_first and not can_sample(batch, history)
-        control = expected and not overtakes and not breaker.usual_pauses(answer)
+        control = expected and not overtakes and not breaker.usual_pauses(result)
         self._back_off(breaker, attempt, history, with_control=control)
         return Requeue()
 
@@ -81,7 +87,7 @@ class Failures:
             destination.await_confirmation(history)
         elif not destination.pauses and not destination.control.pending:
             destination.refusals += 1
-            destination.fail(history.answer, attempt.started)
+            destination.fail(history.result, attempt.started)
             destination.await_confirmation(history)
             if destination.refusals >= REFUSALS_TO_CONTROL:
                 destination.control.request()
@@ -89,57 +95,59 @@ class Failures:
             self._back_off(destination, attempt, history, with_control=True)
         return Requeue()
 
-    def _by_resource(self, batch: Batch, history: History, breaker: Breaker) -> Parts:
+    def _by_resource(self, batch: Batch, history: History, breaker: CircuitBreaker) -> Parts:
         """A throttled batch of several resources is taken apart at once, unless waiting has been enough."""
-        if history.answer.verdict is not Verdict.THROTTLED or breaker.pauses:
+        if history.result.outcome is not Outcome.THROTTLED or breaker.pauses:
             return ()
-        if breaker.usual_pauses(history.answer) or sole_source(batch.tenant, batch.payload):
+        if breaker.usual_pauses(history.result) or sole_source(batch.tenant, batch.request.data):
             return ()
         return self._blame.unmerge(batch, history)
 
-    def _retry_later(self, batch: Batch, history: History, breaker: Breaker) -> Requeue:
+    def _retry_later(self, batch: Batch, history: History, breaker: CircuitBreaker) -> Requeue:
         """The batch backs off by itself, and the others go on."""
         self._blame.suspect(batch)
         breaker.await_confirmation(history)
         history.stepped_aside, batch.group = True, None
         history.pauses += 1
         own = backoff(self._clock, history.pauses, history.family.first_failed_at)
-        return Requeue(max(own, min(history.answer.retry_after or 0.0, LONGEST_BACKOFF)))
+        return Requeue(max(own, min(history.result.retry_after or 0.0, LONGEST_BACKOFF)))
 
-    def _back_off(self, breaker: Breaker, attempt: Attempt, history: History, *, with_control: bool) -> None:
-        control, answer = breaker.control, history.answer
+    def _back_off(
+        self, breaker: CircuitBreaker, attempt: Attempt, history: History, *, with_control: bool
+    ) -> None:
+        control, result = breaker.control, history.result
         was_control = control.pending
-        throttled = answer.verdict is Verdict.THROTTLED
+        throttled = result.outcome is Outcome.THROTTLED
         if not was_control and (breaker.pauses > 2 or not throttled):
-            control.note_probe(answer.code)
+            control.note_probe(result.code)
         for one in {breaker, *attempt.breakers}:  # a source that failed in another way may still be a control
-            if one is breaker or not one.failing or one.answer.code == answer.code:
+            if one is breaker or not one.failing or one.result.code == result.code:
                 self._sources.note_failure(one, attempt.batch)
-        fails_alike = was_control and answer.code == breaker.answer.code
+        fails_alike = was_control and result.code == breaker.result.code
         if fails_alike and control.try_next(partly_accepted=history.refused and history.family.accepted):
             return
-        if not self.pause(breaker, attempt, answer) or control.waits:
+        if not self.pause(breaker, attempt, result) or control.waits:
             return
         if was_control:
-            control.failed(attempt.batch, answer)
+            control.failed(attempt.batch, result)
             return
-        pauses = breaker.pauses - breaker.usual_pauses(answer)
-        by_source = self._sources.several and bool(control.failed_sources)
+        pauses = breaker.pauses - breaker.usual_pauses(result)
+        by_source = self._sources.seen.several and bool(control.failed_sources)
         by_source &= pauses >= (1 if throttled else PAUSES_TO_OTHER_SOURCE)
-        pauses -= PAUSES_WITHIN_RETRY_AFTER if answer.retry_after else 0
+        pauses -= PAUSES_WITHIN_RETRY_AFTER if result.retry_after else 0
         if self._order.oldest_first:  # a control of the same source may overtake, so it follows every third
             due = (
                 pauses >= PAUSES_TO_OVERTAKE + 3 * self._blame.tolerated_strikes(history) and pauses % 3 == 2
             )
         else:  # the two kinds of control take turns
             due = pauses >= PAUSES_TO_CONTROL and (control.by_source or not by_source)
-        due |= with_control and not answer.retry_after
+        due |= with_control and not result.retry_after
         if due or by_source:
             control.request(by_source=not due)
             breaker.await_confirmation(history)
 
-    def pause(self, breaker: Breaker, attempt: Attempt, answer: Answer) -> bool:
-        breaker.fail(answer, attempt.started)
+    def pause(self, breaker: CircuitBreaker, attempt: Attempt, result: ExportResult) -> bool:
+        breaker.fail(result, attempt.started)
         paused = breaker.pause(attempt.started)
         if breaker is self._sources.destination:
             self._order.failed()

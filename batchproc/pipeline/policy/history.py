@@ -2,9 +2,9 @@
 
 import math
 
-from batchproc.otlp.sender import Answer, Verdict
+from batchproc.otlp.sender import ExportResult, Outcome
 
-REFUSALS = (Verdict.REFUSED, Verdict.TOO_LARGE)
+REFUSALS = (Outcome.REFUSED, Outcome.TOO_LARGE)
 """The answers that claim a fault in the request itself."""
 MOST_SAMPLES = 3
 """If this many fail while other data passes, the whole batch is taken to be bad."""
@@ -41,11 +41,11 @@ class Family:
 class Split:
     """A failed request that was split. If all its records then pass, its size was to blame."""
 
-    def __init__(self, size: int, count: int, parts: int, answer: Answer) -> None:
+    def __init__(self, size: int, count: int, parts: int, result: ExportResult) -> None:
         self.size = size
         self.count = self.undelivered = count
         self.parts = parts
-        self.answer = answer
+        self.result = result
 
 
 class History:
@@ -68,7 +68,7 @@ class History:
         """The one that its last failure counted against."""
         self.tried_at = -math.inf
         """When it last failed by itself, or gave a sample."""
-        self.answer = Answer(Verdict.DELIVERED)
+        self.result = ExportResult(Outcome.DELIVERED)
         self.failures = self.pauses = self.strikes = self._other_strikes = 0
         self.earlier_strikes = 0
         """Those from before a sample last left it, which may have been the sample's fault."""
@@ -78,7 +78,7 @@ class History:
 
     @property
     def refused(self) -> bool:
-        return self.answer.verdict in REFUSALS
+        return self.result.outcome in REFUSALS
 
     def confirm(self) -> None:
         self.unconfirmed, self.family.has_strike = False, True
@@ -89,11 +89,11 @@ class History:
         self.failures = self.strikes = self.earlier_strikes = self._other_strikes = 0
         self.unconfirmed = self.family.has_strike = False
 
-    def fail(self, answer: Answer, now: float) -> None:
-        if (answer.verdict in REFUSALS) != self.refused:  # a refusal and any other failure are judged apart
+    def fail(self, result: ExportResult, now: float) -> None:
+        if (result.outcome in REFUSALS) != self.refused:  # a refusal and any other failure are judged apart
             self.strikes, self._other_strikes = self._other_strikes, self.strikes
             self.failures = self.earlier_strikes = 0
-        self.answer, self.failed_at, self.failed_size = answer, now, None
+        self.result, self.failed_at, self.failed_size = result, now, None
         self.failures, self.tried_at = self.failures + 1, now
         self.unconfirmed = self.stepped_aside = self.sought_control = False
         family = self.family
@@ -115,9 +115,9 @@ class Tolerance:
 
     def note_accepted(self, history: History, now: float) -> None:
         if (strikes := history.strikes - history.earlier_strikes) > 0 and not history.failed_size:
-            most = max(strikes, self.of(history.answer, now))
-            self._seen[history.answer.code] = (most, now + MEMORY_SECONDS)
+            most = max(strikes, self.of(history.result, now))
+            self._seen[history.result.code] = (most, now + MEMORY_SECONDS)
 
-    def of(self, answer: Answer, now: float) -> int:
-        strikes, until = self._seen.get(answer.code, (0, 0.0))
+    def of(self, result: ExportResult, now: float) -> int:
+        strikes, until = self._seen.get(result.code, (0, 0.0))
         return strikes if now < until else 0

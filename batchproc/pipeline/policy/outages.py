@@ -4,10 +4,10 @@ import math
 import time
 from collections.abc import Callable
 
+from batchproc.host.clock import Clock
 from batchproc.otlp.requests import service_name
-from batchproc.otlp.sender import Answer, Verdict
-from batchproc.pipeline.policy.breaker import Breaker
-from batchproc.pipeline.policy.clock import Clock
+from batchproc.otlp.sender import ExportResult, Outcome
+from batchproc.pipeline.policy.breaker import CircuitBreaker
 from batchproc.pipeline.policy.sources import SourceBreaker
 
 # A blip that a few retries mend is not worth a line in the application's log.
@@ -24,16 +24,16 @@ _CAUSES = (
     ("260", "The backend has probably blocked ingestion for this tenant"),
 )
 _GENERAL_CAUSES = {
-    Verdict.UNREACHABLE: "The destination is probably down, or its address is wrong",
-    Verdict.THROTTLED: "A rate limit or quota has probably been reached",
-    Verdict.REFUSED: "It refuses all that we have tried, so a header or the key is probably wrong",
-    Verdict.TOO_LARGE: "It refuses even single records, so a quota has probably been reached",
+    Outcome.UNREACHABLE: "The destination is probably down, or its address is wrong",
+    Outcome.THROTTLED: "A rate limit or quota has probably been reached",
+    Outcome.REFUSED: "It refuses all that we have tried, so a header or the key is probably wrong",
+    Outcome.TOO_LARGE: "It refuses even single records, so a quota has probably been reached",
 }
 
 
-def likely_cause(answer: Answer) -> str:
-    general = _GENERAL_CAUSES.get(answer.verdict, "The backend, or a gateway before it, is probably down")
-    return next((cause for codes, cause in _CAUSES if answer.code in codes.split()), general)
+def likely_cause(result: ExportResult) -> str:
+    general = _GENERAL_CAUSES.get(result.outcome, "The backend, or a gateway before it, is probably down")
+    return next((cause for codes, cause in _CAUSES if result.code in codes.split()), general)
 
 
 class OutageLog:
@@ -43,25 +43,25 @@ class OutageLog:
         self._name = name
         self._clock = clock
         self._warn = warn
-        self._reported: dict[Breaker, float] = {}
+        self._reported: dict[CircuitBreaker, float] = {}
         """When each failure that has been logged is due for a reminder."""
         self._quiet_until = -math.inf
 
-    def failed(self, breaker: Breaker) -> None:
-        now, answer = self._clock.now(), breaker.answer
-        if breaker.pauses < (2 if answer.verdict is Verdict.DENIED else PAUSES_TO_WARN):
+    def failed(self, breaker: CircuitBreaker) -> None:
+        now, result = self._clock.monotonic(), breaker.result
+        if breaker.pauses < (2 if result.outcome is Outcome.DENIED else PAUSES_TO_WARN):
             return
         if now < self._reported.get(breaker, self._quiet_until):
             return
         self._reported[breaker] = now + min(max(now - breaker.failing_since, FIRST_REPEAT), LONGEST_REPEAT)
         self._warn(
-            f"{self._subject(breaker)} is failing, and will be retried: {answer.detail}. "
-            f"{likely_cause(answer)}. The failure began at {self._time_of(breaker.failing_since)}"
+            f"{self._subject(breaker)} is failing, and will be retried: {result.detail}. "
+            f"{likely_cause(result)}. The failure began at {self._time_of(breaker.failing_since)}"
         )
 
-    def recovered(self, breaker: Breaker) -> None:
+    def recovered(self, breaker: CircuitBreaker) -> None:
         if self._reported.pop(breaker, None) is not None:
-            now = self._clock.now()
+            now = self._clock.monotonic()
             seconds = now - breaker.failing_since
             if seconds < FIRST_REPEAT:
                 self._quiet_until = now + 5.0
@@ -70,7 +70,7 @@ class OutageLog:
                 ended = f"took other data at {self._time_of(now)}, so the fault may be in what failed"
             self._warn(f"{self._subject(breaker)} {ended}")
 
-    def _subject(self, breaker: Breaker) -> str:
+    def _subject(self, breaker: CircuitBreaker) -> str:
         if not isinstance(breaker, SourceBreaker) or not breaker.fails_alone:
             return self._name
         if (resource := breaker.source.resource) is None:  # a header's value never reaches the log
@@ -78,5 +78,5 @@ class OutageLog:
         return f'{self._name}, for the service "{service_name(resource)}",'
 
     def _time_of(self, moment: float) -> str:
-        seconds = self._clock.wall_ns() / 1e9 + moment - self._clock.now()
+        seconds = self._clock.time_ns() / 1e9 + moment - self._clock.monotonic()
         return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))

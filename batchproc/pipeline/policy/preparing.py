@@ -2,18 +2,18 @@
 
 import math
 
-from batchproc.otlp.sender import Verdict
-from batchproc.otlp.signals import Signal
+from batchproc.host.clock import Clock
+from batchproc.otlp.sender import Outcome
 from batchproc.pipeline import splitting
 from batchproc.pipeline.policy.blame import Blame, can_sample
-from batchproc.pipeline.policy.breaker import LONGEST_BACKOFF, RATE_LIMITS, Breaker
-from batchproc.pipeline.policy.clock import Clock
+from batchproc.pipeline.policy.breaker import LONGEST_BACKOFF, RATE_LIMITS, CircuitBreaker
 from batchproc.pipeline.policy.control import STEP_ASIDE_SECONDS, EmptyControl
 from batchproc.pipeline.policy.history import REFUSALS, SAMPLE_POSITIONS, History
 from batchproc.pipeline.policy.sizes import SizeLimits
 from batchproc.pipeline.policy.sources import SourceBreaker, Sources, by_failure, count_against, governing
 from batchproc.pipeline.policy.steps import Attempt, GiveUp, Requeue
 from batchproc.pipeline.splitting import Parts
+from batchproc.signals import Signal
 from batchproc.stores.contract import Batch
 
 SAMPLE_POLL_SECONDS, SAMPLE_WAIT_SECONDS = 0.01, 1.0
@@ -40,10 +40,10 @@ class Preparer:
     def prepare(self, batch: Batch) -> Attempt | Requeue | GiveUp:
         """Each stage either decides, or leaves the batch to the next."""
         sources = self._sources
-        sources.notice(batch.tenant, batch.payload)
+        sources.seen.note(batch.tenant, batch.request.data)
         if sources.isolated and (parts := sources.separate(batch)):
             return self._repack(batch, parts)
-        own = sources.breakers_of(batch.tenant, batch.payload)
+        own = sources.breakers_of(batch.tenant, batch.request.data)
         if (wait := sources.wait(batch, own)) is not None:
             return Requeue(wait)
         breakers = [sources.destination, *own]
@@ -56,9 +56,9 @@ class Preparer:
             return self._repack(batch, parts)
         if history and history.failures and (judgement := self._judge(batch, history, breaker)):
             return judgement
-        return Attempt(batch, breakers, self._clock.now())
+        return Attempt(batch, breakers, self._clock.monotonic())
 
-    def _arrange_control(self, batch: Batch, breakers: list[Breaker]) -> Attempt | Requeue | None:
+    def _arrange_control(self, batch: Batch, breakers: list[CircuitBreaker]) -> Attempt | Requeue | None:
         """See that a failed batch is followed by other data, before it is sent again."""
         breaker, history = governing(breakers), batch.history
         if history and breaker.pauses:
@@ -76,18 +76,18 @@ class Preparer:
             return parts
         if self._sizes.allow(batch.size, batch.count):
             return ()
-        return splitting.to_fit(self._signal, batch, self._sizes.bytes.value, self._sizes.records.value)
+        return splitting.to_fit(batch, self._sizes.bytes.value, self._sizes.records.value)
 
     def _repack(self, batch: Batch, parts: Parts) -> Requeue:
         for part in parts if batch.history else ():
             part.history = History(batch.history)
         return Requeue(parts=parts)
 
-    def _judge(self, batch: Batch, history: History, breaker: Breaker) -> Requeue | GiveUp | None:
+    def _judge(self, batch: Batch, history: History, breaker: CircuitBreaker) -> Requeue | GiveUp | None:
         """Act on a batch's strikes. None if it should be sent again."""
         if history.strikes and self._awaits_sample(batch, history):
             return Requeue(SAMPLE_POLL_SECONDS)
-        usual_pauses = breaker.usual_pauses(history.answer)
+        usual_pauses = breaker.usual_pauses(history.result)
         if parts := self._blame.investigate(batch, history, usual_pauses):
             return Requeue(parts=parts)
         if reason := self._blame.conviction(batch, history, rate_limited=usual_pauses > 0):
@@ -99,17 +99,17 @@ class Preparer:
             and not history.failed_size
         ):
             # Some backends answer 400 for a rate limit. The wait also earns budget for splitting it.
-            wait = history.failed_at + DOUBTED_REFUSAL_SECONDS - self._clock.now()
+            wait = history.failed_at + DOUBTED_REFUSAL_SECONDS - self._clock.monotonic()
             if wait > 0:
                 batch.group = None
                 return Requeue(wait)
         return None
 
     def _awaits_sample(self, batch: Batch, history: History) -> bool:
-        return batch.count > 1 and self._clock.now() < history.family.sampled_at + SAMPLE_WAIT_SECONDS
+        return batch.count > 1 and self._clock.monotonic() < history.family.sampled_at + SAMPLE_WAIT_SECONDS
 
     def _seek_control(
-        self, batch: Batch, history: History, breakers: list[Breaker]
+        self, batch: Batch, history: History, breakers: list[CircuitBreaker]
     ) -> Attempt | Requeue | None:
         """Get another request accepted, to confirm the batch's failure. None if it should be sent again."""
         breaker = governing(breakers)
@@ -128,10 +128,10 @@ class Preparer:
         return self._without_control(batch, history, breakers)
 
     def _without_control(
-        self, batch: Batch, history: History, breakers: list[Breaker]
+        self, batch: Batch, history: History, breakers: list[CircuitBreaker]
     ) -> Attempt | Requeue | None:
         """The store has no other data to confirm the batch's failure with."""
-        breaker, now = governing(breakers), self._clock.now()
+        breaker, now = governing(breakers), self._clock.monotonic()
         source = breaker if isinstance(breaker, SourceBreaker) else None
         alone = breaker.new_failures <= {batch.created} and not (source and source.has_others_than(batch))
         large = batch.size > self._sizes.bytes.accepted
@@ -142,13 +142,13 @@ class Preparer:
             # The backend may keep the valid part of a refused request, so waiting is better than resending.
             return Requeue(1.0) if history.refused and now < history.failed_at + LONGEST_BACKOFF else None
         if not breaker.pauses:
-            breaker.fail(history.answer, history.failed_at)
+            breaker.fail(history.result, history.failed_at)
             breaker.pause(now)
         breaker.forget_unconfirmed()
         history.unconfirmed = False
         return Requeue()
 
-    def _vet_control(self, batch: Batch, breaker: Breaker) -> Requeue | None:
+    def _vet_control(self, batch: Batch, breaker: CircuitBreaker) -> Requeue | None:
         """None if the batch may be the control, which should differ from all that has failed."""
         control = breaker.control
         if batch.created >= control.since and not _has_been_tried(batch, breaker):
@@ -156,7 +156,7 @@ class Preparer:
             if not tried:
                 return None
             if untried:
-                return self._repack(batch, splitting.from_entries(self._signal, batch, [untried, tried]))
+                return self._repack(batch, splitting.from_entries(batch, [untried, tried]))
         control.skip(batch)
         if not control.pending and breaker.pauses:
             breaker.forget_unconfirmed()
@@ -164,25 +164,25 @@ class Preparer:
             batch.group = None
         return Requeue(STEP_ASIDE_SECONDS)
 
-    def _wants_small_probe(self, breaker: Breaker, history: History | None) -> bool:
+    def _wants_small_probe(self, breaker: CircuitBreaker, history: History | None) -> bool:
         """A rate limit counts requests, and a small probe would use up its turn. So it gets whole retries."""
-        verdict = breaker.answer.verdict
+        outcome = breaker.result.outcome
         if (
             not (breaker.pauses or breaker.control.pending)
-            or verdict is Verdict.UNREACHABLE
+            or outcome is Outcome.UNREACHABLE
             or (history and self._blame.is_suspect(history))
         ):
             return False
-        if verdict in RATE_LIMITS and not breaker.control.pending:
-            usual = breaker.usual_pauses(breaker.answer)
+        if outcome in RATE_LIMITS and not breaker.control.pending:
+            usual = breaker.usual_pauses(breaker.result)
             return breaker.pauses > (usual + 2 if usual else 1)
         return True
 
 
-def _has_been_tried(batch: Batch, breaker: Breaker) -> bool:
+def _has_been_tried(batch: Batch, breaker: CircuitBreaker) -> bool:
     """Whether the batch has nothing new to offer as a control."""
     history: History | None = batch.history
-    if history is None or not (breaker.doubts(history.family) or breaker.answer.verdict in REFUSALS):
+    if history is None or not (breaker.doubts(history.family) or breaker.result.outcome in REFUSALS):
         return False
     if breaker.control.waits and not history.unconfirmed:  # a rate limit cut its try short
         return False

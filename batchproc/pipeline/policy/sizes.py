@@ -1,6 +1,6 @@
 """The largest request worth sending, in bytes and in records, learnt from what the backend accepts."""
 
-from batchproc.pipeline.limits import UNLIMITED
+from batchproc.otlp.payloads import UNLIMITED
 
 # Accepted requests before a limit doubles: one that is in doubt, a new one, and one that keeps being hit.
 SOON, RARELY, MOST_RARELY = 2, 32, 1024

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from batchproc.pipeline.policy.breaker import Breaker
+from batchproc.pipeline.policy.breaker import CircuitBreaker
 from batchproc.pipeline.splitting import Parts
 from batchproc.stores.contract import Batch
 
@@ -12,7 +12,7 @@ class Attempt(NamedTuple):
     """Send it."""
 
     batch: Batch
-    breakers: list[Breaker]
+    breakers: list[CircuitBreaker]
     """The destination's, and then any of its tenant's and resource's."""
     started: float
     empty: bool = False
@@ -27,7 +27,10 @@ class Requeue(NamedTuple):
 
 
 class GiveUp(NamedTuple):
+    """Make it a dead letter or, if it cannot be kept as one, drop it."""
+
     reason: str
+    keep: bool = True
 
 
 class Delivered(Enum):

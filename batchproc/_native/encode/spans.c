@@ -1,0 +1,217 @@
+/* OTLP's Span, with its events, links and status. The field numbers are those of trace.proto. */
+#include "proto/priorities.h"
+#include "encode/values.h"
+
+enum { FLAG_SAMPLED = 1, FLAG_HAS_IS_REMOTE = 0x100, FLAG_IS_REMOTE = 0x200 };
+
+/* A SpanContext of our shape is a tuple that is not empty, so it needs no test of truth. */
+static int is_present(FieldReader context)
+{
+    return context.direct ? 1 : PyObject_IsTrue(context.object);
+}
+
+static int is_sampled(FieldReader context)
+{
+    PyObject *flags = read_context(context, NAME_trace_flags);
+    if (!flags)
+        return -1;
+    if (has_shape(context.codec, flags, SHAPE_TraceFlags) || PyLong_CheckExact(flags))
+        return take_trace_flags(flags) & FLAG_SAMPLED;
+    int sampled = take_truth(read_field(public_reader(context.codec, flags), NAME_sampled));
+    Py_DECREF(flags);
+    return sampled;
+}
+
+int span_wanted(Codec *codec, PyObject *span)
+{
+    PyObject *object = read_field(reader_of(codec, span, SHAPE_ReadableSpan), NAME_context);
+    if (!object)
+        return -1;
+    FieldReader context = reader_of(codec, object, SHAPE_SpanContext);
+    int result = is_present(context);
+    if (result > 0)
+        result = is_sampled(context);
+    Py_DECREF(object);
+    return result;
+}
+
+static int status_code(FieldReader status)
+{
+    return take_enum(status.codec, status.codec->levels, read_field(status, NAME_status_code));
+}
+
+int span_priority(Codec *codec, PyObject *span)
+{
+    PyObject *status = read_field(reader_of(codec, span, SHAPE_ReadableSpan), NAME_status);
+    if (!status)
+        return -1;
+    bool unset = status == Py_None || is_blank(codec, status, SHAPE_Status);
+    int code = unset ? 0 : status_code(reader_of(codec, status, SHAPE_Status));
+    Py_DECREF(status);
+    return code < 0 ? -1 : priority_by_status(code);
+}
+
+static int append_text_of(Buffer *out, PyObject *object, char after)
+{
+    PyObject *text = text_of(object);
+    if (!text)
+        return -1;
+    size_t size = text_size(text);
+    uint8_t *at = buffer_reserve(out, size + 1);
+    if (at) {
+        at = put_text(at, text, size);
+        *at++ = (uint8_t)after;
+    }
+    Py_DECREF(text);
+    return at ? buffer_commit(out, at) : -1;
+}
+
+/* Writes a tuple of pairs as "key=value,key=value". */
+static int write_entries(Buffer *out, uint8_t tag, PyObject *entries)
+{
+    Py_ssize_t start = open_field(out, tag);
+    if (start < 0)
+        return -1;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(entries); i++) {
+        PyObject *key, *value;
+        if (!PyArg_UnpackTuple(PyTuple_GET_ITEM(entries, i), "a trace state entry", 2, 2, &key, &value)
+            || append_text_of(out, key, '=') < 0 || append_text_of(out, value, ',') < 0)
+            return -1;
+    }
+    out->size--; /* the last comma */
+    return close_field(out, start);
+}
+
+static int take_trace_state(Codec *codec, Buffer *out, uint8_t tag, PyObject *state)
+{
+    if (state == Py_None || (state && is_blank(codec, state, SHAPE_TraceState))) {
+        Py_DECREF(state);
+        return 0;
+    }
+    if (state)
+        Py_SETREF(state, read_contents(codec, state, SHAPE_TraceState));
+    if (state)
+        Py_SETREF(state, PyMapping_Items(state));
+    state = take_tuple(state);
+    int result = !state ? -1 : PyTuple_GET_SIZE(state) ? write_entries(out, tag, state) : 0;
+    Py_XDECREF(state);
+    return result;
+}
+
+/* Writes fields 1 to 3, which Span and Link share. Returns the W3C trace flags. */
+static int write_context(FieldReader context, Buffer *out)
+{
+    if (take_id(out, DELIMITED(1), read_context(context, NAME_trace_id), 16, true) < 0
+        || take_id(out, DELIMITED(2), read_context(context, NAME_span_id), 8, true) < 0
+        || take_trace_state(context.codec, out, DELIMITED(3), read_context(context, NAME_trace_state)) < 0)
+        return -1;
+    return take_trace_flags(read_context(context, NAME_trace_flags));
+}
+
+static int remote_flags(FieldReader context)
+{
+    int remote = take_truth(read_context(context, NAME_is_remote));
+    return remote < 0 ? -1 : FLAG_HAS_IS_REMOTE | (remote ? FLAG_IS_REMOTE : 0);
+}
+
+static int write_event(Codec *codec, Buffer *out, PyObject *object)
+{
+    FieldReader event = reader_of(codec, object, SHAPE_Event);
+    if (take_time(out, FIXED64(1), read_field(event, NAME_timestamp)) < 0
+        || take_text(out, DELIMITED(2), read_field(event, NAME_name)) < 0)
+        return -1;
+    return write_counted_attributes(event, event, out, 3);
+}
+
+static int write_link(Codec *codec, Buffer *out, PyObject *object)
+{
+    FieldReader link = reader_of(codec, object, SHAPE_Link);
+    PyObject *linked = read_field(link, NAME_context);
+    if (!linked)
+        return -1;
+    FieldReader context = reader_of(codec, linked, SHAPE_SpanContext);
+    int flags = write_context(context, out), remote = flags < 0 ? -1 : remote_flags(context);
+    Py_DECREF(linked);
+    if (remote < 0 || write_counted_attributes(link, link, out, 4) < 0)
+        return -1;
+    return write_fixed(out, FIXED32(6), (uint64_t)(flags | remote), 4);
+}
+
+/* Writes the events or links as field `number`, and the count of dropped ones as the next. */
+static inline int write_counted_parts(FieldReader span, Name name, Name dropped, Buffer *out, int number, WritePart write)
+{
+    PyObject *container = read_field(span, name);
+    if (!container)
+        return -1;
+    PyObject *parts = read_contents(span.codec, container, SHAPE_BoundedList);
+    int result = take_parts(span.codec, out, DELIMITED(number), parts, write);
+    if (result == 0)
+        result = take_count(out, VARINT(number + 1), read_dropped(span, dropped, container, SHAPE_BoundedList));
+    Py_DECREF(container);
+    return result;
+}
+
+static int write_status(Codec *codec, Buffer *out, PyObject *object)
+{
+    FieldReader status = reader_of(codec, object, SHAPE_Status);
+    Py_ssize_t start = open_field(out, DELIMITED(15));
+    if (start < 0 || is_blank(codec, object, SHAPE_Status))
+        return start < 0 ? -1 : 0;
+    if (take_text(out, DELIMITED(2), read_field(status, NAME_description)) < 0
+        || write_enum(out, VARINT(3), status_code(status)) < 0)
+        return -1;
+    return close_field(out, start);
+}
+
+/* Writes the span's own ids and its parent's. Returns the span's flags. */
+static int write_identity(FieldReader span, Buffer *out)
+{
+    Codec *codec = span.codec;
+    PyObject *object = span.direct ? read_field(span, NAME_context)
+                                   : PyObject_CallMethodNoArgs(span.object, codec->names[0][NAME_get_span_context]);
+    int flags = object ? write_context(reader_of(codec, object, SHAPE_SpanContext), out) : -1;
+    Py_XDECREF(object);
+    if (flags < 0 || !(object = read_field(span, NAME_parent)))
+        return -1;
+    FieldReader parent = reader_of(codec, object, SHAPE_SpanContext);
+    int result = is_present(parent);
+    if (result > 0) {
+        result = take_id(out, DELIMITED(4), read_context(parent, NAME_span_id), 8, true);
+        result = result < 0 ? -1 : remote_flags(parent);
+    }
+    Py_DECREF(object);
+    return result < 0 ? -1 : flags | FLAG_HAS_IS_REMOTE | result;
+}
+
+/* On the wire, zero is for a kind that is not specified. */
+static int take_kind(Codec *codec, Buffer *out, PyObject *kind)
+{
+    if (!kind)
+        return -1;
+    int value = index_of(codec->kinds, kind) + 1;
+    Py_DECREF(kind);
+    return write_enum(out, VARINT(6), value);
+}
+
+int write_span(Codec *codec, Buffer *out, PyObject *object)
+{
+    FieldReader span = reader_of(codec, object, SHAPE_ReadableSpan);
+    int flags = write_identity(span, out);
+    if (flags < 0
+        || take_text(out, DELIMITED(5), read_field(span, NAME_name)) < 0
+        || take_kind(codec, out, read_field(span, NAME_kind)) < 0
+        || take_time(out, FIXED64(7), read_field(span, NAME_start_time)) < 0
+        || take_time(out, FIXED64(8), read_field(span, NAME_end_time)) < 0
+        || write_counted_attributes(span, span, out, 9) < 0
+        || write_counted_parts(span, NAME_events, NAME_dropped_events, out, 11, write_event) < 0
+        || write_counted_parts(span, NAME_links, NAME_dropped_links, out, 13, write_link) < 0)
+        return -1;
+    PyObject *status = read_field(span, NAME_status);
+    int result = !status ? -1 : status == Py_None ? 0 : write_status(codec, out, status);
+    Py_XDECREF(status);
+    uint8_t *at = result < 0 ? NULL : buffer_reserve(out, 6);
+    if (!at)
+        return -1;
+    at = put_varint(at, 16 << 3 | 5); /* a fixed32 whose tag takes two bytes */
+    return buffer_commit(out, put_little_endian(at, (uint64_t)flags, 4));
+}

@@ -1,0 +1,288 @@
+/* The ring's memory: mapped files that outlive the process, or else heap blocks. */
+#include "os/files.h"
+#include "queue/frames.h"
+#include "queue/ring.h"
+
+enum {
+    HEAP_SEGMENT = (256 << 10) - sizeof(Segment),
+    /* ResourceScopes are written again after this many bytes, which bounds what damage to one can cost. */
+    EPOCH_BYTES = 64 << 10,
+};
+
+/* Whole pages from the system, which go back to it when freed. What malloc frees after a burst stays resident. */
+static PyObjectArenaAllocator page_allocator(void)
+{
+    PyObjectArenaAllocator pages;
+    PyObject_GetArenaAllocator(&pages);
+    return pages;
+}
+
+size_t segment_need(ResourceScope *resource_scope, size_t size)
+{
+    size_t scope = resource_scope->scope == Py_None ? 0 : (size_t)PyBytes_GET_SIZE(resource_scope->scope);
+    return FRAME_BEGUN_SIZE + frame_size((size_t)PyBytes_GET_SIZE(resource_scope->head)) + frame_size(scope) + frame_size(size);
+}
+
+static bool fits(Segment *segment, Entry *entry)
+{
+    return segment->size - segment->used >= (segment->path ? segment_need(entry->resource_scope, entry->size) : entry->size);
+}
+
+static void begin_epoch(Ring *ring)
+{
+    ring->epoch++;
+    ring->epoch_start = ring->active->used;
+    Py_CLEAR(ring->written_head);
+}
+
+bool segment_is_durable(Segment *segment)
+{
+    return segment->path && !segment->disowned && !mapping_faulted(segment->mapping);
+}
+
+/* Locked. Empties a segment that holds nothing live. */
+static void recycle(Segment *segment)
+{
+    if (segment->path) {
+        mappings_guard();
+        frames_wipe(segment->data + segment->start, segment->used - segment->start);
+    }
+    segment->used = segment->start;
+}
+
+static void deactivate(Ring *ring)
+{
+    if (ring->active && ring->active->live == 0)
+        recycle(ring->active);
+    ring->active = NULL;
+}
+
+/* Locked. Makes a segment with room for the entry the active one. */
+static bool activate(Ring *ring, Entry *entry, bool heap)
+{
+    deactivate(ring);
+    Segment *segment = ring->segments;
+    while (segment && (segment->live || segment->disowned || !(segment->path || heap) || !fits(segment, entry)))
+        segment = segment->next;
+    if (!segment) {
+        size_t size = Py_MAX(Py_MIN(HEAP_SEGMENT, ring->max_bytes / 16), entry->size);
+        PyObjectArenaAllocator pages = page_allocator();
+        if (!heap || !(segment = pages.alloc(pages.ctx, sizeof(Segment) + size)))
+            return false;
+        *segment = (Segment){.next = ring->segments, .data = (uint8_t *)(segment + 1), .size = size};
+        ring->segments = segment;
+    }
+    ring->active = segment;
+    begin_epoch(ring);
+    return true;
+}
+
+/* Returns the new frame's offset. */
+static size_t write_bytes(Segment *segment, int kind, size_t parent, PyObject *bytes)
+{
+    const uint8_t *body = (const uint8_t *)PyBytes_AS_STRING(bytes);
+    size_t size = (size_t)PyBytes_GET_SIZE(bytes), offset = segment->used;
+    frame_write(segment->data, offset, kind, parent, 0, body, size, crc32c(0, body, size));
+    segment->used += frame_size(size);
+    return offset;
+}
+
+static void write_resource_scope(Ring *ring, ResourceScope *resource_scope)
+{
+    resource_scope->epoch = ring->epoch;
+    if (resource_scope->scope == Py_None) {
+        resource_scope->frame = PyBytes_GET_SIZE(resource_scope->head) ? write_bytes(ring->active, FRAME_TENANT, 0, resource_scope->head) : 0;
+        return;
+    }
+    if (ring->written_head != resource_scope->head) {
+        ring->written_head_frame = write_bytes(ring->active, FRAME_RESOURCE, 0, resource_scope->head);
+        Py_XSETREF(ring->written_head, Py_NewRef(resource_scope->head));
+    }
+    resource_scope->frame = write_bytes(ring->active, FRAME_SCOPE, ring->written_head_frame, resource_scope->scope);
+}
+
+bool segment_write(Ring *ring, Entry *entry, const uint8_t *body, uint32_t crc, bool heap)
+{
+    if (!(ring->active && fits(ring->active, entry)) && !activate(ring, entry, heap))
+        return false;
+    Segment *segment = entry->segment = ring->active;
+    segment->live++;
+    if (!segment->path) {
+        entry->body = memcpy(segment->data + segment->used, body, entry->size);
+        segment->used += entry->size;
+        return true;
+    }
+    ResourceScope *resource_scope = entry->resource_scope;
+    mappings_guard();
+    if (segment->used == segment->start)
+        segment->used += frame_begun(segment->data, segment->used);
+    if (segment->used - ring->epoch_start > EPOCH_BYTES)
+        begin_epoch(ring);
+    if (resource_scope->epoch != ring->epoch) {
+        size_t before = segment->used;
+        write_resource_scope(ring, resource_scope);
+        ring->epoch_start += segment->used - before; /* or a large resource would be written for every record */
+    }
+    int kind = resource_scope->scope == Py_None ? FRAME_REQUEST : FRAME_RECORD;
+    frame_write(segment->data, segment->used, kind, resource_scope->frame, entry->priority, body, entry->size, crc);
+    entry->body = segment->data + segment->used + FRAME_HEAD;
+    segment->used += frame_size(entry->size);
+    segment->unsynced = true;
+    if (!mapping_faulted(segment->mapping))
+        return true;
+    /* The file no longer backs this segment, so write the record again in another. */
+    segment->disowned = true;
+    segment_release(ring, entry);
+    deactivate(ring);
+    return segment_write(ring, entry, body, crc, heap);
+}
+
+void segment_release(Ring *ring, Entry *entry)
+{
+    Segment *segment = entry->segment;
+    if (segment->path)
+        frame_settle(entry->body);
+    if (--segment->live)
+        return;
+    if (segment != ring->active)
+        recycle(segment);
+    else if (!segment->path) /* so that the next record asks for a mapped one again */
+        deactivate(ring);
+}
+
+static void segment_free(Segment *segment)
+{
+    if (segment->path) {
+        mapping_close(segment->mapping);
+        Py_DECREF(segment->path);
+        PyMem_RawFree(segment);
+    }
+    else {
+        PyObjectArenaAllocator pages = page_allocator();
+        pages.free(pages.ctx, segment, sizeof(Segment) + segment->size);
+    }
+}
+
+void segments_free(Ring *ring)
+{
+    for (Segment *next; ring->segments; ring->segments = next) {
+        next = ring->segments->next;
+        segment_free(ring->segments);
+    }
+    Py_CLEAR(ring->written_head);
+}
+
+PyObject *Ring_add_segment(Ring *ring, PyObject *args)
+{
+    int fd;
+    PyObject *path;
+    const char *header;
+    Py_ssize_t start, size;
+    if (!PyArg_ParseTuple(args, "iUy#n", &fd, &path, &header, &start, &size))
+        return NULL;
+    if (start == 0 || start % 8 || size <= start || size > INT32_MAX)
+        return PyErr_Format(PyExc_ValueError, "bad segment header or size");
+    Segment *segment = PyMem_RawMalloc(sizeof(Segment));
+    if (!segment)
+        return PyErr_NoMemory();
+    uint8_t *data;
+    Mapping *mapping;
+    Py_BEGIN_ALLOW_THREADS
+    if ((mapping = file_map(fd, (size_t)size, &data))) {
+        mappings_guard();
+        memcpy(data, header, (size_t)start);
+        if (mapping_faulted(mapping)) {
+            mapping_close(mapping);
+            mapping = NULL;
+            errno = EIO;
+        }
+    }
+    Py_END_ALLOW_THREADS
+    if (!mapping) {
+        PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, path);
+        PyMem_RawFree(segment);
+        return NULL;
+    }
+    Py_BEGIN_CRITICAL_SECTION(ring);
+    *segment = (Segment){.next = ring->segments, .data = data, .size = (size_t)size, .start = (size_t)start,
+                         .used = (size_t)start, .path = Py_NewRef(path), .mapping = mapping};
+    ring->segments = segment;
+    Py_END_CRITICAL_SECTION();
+    Py_RETURN_NONE;
+}
+
+PyObject *Ring_disown_segments(Ring *ring, PyObject *Py_UNUSED(ignored))
+{
+    Py_BEGIN_CRITICAL_SECTION(ring);
+    deactivate(ring);
+    for (Segment *segment = ring->segments; segment; segment = segment->next)
+        segment->disowned = true;
+    Py_END_CRITICAL_SECTION();
+    Py_RETURN_NONE;
+}
+
+/* It must not run during Ring_sync, which uses segments outside the lock. */
+PyObject *Ring_trim(Ring *ring, PyObject *keep)
+{
+    Py_ssize_t spare = PyLong_AsSsize_t(keep);
+    PyObject *paths = spare == -1 && PyErr_Occurred() ? NULL : PyList_New(0);
+    if (!paths)
+        return NULL;
+    Segment *unwanted = NULL;
+    Py_BEGIN_CRITICAL_SECTION(ring);
+    if (ring->closed)
+        deactivate(ring);
+    for (Segment **link = &ring->segments, *segment; (segment = *link);) {
+        if (segment->live || segment == ring->active ||
+            (!segment->disowned && (spare -= (Py_ssize_t)segment->size) >= 0))
+            link = &segment->next;
+        else {
+            *link = segment->next;
+            segment->next = unwanted;
+            unwanted = segment;
+        }
+    }
+    Py_END_CRITICAL_SECTION();
+    for (Segment *next; unwanted; unwanted = next) {
+        next = unwanted->next;
+        if (paths && unwanted->path && PyList_Append(paths, unwanted->path) < 0)
+            Py_CLEAR(paths);
+        segment_free(unwanted);
+    }
+    return paths;
+}
+
+PyObject *Ring_sync(Ring *ring, PyObject *Py_UNUSED(ignored))
+{
+    bool all_mapped = true;
+    Segment *segment;
+    Py_BEGIN_CRITICAL_SECTION(ring);
+    segment = ring->segments; /* others only ever add in front of this one */
+    Py_END_CRITICAL_SECTION();
+    for (; segment; segment = segment->next) {
+        size_t size = 0;
+        int status = 0;
+        Py_BEGIN_CRITICAL_SECTION(ring);
+        if (segment->live && segment->unsynced)
+            size = segment->used;
+        segment->unsynced = false;
+        all_mapped &= segment_is_durable(segment) || !segment->live;
+        Py_END_CRITICAL_SECTION();
+        if (size) {
+            Py_BEGIN_ALLOW_THREADS
+            status = file_sync(segment->data, size);
+            Py_END_ALLOW_THREADS
+        }
+        if (status < 0) {
+            PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, segment->path);
+            /* The system reports a failed write once, so a later sync of this file would prove nothing. */
+            Py_BEGIN_CRITICAL_SECTION(ring);
+            segment->disowned = true;
+            if (segment == ring->active)
+                deactivate(ring);
+            Py_END_CRITICAL_SECTION();
+            return NULL;
+        }
+    }
+    return PyBool_FromLong(all_mapped);
+}

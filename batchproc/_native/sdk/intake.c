@@ -1,0 +1,405 @@
+/* The hot path: from on_end or on_emit to the ring.
+ *
+ * An Intake remembers what to do with each pair of resource and scope. All that is rare is left to the
+ * `resolver`, in sdk/intake.py. */
+#include "sdk/intake.h"
+#include "encode/codec.h"
+#include "sdk/deferred.h"
+#include "queue/ring.h"
+
+enum {
+    SLOTS = 2048,   /* in the table of sources, which is emptied when half full */
+    MAX_HELD = 1024 /* objects waiting to be encoded; beyond this the oldest are long past any processor */
+};
+
+/* A source is a tuple of these. */
+enum { RESOURCE, SCOPE, RESOURCE_SCOPE, TIMING, CHAIN, CHAIN_FIELD, LINKS, SOURCE_LENGTH };
+enum { TIMING_UNKNOWN, TIMING_NOW, TIMING_HOLD, TIMING_LATER, TIMING_IGNORE };
+
+struct Intake {
+    PyObject_HEAD
+    Ring *ring;
+    Codec *codec;
+    PyObject *resolver, *deferred_of, *prioritize, *snapshot, *encode; /* the last three may be None */
+    /* An open-addressed table, guarded by the intake's critical section. */
+    PyObject **sources;
+    size_t source_count;
+};
+
+/* Locked. The slot that holds this pair, or else the empty one where it belongs. */
+static PyObject **find_slot(Intake *intake, PyObject *resource, PyObject *scope)
+{
+    size_t index = (size_t)(((uint64_t)(uintptr_t)resource * 31 + (uintptr_t)scope) * 0x9E3779B97F4A7C15u >> 40);
+    for (;; index++) {
+        PyObject **slot = &intake->sources[index % SLOTS];
+        if (!*slot || (PyTuple_GET_ITEM(*slot, SCOPE) == scope && PyTuple_GET_ITEM(*slot, RESOURCE) == resource))
+            return slot;
+    }
+}
+
+static void forget_sources(Intake *intake)
+{
+    PyObject **sources;
+    Py_BEGIN_CRITICAL_SECTION(intake);
+    sources = intake->sources;
+    intake->sources = NULL;
+    intake->source_count = 0;
+    Py_END_CRITICAL_SECTION();
+    for (size_t i = 0; sources && i < SLOTS; i++)
+        Py_XDECREF(sources[i]);
+    PyMem_RawFree(sources);
+}
+
+static void remember_source(Intake *intake, PyObject *source)
+{
+    PyObject *replaced = NULL;
+    bool full = false;
+    Py_BEGIN_CRITICAL_SECTION(intake);
+    if (!intake->sources)
+        intake->sources = PyMem_RawCalloc(SLOTS, sizeof(PyObject *));
+    if (intake->sources && !(full = intake->source_count >= SLOTS / 2)) {
+        PyObject **slot = find_slot(intake, PyTuple_GET_ITEM(source, RESOURCE), PyTuple_GET_ITEM(source, SCOPE));
+        replaced = *slot;
+        *slot = Py_NewRef(source);
+        intake->source_count += !replaced;
+    }
+    Py_END_CRITICAL_SECTION();
+    Py_XDECREF(replaced);
+    if (full)
+        forget_sources(intake);
+}
+
+static long timing_of(PyObject *source)
+{
+    return (long)PyLong_AsUnsignedLongMask(PyTuple_GET_ITEM(source, TIMING));
+}
+
+/* Whether the timing is known, and no processor has joined the chain since it was chosen. */
+static bool timing_holds(PyObject *source)
+{
+    PyObject *chain = PyTuple_GET_ITEM(source, CHAIN);
+    if (chain == Py_None)
+        return timing_of(source) != TIMING_UNKNOWN;
+    PyObject *links = PyObject_GetAttr(chain, PyTuple_GET_ITEM(source, CHAIN_FIELD));
+    if (!links)
+        PyErr_Clear();
+    Py_XDECREF(links);
+    return links == PyTuple_GET_ITEM(source, LINKS);
+}
+
+/* Asks the resolver. A new reference, or NULL with an exception set. */
+static PyObject *new_source(Intake *intake, PyObject *resource, PyObject *scope, PyObject *record, bool in_on_end)
+{
+    PyObject *shared = intake->ring->encodes
+                           ? PyObject_CallMethod(intake->resolver, "resource_scope", "OOO", resource, scope, record)
+                           : Py_NewRef(Py_None);
+    PyObject *answer = shared ? PyObject_CallMethod(intake->resolver, "timing", "OOi", scope, record, in_on_end) : NULL;
+    PyObject *source = NULL, *timing, *chain, *field, *links;
+    if (answer && intake->ring->encodes && !Py_IS_TYPE(shared, &ResourceScopeType))
+        PyErr_SetString(PyExc_TypeError, "expected a ResourceScope");
+    else if (answer && PyArg_ParseTuple(answer, "O!OUO", &PyLong_Type, &timing, &chain, &field, &links))
+        source = PyTuple_Pack(SOURCE_LENGTH, resource, scope, shared, timing, chain, field, links);
+    Py_XDECREF(shared);
+    Py_XDECREF(answer);
+    return source;
+}
+
+/* A new reference, or NULL with an exception set. `in_on_end` is true inside on_end itself. */
+static PyObject *source_of(Intake *intake, PyObject *record, bool in_on_end)
+{
+    PyObject *resource, *scope, *source;
+    if (codec_source(intake->codec, record, &resource, &scope) < 0)
+        return NULL;
+    Py_BEGIN_CRITICAL_SECTION(intake);
+    source = intake->sources ? Py_XNewRef(*find_slot(intake, resource, scope)) : NULL;
+    Py_END_CRITICAL_SECTION();
+    if (source && in_on_end && !timing_holds(source))
+        Py_CLEAR(source);
+    if (!source && (source = new_source(intake, resource, scope, record, in_on_end)))
+        remember_source(intake, source);
+    Py_DECREF(resource);
+    Py_DECREF(scope);
+    return source;
+}
+
+/* -1 with an exception set. */
+static int priority_of(Intake *intake, PyObject *record)
+{
+    if (intake->prioritize == Py_None)
+        return codec_priority(intake->codec, record);
+    PyObject *answer = PyObject_CallOneArg(intake->prioritize, record);
+    long priority = answer ? PyLong_AsLong(answer) : -1;
+    Py_XDECREF(answer);
+    return PyErr_Occurred() ? -1 : (int)Py_MAX(PRIORITY_HIGH, Py_MIN(priority, PRIORITY_LOW));
+}
+
+int report_fault(PyObject *source)
+{
+    if (!PyErr_ExceptionMatches(PyExc_Exception))
+        return -1;
+    PyErr_WriteUnraisable(source);
+    return 0;
+}
+
+/* Counts a record that the current exception has cost, and clears the exception. One that is not an
+ * Exception, such as KeyboardInterrupt, is the application's: it stays set, and the result is -1. */
+static int lose(Intake *intake, Drop reason, int flags)
+{
+    ring_drop(intake->ring, reason, flags);
+    if (!PyErr_ExceptionMatches(PyExc_Exception))
+        return -1;
+    PyObject *type = Py_NewRef(PyErr_Occurred());
+    PyErr_Clear();
+    PyObject *result = PyObject_CallMethod(intake->resolver, "note_loss", "O", type);
+    Py_DECREF(type);
+    Py_XDECREF(result);
+    return result ? 0 : report_fault(intake->resolver);
+}
+
+/* As codec_encode, but through the intake's `encode` function if it has one. */
+static int encode_record(Intake *intake, PyObject *record, Buffer *out)
+{
+    if (intake->encode == Py_None)
+        return codec_encode(intake->codec, record, out);
+    PyObject *body = PyObject_CallOneArg(intake->encode, record);
+    Py_ssize_t size = body ? PyBytes_Size(body) : -1;
+    int status = size < 0 ? -1 : (size_t)size > out->limit ? buffer_overflow(out) : 0;
+    uint8_t *at = status < 0 ? NULL : buffer_reserve(out, (size_t)size);
+    status = at ? buffer_commit(out, (uint8_t *)memcpy(at, PyBytes_AS_STRING(body), (size_t)size) + size) : -1;
+    Py_XDECREF(body);
+    return status;
+}
+
+/* Pushes the object itself if `resource_scope` is NULL, else its encoding. Returns as `lose` does. */
+static int push(Intake *intake, PyObject *record, ResourceScope *resource_scope, int priority, int flags)
+{
+    Py_ssize_t estimate = intake->ring->encodes ? 0 : estimate_record(intake->ring, intake->codec, record);
+    if (estimate < 0)
+        return lose(intake, DROP_UNENCODABLE, flags);
+    Buffer buffer;
+    buffer_init(&buffer, Py_MIN(intake->ring->max_bytes, (size_t)1 << 30));
+    if (resource_scope && encode_record(intake, record, &buffer) < 0) {
+        buffer_free(&buffer);
+        return lose(intake, PyErr_ExceptionMatches(PyExc_OverflowError) ? DROP_TOO_LARGE : DROP_UNENCODABLE, flags);
+    }
+    Push result;
+    PyObject *waiting = NULL;
+    while ((result = resource_scope ? ring_push(intake->ring, resource_scope, buffer.data, buffer.size, 1, priority, flags)
+                            : ring_push_object(intake->ring, record, (size_t)estimate, priority, flags)) == PUSH_WAIT) {
+        Py_XSETREF(waiting, PyObject_CallMethod(intake->resolver, "wait_for_room", "(O)", waiting ? waiting : Py_None));
+        if (!waiting)
+            break;
+        if (waiting == Py_None)
+            flags |= NO_WAIT;
+    }
+    Py_XDECREF(waiting);
+    buffer_free(&buffer);
+    if (result == PUSH_WAIT) { /* only a signal handler ends a wait this way, and the application must hear of it */
+        ring_drop(intake->ring, DROP_QUEUE_FULL, flags);
+        return -1;
+    }
+    return result == PUSH_DONE ? 0 : lose(intake, DROP_QUEUE_FULL, flags);
+}
+
+/* Pushes what an exporter that takes objects is to be given. */
+static int push_snapshot(Intake *intake, PyObject *record, int priority, int flags)
+{
+    PyObject *object = intake->snapshot == Py_None ? Py_NewRef(record) : PyObject_CallOneArg(intake->snapshot, record);
+    int status = object ? push(intake, object, NULL, priority, flags) : lose(intake, DROP_UNENCODABLE, flags);
+    Py_XDECREF(object);
+    return status;
+}
+
+/* Queues a record that no other processor can still change. `source` and `priority` may be NULL and -1. */
+static int commit(Intake *intake, PyObject *record, PyObject *source, int priority, int flags)
+{
+    if (priority < 0 && (priority = priority_of(intake, record)) < 0)
+        return lose(intake, DROP_UNENCODABLE, flags);
+    if (!intake->ring->encodes)
+        return push_snapshot(intake, record, priority, flags);
+    if (!(source = source ? Py_NewRef(source) : source_of(intake, record, false)))
+        return lose(intake, DROP_UNENCODABLE, flags);
+    int status = push(intake, record, (ResourceScope *)PyTuple_GET_ITEM(source, RESOURCE_SCOPE), priority, flags);
+    Py_DECREF(source);
+    return status;
+}
+
+/* Encodes at most `most` of the objects that wait beyond the newest `keep`. */
+static int encode_held(Intake *intake, size_t keep, Py_ssize_t most)
+{
+    int priority, status = 0;
+    for (PyObject *record; status == 0 && most-- > 0 && (record = ring_unhold(intake->ring, keep, &priority));) {
+        status = commit(intake, record, NULL, priority, COUNTED);
+        ring_transit_done(intake->ring);
+        Py_DECREF(record);
+    }
+    return status;
+}
+
+/* Queues a record as an object, to be read as late as the stock processor would read it. */
+static int hold(Intake *intake, PyObject *record)
+{
+    int priority = priority_of(intake, record);
+    if (priority < 0)
+        return lose(intake, DROP_UNENCODABLE, 0);
+    if (!intake->ring->encodes)
+        return push_snapshot(intake, record, priority, 0);
+    return push(intake, record, NULL, priority, 0) < 0 ? -1 : encode_held(intake, MAX_HELD, 1);
+}
+
+static PyObject *none_unless_failed(int status)
+{
+    return status < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+bool intake_is_current(Intake *intake)
+{
+    return intake->ring->generation == fork_generation;
+}
+
+/* Commits a record whose chain has returned, perhaps in another process or after a shutdown. */
+static int commit_due(Intake *intake, PyObject *record, int flags)
+{
+    if (intake_is_current(intake) && commit(intake, record, NULL, -1, flags) < 0)
+        return -1;
+    if (!intake_is_current(intake) || !ring_is_closed(intake->ring))
+        return 0;
+    PyObject *result = PyObject_CallMethod(intake->resolver, "note_loss", "O", Py_None);
+    Py_XDECREF(result);
+    return result ? 0 : report_fault(intake->resolver);
+}
+
+/* Its second argument is present while an exception is on its way to the application: it must not wait then. */
+static PyObject *Intake_commit(Intake *intake, PyObject *const *args, Py_ssize_t count)
+{
+    if (count < 1)
+        return PyErr_Format(PyExc_TypeError, "commit takes a record");
+    return none_unless_failed(commit_due(intake, args[0], count > 1 ? NO_WAIT : 0));
+}
+
+#define COMMIT_METHOD {"commit", METHOD(Intake_commit), METH_FASTCALL, NULL}
+
+/* Commits the record when its chain returns. If the chain is not wrapped, the record is held instead. */
+static int commit_later(Intake *intake, PyObject *record)
+{
+    static PyMethodDef method = COMMIT_METHOD;
+    if (ring_is_closed(intake->ring))
+        return commit_due(intake, record, 0);
+    PyObject *deferred = PyObject_CallOneArg(intake->deferred_of, record);
+    if (deferred && !Py_IS_TYPE(deferred, &DeferredCommitType)) {
+        Py_DECREF(deferred);
+        return intake_is_current(intake) ? hold(intake, record) : 0;
+    }
+    PyObject *queue = deferred ? PyCFunction_New(&method, (PyObject *)intake) : NULL;
+    int added = queue ? deferred_add((DeferredCommit *)deferred, queue, record) : -1;
+    int status = added < 0 ? lose(intake, DROP_UNENCODABLE, 0) : added ? 0 : commit_due(intake, record, 0);
+    Py_XDECREF(deferred);
+    Py_XDECREF(queue);
+    return status;
+}
+
+int intake_accept(Intake *intake, PyObject *record)
+{
+    int status = codec_wanted(intake->codec, record);
+    if (status == 0)
+        return 0;
+    PyObject *source = status < 0 ? NULL : source_of(intake, record, true);
+    if (!source)
+        return lose(intake, DROP_UNENCODABLE, 0);
+    long timing = timing_of(source);
+    if (timing == TIMING_NOW)
+        status = commit(intake, record, source, -1, 0);
+    else if (timing == TIMING_LATER)
+        status = commit_later(intake, record);
+    else
+        status = timing == TIMING_IGNORE ? 0 : hold(intake, record);
+    Py_DECREF(source);
+    return status;
+}
+
+static PyObject *Intake_encode_held(Intake *intake, PyObject *count)
+{
+    Py_ssize_t most = PyLong_AsSsize_t(count);
+    return most == -1 && PyErr_Occurred() ? NULL : none_unless_failed(encode_held(intake, 0, most));
+}
+
+static PyObject *Intake_forget(Intake *intake, PyObject *Py_UNUSED(ignored))
+{
+    forget_sources(intake);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Intake_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
+{
+    PyObject *ring, *codec, *resolver, *deferred_of, *prioritize, *snapshot, *encode;
+    if (!PyArg_ParseTuple(args, "O!O!OOOOO", &RingType, &ring, &CodecType, &codec, &resolver, &deferred_of, &prioritize,
+                          &snapshot, &encode))
+        return NULL;
+    Intake *intake = (Intake *)type->tp_alloc(type, 0);
+    if (intake) {
+        intake->ring = (Ring *)Py_NewRef(ring);
+        intake->codec = (Codec *)Py_NewRef(codec);
+        intake->resolver = Py_NewRef(resolver);
+        intake->deferred_of = Py_NewRef(deferred_of);
+        intake->prioritize = Py_NewRef(prioritize);
+        intake->snapshot = Py_NewRef(snapshot);
+        intake->encode = Py_NewRef(encode);
+    }
+    return (PyObject *)intake;
+}
+
+static int Intake_traverse(Intake *intake, visitproc visit, void *arg)
+{
+    Py_VISIT(intake->ring);
+    Py_VISIT(intake->codec);
+    Py_VISIT(intake->resolver);
+    Py_VISIT(intake->deferred_of);
+    Py_VISIT(intake->prioritize);
+    Py_VISIT(intake->snapshot);
+    Py_VISIT(intake->encode);
+    for (size_t i = 0; intake->sources && i < SLOTS; i++)
+        Py_VISIT(intake->sources[i]);
+    return 0;
+}
+
+/* The fixed fields stay, so that they are never NULL: a cycle through them has a Python object in it. */
+static int Intake_clear(Intake *intake)
+{
+    forget_sources(intake);
+    return 0;
+}
+
+static void Intake_dealloc(Intake *intake)
+{
+    PyObject_GC_UnTrack(intake);
+    forget_sources(intake);
+    Py_DECREF(intake->ring);
+    Py_DECREF(intake->codec);
+    Py_DECREF(intake->resolver);
+    Py_DECREF(intake->deferred_of);
+    Py_DECREF(intake->prioritize);
+    Py_DECREF(intake->snapshot);
+    Py_DECREF(intake->encode);
+    Py_TYPE(intake)->tp_free(intake);
+}
+
+PyTypeObject IntakeType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.Intake",
+    .tp_basicsize = sizeof(Intake),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_new = Intake_new,
+    .tp_dealloc = (destructor)Intake_dealloc,
+    .tp_traverse = (traverseproc)Intake_traverse,
+    .tp_clear = (inquiry)Intake_clear,
+    .tp_methods = (PyMethodDef[]){
+        COMMIT_METHOD,
+        {"encode_held", METHOD(Intake_encode_held), METH_O, NULL},
+        {"forget", METHOD(Intake_forget), METH_NOARGS, NULL},
+        {0},
+    },
+};
+
+int intake_init(PyObject *module)
+{
+    return PyModule_AddType(module, &IntakeType);
+}

@@ -1,0 +1,19 @@
+/* One processor's way into one process's ring. */
+#ifndef BATCHPROC_INTAKE_H
+#define BATCHPROC_INTAKE_H
+
+#include "native.h"
+
+typedef struct Intake Intake;
+extern PyTypeObject IntakeType;
+
+/* False in the child of a fork, which must not touch its parent's ring. Any callback may fork. */
+bool intake_is_current(Intake *intake);
+
+/* Queues the record, now or later, or counts its loss. -1 with the application's exception set. */
+int intake_accept(Intake *intake, PyObject *record);
+
+/* Prints the current exception and clears it, unless it is the application's, such as KeyboardInterrupt: then -1. */
+int report_fault(PyObject *source);
+
+#endif

@@ -1,0 +1,182 @@
+/* ProcessorBase, the base of the span and log processors. It has one Intake for each process that it is used in, and
+ * a second for the records that end while its stock exporter is patched. */
+#include "sdk/intake.h"
+#include "os/threads.h"
+
+typedef struct {
+    PyObject_HEAD
+    /* The processor's critical section guards these. */
+    Intake *intakes[2]; /* indexed by `patched` */
+    bool patched;
+    PyObject *snapshot; /* what `patched` was decided on, or NULL if we send in no exporter's place */
+} ProcessorBase;
+
+/* A snapshot is a flat tuple of these triples. */
+enum { NAMESPACE, NAME, VALUE, TRIPLE };
+
+/* internals/patches.py describes the triples. */
+static bool snapshot_holds(PyObject *snapshot)
+{
+    for (Py_ssize_t i = 0; i + TRIPLE <= PyTuple_GET_SIZE(snapshot); i += TRIPLE) {
+        PyObject **triple = &PyTuple_GET_ITEM(snapshot, i);
+        bool same;
+        if (triple[NAME] != Py_None) {
+            PyObject *found = PyDict_GetItem(triple[NAMESPACE], triple[NAME]);
+            same = (found ? found : triple[NAMESPACE]) == triple[VALUE];
+        }
+        else {
+            size_t mark = PyDict_Check(triple[NAMESPACE]) ? (size_t)PyDict_Size(triple[NAMESPACE])
+                                                          : Py_TYPE(triple[NAMESPACE])->tp_version_tag;
+            same = mark == PyLong_AsUnsignedLongMask(triple[VALUE]);
+        }
+        if (!same)
+            return false;
+    }
+    return true;
+}
+
+static PyObject *py_snapshot_holds(PyObject *Py_UNUSED(module), PyObject *snapshot)
+{
+    return PyBool_FromLong(PyTuple_Check(snapshot) && snapshot_holds(snapshot));
+}
+
+static PyObject *class_version(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyTypeObject *type;
+    PyObject *name;
+    if (!PyArg_ParseTuple(args, "O!U", &PyType_Type, &type, &name))
+        return NULL;
+    _PyType_Lookup(type, name); /* which assigns a version to a class that has none */
+    return PyLong_FromUnsignedLong(type->tp_version_tag);
+}
+
+static PyObject *Processor_set_patched(ProcessorBase *processor, PyObject *args)
+{
+    PyObject *snapshot, *previous;
+    int patched;
+    if (!PyArg_ParseTuple(args, "pO!", &patched, &PyTuple_Type, &snapshot))
+        return NULL;
+    Py_BEGIN_CRITICAL_SECTION(processor);
+    previous = processor->snapshot;
+    processor->snapshot = Py_NewRef(snapshot);
+    processor->patched = patched;
+    Py_END_CRITICAL_SECTION();
+    Py_XDECREF(previous);
+    Py_RETURN_NONE;
+}
+
+/* A new reference to this process's intake, which the processor opens on first use. */
+static Intake *intake_of(ProcessorBase *processor, PyObject *record)
+{
+    PyObject *snapshot;
+    int patched;
+    Py_BEGIN_CRITICAL_SECTION(processor);
+    snapshot = Py_XNewRef(processor->snapshot);
+    patched = processor->patched;
+    Py_END_CRITICAL_SECTION();
+    bool changed = snapshot && !snapshot_holds(snapshot);
+    Py_XDECREF(snapshot);
+    if (changed) {
+        PyObject *answer = PyObject_CallMethod((PyObject *)processor, "_check_patches", NULL);
+        if (!answer && report_fault((PyObject *)processor) < 0)
+            return NULL;
+        patched = answer != Py_False; /* when in doubt, the exporter's own `export` is right */
+        Py_XDECREF(answer);
+    }
+    Intake *intake;
+    Py_BEGIN_CRITICAL_SECTION(processor);
+    intake = (Intake *)Py_XNewRef((PyObject *)processor->intakes[patched]);
+    Py_END_CRITICAL_SECTION();
+    if (intake && intake_is_current(intake))
+        return intake;
+    Py_XDECREF(intake);
+    PyObject *opened = PyObject_CallMethod((PyObject *)processor, "_open_intake", "Oi", record, patched);
+    if (!opened || !Py_IS_TYPE(opened, &IntakeType)) {
+        Py_XDECREF(opened);
+        return NULL;
+    }
+    Py_BEGIN_CRITICAL_SECTION(processor);
+    intake = processor->intakes[patched];
+    processor->intakes[patched] = (Intake *)Py_NewRef(opened);
+    Py_END_CRITICAL_SECTION();
+    /* A parent's intake is never freed: its sockets and files would be closed with it. */
+    if (intake && intake_is_current(intake))
+        Py_DECREF(intake);
+    return (Intake *)opened;
+}
+
+static PyObject *Processor_accept(ProcessorBase *processor, PyObject *const *args, Py_ssize_t count, PyObject *names)
+{
+    if (count + (names ? PyTuple_GET_SIZE(names) : 0) != 1)
+        return PyErr_Format(PyExc_TypeError, "a processor takes exactly one record");
+    Intake *intake = intake_of(processor, args[0]);
+    int status = intake ? intake_accept(intake, args[0]) : PyErr_Occurred() ? report_fault((PyObject *)processor) : 0;
+    Py_XDECREF(intake);
+    return status < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+/* What is logged on one of our own threads may have been caused by exporting. */
+static PyObject *Processor_emit(ProcessorBase *processor, PyObject *const *args, Py_ssize_t count, PyObject *names)
+{
+    if (on_own_thread()) {
+        PyObject *recursive = PyObject_CallMethod((PyObject *)processor, "_is_recursive", NULL);
+        bool ignore = recursive == Py_True;
+        Py_XDECREF(recursive);
+        if (!recursive || ignore)
+            return recursive ? Py_NewRef(Py_None) : NULL;
+    }
+    return Processor_accept(processor, args, count, names);
+}
+
+static int Processor_traverse(ProcessorBase *processor, visitproc visit, void *arg)
+{
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(processor->intakes); i++)
+        if (processor->intakes[i] && intake_is_current(processor->intakes[i]))
+            Py_VISIT(processor->intakes[i]);
+    Py_VISIT(processor->snapshot);
+    return 0;
+}
+
+static int Processor_clear(ProcessorBase *processor)
+{
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(processor->intakes); i++)
+        if (processor->intakes[i] && intake_is_current(processor->intakes[i]))
+            Py_CLEAR(processor->intakes[i]);
+    Py_CLEAR(processor->snapshot);
+    return 0;
+}
+
+static void Processor_dealloc(ProcessorBase *processor)
+{
+    PyObject_GC_UnTrack(processor);
+    Processor_clear(processor);
+    Py_TYPE(processor)->tp_free(processor);
+}
+
+static PyTypeObject ProcessorBaseType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.ProcessorBase",
+    .tp_basicsize = sizeof(ProcessorBase),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    .tp_new = PyType_GenericNew,
+    .tp_dealloc = (destructor)Processor_dealloc,
+    .tp_traverse = (traverseproc)Processor_traverse,
+    .tp_clear = (inquiry)Processor_clear,
+    .tp_methods = (PyMethodDef[]){
+        {"_on_end", METHOD(Processor_accept), METH_FASTCALL | METH_KEYWORDS,
+         "_on_end($self, /, span)\n--\n\nQueue a sampled span. Never raises, and waits only with overflow=\"block\"."},
+        {"_on_emit", METHOD(Processor_emit), METH_FASTCALL | METH_KEYWORDS,
+         "_on_emit($self, /, log_record)\n--\n\nQueue a log record. Never raises, and waits only with overflow=\"block\"."},
+        {"_set_patched", METHOD(Processor_set_patched), METH_VARARGS, NULL},
+        {0},
+    },
+};
+
+int processor_init(PyObject *module)
+{
+    static PyMethodDef functions[] = {
+        {"class_version", class_version, METH_VARARGS, NULL},
+        {"snapshot_holds", py_snapshot_holds, METH_O, NULL},
+        {0},
+    };
+    return PyModule_AddType(module, &ProcessorBaseType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,141 @@
+"""What becomes of a request, whichever protocol brought it. All but the decoder runs on the event loop."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from threading import get_ident
+
+from batchproc.daemon.authenticator import Authenticator
+from batchproc.daemon.decoding import Body, decode, too_large
+from batchproc.daemon.errors import Reason, RequestError
+from batchproc.daemon.router import Router
+from batchproc.daemon.stores import largest_request
+from batchproc.host import diagnostics
+from batchproc.otlp.repair import Rejection, TooLargeToRepair
+from batchproc.otlp.sender import Tenant
+from batchproc.settings.daemon import Settings
+from batchproc.signals import Signal
+
+AdmissionResult = RequestError | Rejection | None
+"""The request was refused, or stored without some of its records, or stored whole."""
+Done = Callable[[AdmissionResult], None]
+
+# The most that is decoded on the event loop: a few milliseconds' worth.
+QUICK_PROTOBUF, QUICK_REPAIR, QUICK_JSON = 4 << 20, 128 << 10, 32 << 10
+LEAST_JOB = 256 << 10
+"""What waiting for the decoder is charged at least, so that its queue is short."""
+
+
+class Admission:
+    def __init__(self, settings: Settings, router: Router, authenticator: Authenticator) -> None:
+        self.authenticator = authenticator
+        self.max_bytes = largest_request(settings)
+        self.accepted = 0
+        self.refused: Counter[str] = Counter()
+        self.rejected = dict.fromkeys(Signal, 0)
+        """Records that were left out of accepted requests."""
+        self.held = 0
+        """Bytes of requests that are being read, or wait for the decoder."""
+        self._max_held = settings.max_reading_bytes
+        self._router = router
+        self._loop = asyncio.get_running_loop()
+        self._thread = get_ident()
+        # One at a time, which bounds the memory that decoding takes.
+        self._decoder = ThreadPoolExecutor(1, "batchproc-decode")
+        self._log = diagnostics.Throttle()
+
+    def expect(self, signal: Signal, size: int) -> None:
+        """Refuse, before it is read or decoded, a request that could not be taken."""
+        if size > self.max_bytes:
+            raise too_large(self.max_bytes)
+        if not self._router.has_room(signal, size):
+            raise _full()
+
+    def hold(self, size: int, already: int = 0) -> None:
+        """Add to what a request holds, or refuse. One request alone always fits."""
+        if self.held + size > self._max_held and self.held > already:
+            raise busy()
+        self.held += size
+
+    def count(self, result: AdmissionResult) -> None:
+        if isinstance(result, RequestError):
+            self.refused[result.label] += 1
+            if result.reason is not Reason.STORE_FULL:  # the router says which store
+                self._log.warn(result.label, f"refused a request: {diagnostics.printable(result.message)}")
+            return
+        self.accepted += 1
+        if result:
+            self.rejected[result.signal] += result.records
+            line = f"rejected part of a request: {diagnostics.printable(result.message, 1000)}"
+            self._log.warn(f"rejected {result.signal.label}", line)
+
+    def receive(self, body: Body, tenant: Tenant, done: Done) -> None:
+        """Call *done* on the loop, perhaps at once, when the request is stored or refused."""
+        try:
+            if not self._take_quickly(body, tenant, done):
+                self.expect(body.signal, len(body.data))
+                self.hold(size := max(len(body.data), LEAST_JOB))
+                self._decoder.submit(self._take_slowly, [body], tenant, done, size)
+        except RequestError as error:
+            done(error.bare())
+
+    def close(self) -> None:
+        self._decoder.shutdown(wait=False, cancel_futures=True)
+
+    def _take(self, body: Body, tenant: Tenant, done: Done, max_bytes: int, max_repair_bytes: float) -> None:
+        signal, payload, counts, rejection = decode(body, max_bytes, self._max_held, max_repair_bytes)
+        if self._router.holds_back(signal, payload, tenant):
+            raise RequestError(
+                Reason.STORE_FULL, "the backend is not taking this client's data; try again later"
+            )
+        if not self._router.take(signal, payload, counts, tenant, partial(self._stored, done, rejection)):
+            raise _full()
+
+    def _take_quickly(self, body: Body, tenant: Tenant, done: Done) -> bool:
+        """False if the request is too much work for the event loop."""
+        quick = QUICK_JSON if body.is_json else QUICK_PROTOBUF
+        try:
+            self._take(body, tenant, done, min(quick, self.max_bytes), QUICK_REPAIR)
+        except TooLargeToRepair:
+            return False
+        except RequestError as error:
+            if error.reason is not Reason.TOO_LARGE or quick >= self.max_bytes:
+                raise
+            return False
+        return True
+
+    def _take_slowly(self, box: list[Body], tenant: Tenant, done: Done, size: int) -> None:
+        """The body comes in a *box* so that the executor does not keep it past its release."""
+        try:
+            self._take(box.pop(), tenant, done, self.max_bytes, math.inf)
+        except RequestError as error:
+            self._loop.call_soon_threadsafe(done, error.bare())
+        except Exception as error:
+            self._loop.call_soon_threadsafe(
+                done, RequestError(Reason.BUSY, f"cannot take the request: {error!r}")
+            )
+        finally:
+            self._loop.call_soon_threadsafe(self._release, size)
+
+    def _release(self, size: int) -> None:
+        self.held -= size
+
+    def _stored(self, done: Done, rejection: Rejection | None, safe: bool) -> None:
+        result: AdmissionResult = rejection
+        if not safe:
+            result = RequestError(Reason.STORE_FULL, "the store cannot be written; try again later")
+        if get_ident() == self._thread:
+            done(result)
+        else:
+            self._loop.call_soon_threadsafe(done, result)
+
+
+def busy() -> RequestError:
+    return RequestError(Reason.BUSY, "too much data is being read; try again later")
+
+
+def _full() -> RequestError:
+    return RequestError(Reason.STORE_FULL, "the store is full or unavailable; try again later")

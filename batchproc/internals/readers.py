@@ -1,0 +1,58 @@
+"""The SDK's metric readers, and the preferences that they take from an exporter."""
+
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry.sdk.metrics import MeterProvider
+
+WRAPPER_DEPTH = 3
+
+
+def all_readers() -> list[Any]:
+    """Raises AttributeError if this SDK keeps them elsewhere."""
+    registered: Any = MeterProvider._all_metric_readers
+    return [
+        reader for weak in registered.data.copy() if (reader := weak())
+    ]  # copying is atomic, so needs no lock
+
+
+def holds(holder: object, exporter: object, depth: int = WRAPPER_DEPTH) -> bool:
+    """Whether the exporter is an attribute of the holder, or of an exporter that wraps it there."""
+    parts = list(getattr(holder, "__dict__", {}).values())
+    return any(
+        part is exporter or (depth and hasattr(type(part), "export") and holds(part, exporter, depth - 1))
+        for part in parts
+    )
+
+
+def on_next_measurement(reader: Any, callback: Callable[[], None]) -> None:
+    """Call back once, when the reader's provider next records a value. Raises AttributeError as above."""
+    consumer = reader._collect.__self__
+
+    def first(measurement: object) -> None:
+        vars(consumer).pop("consume_measurement", None)
+        callback()
+        consumer.consume_measurement(measurement)
+
+    vars(consumer).setdefault("consume_measurement", first)
+
+
+def preferences(exporter: object | None) -> tuple[dict[type, Any], dict[type, Any]]:
+    """An exporter's temporality and aggregation. For None, those that the variables give the stock OTLP ones."""
+    if exporter is None:
+        try:
+            from opentelemetry.exporter.otlp.proto.common._internal.metrics_encoder import (
+                OTLPMetricExporterMixin,
+            )
+
+            (exporter := OTLPMetricExporterMixin())._common_configuration()
+        except (
+            ImportError,
+            AttributeError,
+        ):  # a whole exporter uses only public names, but is slow to import
+            from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+
+            exporter = OTLPMetricExporter(endpoint="http://127.0.0.1")
+    return getattr(exporter, "_preferred_temporality", None) or {}, getattr(
+        exporter, "_preferred_aggregation", None
+    ) or {}

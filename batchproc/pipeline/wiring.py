@@ -1,0 +1,138 @@
+"""The one place that puts a pipeline together."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from batchproc._native import Notifier, Ring
+from batchproc.host import clock, diagnostics
+from batchproc.host.threads import Latch
+from batchproc.otlp.payloads import UNLIMITED
+from batchproc.otlp.sender import EXPORTER, ExportResult, Target
+from batchproc.pipeline import giving_up
+from batchproc.pipeline.builder import Builder, ObjectBuilder, RequestBuilder
+from batchproc.pipeline.builder_thread import BuilderThread
+from batchproc.pipeline.flushes import Flushes
+from batchproc.pipeline.inlet import Inlet
+from batchproc.pipeline.ledger import Ledger
+from batchproc.pipeline.limits import Limits
+from batchproc.pipeline.maintenance import Maintenance
+from batchproc.pipeline.pipeline import Pipeline
+from batchproc.pipeline.policy.decisions import ExporterPolicy, Policy, Status
+from batchproc.pipeline.policy.sources import SeenSources
+from batchproc.pipeline.result_handler import ResultHandler
+from batchproc.pipeline.scheduler import Scheduler
+from batchproc.pipeline.shutdown import Shutdown
+from batchproc.pipeline.workers import Pool
+from batchproc.settings.options import Options
+from batchproc.signals import Signal
+from batchproc.wal.contract import Storage
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+class Hooks(NamedTuple):
+    """What a pipeline calls, on its own threads."""
+
+    on_attempt: Callable[[float, ExportResult], None] = _ignore
+    """With the seconds that an attempt took, and its result."""
+    on_tick: Callable[[], None] = _ignore
+    """About once a second while records flow."""
+    on_stopped: Callable[[float], None] = _ignore
+    """Last of all, with the shutdown's deadline."""
+    encode_held: Callable[[int], None] = _ignore
+    """To encode that many of the records that the native intake has left in the ring as objects."""
+
+
+class _Kind(NamedTuple):
+    """The parts that differ with the kind of payload."""
+
+    builder: type[Builder]
+    policy: type[Policy]
+    give_up_rule: giving_up.Rule
+
+
+_ENCODED = _Kind(RequestBuilder, Policy, giving_up.for_otlp)
+_OBJECTS = _Kind(ObjectBuilder, ExporterPolicy, giving_up.for_exporter)
+
+
+def build_pipeline(
+    signal: Signal, target: Target, storage: Storage, options: Options, hooks: Hooks
+) -> Pipeline:
+    """It opens the storage, but starts no thread.
+
+    Each part is given only earlier ones. The three functions at the top are the only calls the other way.
+    """
+
+    def start() -> bool:
+        return thread.start()
+
+    def wake() -> None:
+        thread.wake()
+
+    def on_worker() -> None:
+        scheduler.on_worker()
+
+    kind = _OBJECTS if target.protocol == EXPORTER else _ENCODED
+    (store, wal), name = storage, target.name
+    limits = Limits.of(options, signal, target)
+    notifier, stopped, seen = Notifier(), Latch(), SeenSources()
+    ring = Ring(
+        notifier,
+        encodes=kind is _ENCODED,
+        blocks=limits.blocks,
+        max_bytes=limits.memory_bytes,
+        max_items=UNLIMITED if store.location else limits.queue_items,
+        grow=wal.add_segment,
+        start=start,
+    )
+    ledger = Ledger(ring, signal.noun, name)
+    inlet = Inlet(ring, ledger, limits, wake, stopped)
+    policy = kind.policy(signal, target, limits, clock.SYSTEM, diagnostics.warn, seen)
+    handler = ResultHandler(target, store, ledger, policy, clock.SYSTEM)
+
+    def status() -> Status:
+        return handler.status
+
+    pool = Pool(target, store, handler, limits, on_worker, hooks.on_attempt)
+    builder = kind.builder(signal, ring, storage, ledger, pool, limits, status, hooks.encode_held)
+    flushes = Flushes(target, storage, ledger, builder, pool, limits, status, kind.give_up_rule)
+    maintenance = Maintenance(storage, ledger, inlet, builder, pool, limits, hooks.on_tick)
+    scheduler = Scheduler(name, wal, ledger, inlet, builder, pool, flushes, maintenance, wake, stopped)
+    shutdown = Shutdown(
+        storage,
+        ledger,
+        inlet,
+        builder,
+        handler,
+        pool,
+        flushes,
+        maintenance,
+        scheduler,
+        limits,
+        hooks.on_stopped,
+        stopped,
+    )
+    thread = BuilderThread(
+        name, ring, notifier, store, ledger, pool, flushes, scheduler, shutdown, limits, stopped
+    )
+    store.open(ledger, pool.wake)
+    wal.open(ring, ledger, pool.wake)
+    return Pipeline(
+        signal,
+        target,
+        inlet,
+        limits,
+        storage,
+        ledger,
+        seen,
+        builder,
+        handler,
+        pool,
+        flushes,
+        scheduler,
+        shutdown,
+        thread,
+        stopped,
+    )

@@ -1,0 +1,271 @@
+"""Draining when the process ends without shutting us down: on SIGTERM, or by any orderly exit.
+
+Nothing here takes a lock, since all of it can run inside a signal handler or a finalizer.
+"""
+
+import contextlib
+import math
+import signal
+import sys
+import weakref
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+from types import FrameType
+from typing import Protocol
+
+from batchproc import _native
+from batchproc.host import clock, diagnostics, green
+from batchproc.host.forks import PerProcess, on_fork
+from batchproc.host.lockfree import Once, TryLock
+from batchproc.host.threads import Latch, spawn
+from batchproc.internals import exits, runtime
+from batchproc.pipeline.shutdown import HARD_STOP_SECONDS
+from batchproc.sdk.exporters import in_background
+from batchproc.settings.options import Options
+
+GRACE_SHARE = 0.8
+COLLECT_SHARE = 0.5
+"""The part of a drain that collecting metrics may take."""
+COLLECT_PAUSE_SECONDS = 0.1
+INTERRUPTED_SECONDS = 0.5
+"""What is left for all shutdowns together, once Ctrl-C has interrupted one."""
+
+Collect = Callable[[float], None]
+"""Collects from one metric reader into its exporter, by a deadline. It never raises."""
+Ending = Enum("Ending", "SIGTERM EXIT CHILD_EXIT")
+
+
+class Drainable(Protocol):
+    """A `PipelineHandle`."""
+
+    @property
+    def started(self) -> bool: ...
+    def collectors(self) -> list[Collect]: ...
+    def begin_flush(self, deadline: float) -> Callable[..., bool]: ...
+    def begin_drain(self, deadline: float, ending: Ending) -> Callable[..., object]: ...
+
+
+_Ref = weakref.ref[Drainable]
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.active: dict[float, set[_Ref]] = {}
+        """The handles that may have something to drain, by the drain's length, so that `refresh` walks none."""
+        self.last_collection: Once[Latch] = Once()
+        self.main_thread_draining = TryLock()
+
+
+_processes: PerProcess[_Process] = PerProcess()
+_guarded: dict[_Ref, float] = {}
+"""Each handle's drain, in seconds."""
+_with_metrics: "weakref.WeakSet[Drainable]" = weakref.WeakSet()
+_interrupt = (math.inf, -math.inf)
+"""The deadline that Ctrl-C has set, and until when it applies."""
+_their_handler: object = None
+
+
+def _process() -> _Process:
+    return _processes.get_or_make(_Process)
+
+
+def drain_seconds(options: Options) -> float:
+    most = options.grace_millis * GRACE_SHARE
+    # The default is cut to fit without a word. A value that was given is another object, even if equal.
+    if options.drain_millis > most and options.drain_millis is not Options.drain_millis:
+        diagnostics.warn(
+            f"drain_millis={options.drain_millis:.0f} is over {GRACE_SHARE:.0%} of "
+            f"grace_millis={options.grace_millis:.0f}; using {most:.0f}"
+        )
+    return min(options.drain_millis, most, 1e12) / 1000
+
+
+def guard(handle: Drainable, options: Options) -> None:
+    """Drain *handle* however this process or a fork of it ends, until it is released."""
+    if seconds := drain_seconds(options):
+        _guarded[weakref.ref(handle, _forget)] = seconds
+        refresh()
+
+
+def activate(handle: Drainable) -> None:
+    """From now on *handle* may have something to drain in this process."""
+    if seconds := _guarded.get(ref := weakref.ref(handle, _forget)):
+        _process().active.setdefault(seconds, set()).add(ref)
+        if ref not in _guarded:  # another thread has released it meanwhile
+            _forget(ref)
+    refresh()
+
+
+def collect_before_draining(handle: Drainable) -> None:
+    """Metrics wait in the SDK, so there is something to drain even before *handle* has had a record."""
+    _with_metrics.add(handle)
+    activate(handle)
+
+
+def activate_metrics() -> None:
+    for handle in _alive():
+        if handle in _with_metrics:
+            activate(handle)
+
+
+def release(handle: Drainable) -> None:
+    if _forget(weakref.ref(handle)):
+        refresh()
+
+
+def _forget(ref: _Ref) -> bool:
+    guarded = _guarded.pop(ref, None) is not None
+    for refs in _process().active.copy().values():
+        refs.discard(ref)
+    return guarded
+
+
+def note_interrupt() -> None:
+    """Ctrl-C has interrupted a shutdown. It ends the exit, but not an application that catches it."""
+    global _interrupt
+    deadline = cut_short(clock.monotonic() + INTERRUPTED_SECONDS)
+    exiting = runtime.is_exiting()
+    _interrupt = deadline, math.inf if exiting else deadline + INTERRUPTED_SECONDS
+
+
+def cut_short(deadline: float) -> float:
+    cut, applies_until = _interrupt
+    return min(deadline, cut) if clock.monotonic() < applies_until else deadline
+
+
+def refresh() -> None:
+    """Put the hooks in, or take them out. Call it again whenever the application may have displaced one."""
+    if sys.is_finalizing():
+        return
+    settled = None
+    while settled != (wanted := (bool(_guarded), _shared_drain())):  # another thread may be doing the same
+        guarding, seconds = settled = wanted
+        _native.sigterm_watch(_respond, seconds)
+        if (_native.sigterm_take if guarding else _native.sigterm_give_back)(_on_sigterm):
+            _native.call_on_main_thread(refresh)
+        if guarding:
+            _follow_their_handler()
+            exits.after_exit_handlers(_on_exit)
+        if seconds:
+            exits.before_worker_exit(partial(_on_exit, Ending.CHILD_EXIT))
+
+
+def _follow_their_handler() -> None:
+    """Step in at the moment that the application's handler is withdrawn, if that frees it.
+
+    Uvicorn may load the application with its own handler in place. When it has stopped it restores
+    the default, and raises the signal again in the next statement.
+    """
+    global _their_handler
+    with contextlib.suppress(TypeError):
+        _their_handler = weakref.ref(signal.getsignal(signal.SIGTERM), _on_handler_freed)
+
+
+def _on_handler_freed(_: object) -> None:
+    refresh()
+
+
+def _shared_drain() -> float:
+    """The longest drain, in seconds, of those that may have something to drain in this process."""
+    return max([seconds for seconds, refs in _process().active.copy().items() if refs], default=0.0)
+
+
+def _alive() -> list[Drainable]:
+    return [handle for ref in _guarded.copy() if (handle := ref())]
+
+
+def _start_collecting(deadline: float, done: Latch) -> Latch:
+    """Have the metric readers export, on other threads, since a callback or one of their locks may block."""
+    finders = [handle.collectors for handle in _alive() if handle in _with_metrics]
+
+    def collect_all() -> None:
+        try:
+            collects = [partial(collect, deadline) for find in finders for collect in find()]
+            for ended in [in_background(collect) for collect in collects]:
+                ended.wait(deadline)
+        finally:
+            done.set()
+
+    with contextlib.suppress(RuntimeError):
+        if finders and _shared_drain():
+            spawn("batchproc-call", collect_all)
+            return done
+    done.set()
+    return done
+
+
+def _collect_once(seconds: float, most: float = math.inf) -> bool:
+    """Wait for the last collection of a drain of *seconds*, but for at *most* that long. False if cut off."""
+    now, ours = clock.monotonic(), Latch()
+    deadline = cut_short(now + seconds * COLLECT_SHARE)
+    if (done := _process().last_collection.set(ours)) is ours:
+        _start_collecting(deadline, done)
+    return done.wait(min(deadline, now + most), exclusive=True) or deadline <= now + most
+
+
+def _on_sigterm(number: int, frame: FrameType | None) -> None:
+    # Python passes the frame that it interrupted. A handler that chains to us stands in between.
+    if signal.getsignal(signal.SIGTERM) is _on_sigterm and frame is sys._getframe().f_back:
+        _native.sigterm_start_clock()
+    _respond_on_main_thread()
+
+
+def _respond_on_main_thread() -> None:
+    if green.exports_need_hub() and _native.sigterm_seconds_left() is not None:
+        return  # a signal handler cannot yield to the hub, so the native layer's thread drains alone
+    if (
+        draining := _process().main_thread_draining
+    ).try_acquire():  # a repeated signal leaves the first to finish
+        try:
+            # The signal may have interrupted code that holds a lock which collecting needs. Then that code
+            # must run on, and the native layer's thread brings us back here.
+            left = _native.sigterm_seconds_left()
+            if left is None or _collect_once(left, COLLECT_PAUSE_SECONDS):
+                _respond(main_thread=True)
+        finally:
+            draining.release()
+
+
+def _respond(*, main_thread: bool = False) -> None:
+    """The main thread and a thread of the native layer both come here, since either may be held up."""
+    if _native.sigterm_seconds_left() is None:
+        _flush()
+    if (left := _native.sigterm_seconds_left()) is not None:
+        try:
+            end = clock.monotonic() + left
+            _collect_once(left)
+            if not main_thread:  # stop the application, even where Python has no handler of ours
+                _native.call_on_main_thread(_respond_on_main_thread)
+            _shut_down(end, Ending.SIGTERM)
+        finally:
+            _native.sigterm_die()
+
+
+def _on_exit(ending: Ending = Ending.EXIT) -> None:
+    seconds = _shared_drain()
+    end = clock.monotonic() + seconds
+    _collect_once(seconds)
+    _shut_down(end, ending)
+    if _native.sigterm_seconds_left() is not None:  # the exit must not outrun the signal
+        _respond(main_thread=True)
+    diagnostics.wait_until_written(clock.monotonic() + HARD_STOP_SECONDS, exclusive=True)
+
+
+def _flush() -> None:
+    now, seconds = clock.monotonic(), _shared_drain()
+    collected_by = now + seconds * COLLECT_SHARE
+    _start_collecting(collected_by, Latch()).wait(collected_by, exclusive=True)
+    for finish in [handle.begin_flush(now + seconds) for handle in _alive() if handle.started]:
+        finish(exclusive=True)
+
+
+def _shut_down(end: float, ending: Ending) -> None:
+    """Stop them all at once, hard stop included, by the *end*."""
+    deadline = cut_short(end - min(HARD_STOP_SECONDS, (end - clock.monotonic()) / 2))
+    for finish in [handle.begin_drain(deadline, ending) for handle in _alive() if handle.started]:
+        finish(exclusive=True)
+
+
+# A child that inherits Python's handler without the native layer would miss a signal sent as it starts.
+on_fork(before=refresh)

@@ -1,0 +1,1 @@
+"""Every setting of the library and the daemon, each declared once."""

@@ -1,0 +1,297 @@
+"""The daemon's settings, and reading them from flags, variables and a TOML file."""
+# ruff: noqa: RUF009
+
+import difflib
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from batchproc.settings import values
+from batchproc.settings.declaring import declared_in, flag, setting, variable
+from batchproc.settings.options import OPTIONS, Options
+from batchproc.settings.values import Address, count, positive_millis, size
+
+SENDING, RECEIVING, KEEPING = "Sending", "Receiving", "Storing and batching"
+FLEET = "Shared stores and Kafka"
+
+
+class SettingsError(ValueError):
+    """It names the setting and the fix, and holds no secret."""
+
+
+def _destination(value: object) -> dict[str, Any]:
+    """A URL or path, or a TOML table of an `endpoint` and its own `PER_DESTINATION` settings."""
+    if not isinstance(value, Mapping):
+        return {"endpoint": values.text(value)}
+    table = _known(value, ["endpoint", *PER_DESTINATION], "a [[to]] table")
+    if "endpoint" not in table:
+        raise SettingsError('a [[to]] table needs an endpoint, such as endpoint = "https://host:4318"')
+    endpoint = values.text(table.pop("endpoint"))
+    own = {name: _parse(name, given, f"{name} in a [[to]] table") for name, given in table.items()}
+    return {"endpoint": endpoint, **own}
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    config: str | None = setting(None, values.path, "A TOML file of settings", "FILE", None)
+
+    to: tuple[dict[str, Any], ...] = setting(
+        (),
+        _destination,
+        "A backend's URL, a file for JSON lines, or - to print them",
+        "URL",
+        SENDING,
+        many=True,
+        mask=lambda table: values.without_secrets(table["endpoint"]),
+    )
+    protocol: str | None = setting(
+        None,
+        values.one_of("grpc", "http/protobuf", http="http/protobuf"),
+        "grpc or http/protobuf. By default, gRPC for port 4317 and HTTP for any other",
+        "NAME",
+        SENDING,
+    )
+    compression: str = setting("gzip", values.one_of("gzip", "none"), "gzip or none", "NAME", SENDING)
+    header: tuple[tuple[str, str], ...] = setting(
+        (),
+        values.header,
+        "A header for the backend. Give a secret one in BATCHPROC_HEADER or the TOML file",
+        "NAME=VALUE",
+        SENDING,
+        many=True,
+        mask=lambda pair: f"{pair[0]}=***",
+    )
+    certificate_file: str | None = setting(
+        None, values.path, "Authorities to trust for the backend", "FILE", SENDING
+    )
+    client_certificate_file: str | None = setting(
+        None, values.path, "Our certificate, for mutual TLS with the backend", "FILE", SENDING
+    )
+    client_key_file: str | None = setting(None, values.path, "That certificate's key", "FILE", SENDING)
+    backlog_name: str | None = setting(
+        None,
+        values.text,
+        "Names the destination's backlog, so that it is still sent after the URL or credentials change",
+        "NAME",
+        SENDING,
+    )
+    forward_header: tuple[str, ...] = setting(
+        (), values.header_name, "A client's header that travels with its data", "NAME", SENDING, many=True
+    )
+
+    grpc: Address | None = setting(
+        Address("localhost", 4317), values.address, "Where to receive gRPC, or off", "HOST:PORT", RECEIVING
+    )
+    http: Address | None = setting(
+        Address("localhost", 4318), values.address, "Where to receive HTTP, or off", "HOST:PORT", RECEIVING
+    )
+    admin: Address | None = setting(
+        Address("localhost", 13133),
+        values.address,
+        "Where health, metrics and status are served, or off",
+        "HOST:PORT",
+        RECEIVING,
+    )
+    tls_certificate_file: str | None = setting(
+        None, values.path, "Receive over TLS with this certificate", "FILE", RECEIVING
+    )
+    tls_key_file: str | None = setting(None, values.path, "That certificate's key", "FILE", RECEIVING)
+    tls_client_ca_file: str | None = setting(
+        None, values.path, "Require a client certificate from these authorities", "FILE", RECEIVING
+    )
+    token: str | None = setting(
+        None,
+        values.text,
+        "Require this bearer token. Prefer BATCHPROC_TOKEN or --token-file",
+        "TEXT",
+        RECEIVING,
+        mask=lambda _: "***",
+    )
+    token_file: str | None = setting(
+        None, values.path, "Require the bearer token in this file", "FILE", RECEIVING
+    )
+    max_request_bytes: int = setting(64 << 20, size, "Largest request, decompressed", "SIZE", RECEIVING)
+    max_reading_bytes: int = setting(
+        256 << 20, size, "Most memory for requests being read, and for decoding one", "SIZE", RECEIVING
+    )
+    max_connections: int = setting(1024, count, "Most connections to each receiver", "COUNT", RECEIVING)
+    read_timeout_millis: float = setting(
+        30_000.0, positive_millis, "Longest time for a client to send one request", "MILLIS", RECEIVING
+    )
+
+    store: str | None = setting(
+        None,
+        values.store,
+        "Where accepted data waits: a folder, memory, or a redis:// or postgresql:// URL. "
+        "By default, in the user's state folder",
+        "FOLDER",
+        KEEPING,
+        mask=values.without_secrets,
+    )
+    sync: str = setting(
+        "always",
+        values.one_of("always", "interval"),
+        "always: acknowledge after an fsync. interval: acknowledge at once, and fsync every second",
+        "WHEN",
+        KEEPING,
+    )
+
+    lease_margin_millis: float = setting(
+        10_000.0, positive_millis, "How long a lease outlasts the export timeout", "MILLIS", FLEET
+    )
+    kafka: str | None = setting(
+        None, values.brokers, "Consume OTLP from these brokers", "HOST:PORT,...", FLEET
+    )
+    kafka_group: str | None = setting(
+        None, values.text, "The consumer group. By default, one for each set of destinations", "NAME", FLEET
+    )
+    kafka_topic: tuple[tuple[str, str], ...] = setting(
+        (),
+        values.topic,
+        "A topic, or off, in place of traces=otlp_spans, logs=otlp_logs or metrics=otlp_metrics",
+        "SIGNAL=TOPIC",
+        FLEET,
+        many=True,
+        mask="=".join,
+    )
+    kafka_option: tuple[tuple[str, str], ...] = setting(
+        (),
+        values.pair,
+        "A librdkafka property. Give a secret one in BATCHPROC_KAFKA_OPTION or the TOML file",
+        "NAME=VALUE",
+        FLEET,
+        many=True,
+        mask=lambda pair: f"{pair[0]}=***",
+    )
+
+    options: Options = field(default_factory=Options)
+    """The pipelines', from the settings named in `PIPELINE`."""
+    sources: Mapping[str, str] = field(default_factory=dict)
+    """The flag, variable or file that gave each setting that is not at its default."""
+
+    def shown(self) -> dict[str, str]:
+        """Every setting's effective value as text, with secrets masked."""
+        return {
+            name: about.shown(getattr(self.options if name in PIPELINE else self, name))
+            for name, about in DECLARED.items()
+        }
+
+    def source(self, name: str) -> str:
+        """What to call a setting in a message."""
+        return self.sources.get(name, flag(name))
+
+
+PER_DESTINATION = (
+    "protocol",
+    "compression",
+    "header",
+    "certificate_file",
+    "client_certificate_file",
+    "client_key_file",
+    "backlog_name",
+)
+
+_FORMS = {"bytes": "SIZE", "millis": "MILLIS"}
+PIPELINE = {
+    name: about._replace(form=_FORMS.get(name.rpartition("_")[2], "COUNT"), group=KEEPING, **about.daemon)
+    for name, about in OPTIONS.items()
+    if about.daemon is not None
+}
+"""The pipeline's options that the daemon takes."""
+DECLARED = declared_in(Settings) | PIPELINE
+
+
+def load(flags: Mapping[str, Any]) -> Settings:
+    """Each setting is the first that is set of: flag, variable, TOML file, default."""
+    found: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    file: dict[str, Any] = {}
+    for name, about in DECLARED.items():
+        if flags.get(name) not in (None, [], ()):
+            given, sources[name] = flags[name], flag(name)
+        elif text := os.environ.get(variable(name), "").strip():
+            given, sources[name] = _entries(name, text) if about.many else text, variable(name)
+        elif name in file:
+            given, sources[name] = file[name], f"{name} in {found['config']}"
+        else:
+            found[name] = about.default
+            continue
+        found[name] = _parse(name, given, sources[name])
+        if name == "config":
+            file = _read(found[name], sources[name])
+    options = Options(
+        **{name: found.pop(name) for name in PIPELINE},
+        overflow="block",
+        spool="off" if found["store"] == "memory" else "on",
+    )
+    return Settings(**found, options=options, sources=sources)
+
+
+def _entries(name: str, text: str) -> list[str]:
+    entries = [entry for entry in re.split(r"[,\n]", text) if entry.strip()]
+    # Headers are percent-encoded, as in OTEL_EXPORTER_OTLP_HEADERS.
+    return list(map(unquote, entries)) if name == "header" else entries
+
+
+def _parse(name: str, given: Any, source: str) -> Any:
+    about = DECLARED[name]
+    try:
+        if not about.many:
+            return about.parse(given)
+        if name == "header" and isinstance(given, Mapping):
+            given = [f"{key}={value}" for key, value in given.items()]
+        return tuple(map(about.parse, given if isinstance(given, list | tuple) else [given]))
+    except SettingsError:
+        raise
+    except ValueError as error:
+        quoted = "" if about.mask or about.many or about.parse is values.path else f", not {given!r}"
+        raise SettingsError(f"{source} {error}{quoted}") from None
+
+
+def _read(path: str, source: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:  # a dependency of the daemon alone, whereas the library reads the declarations here
+        import tomli as tomllib
+    try:
+        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"{source}: cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise SettingsError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    return _known(_expanded(table, path), [name for name in DECLARED if name != "config"], path)
+
+
+def _known(table: Mapping[str, Any], names: list[str], place: str) -> dict[str, Any]:
+    """The table with its keys spelled as the settings' names."""
+    known = {}
+    for key, value in table.items():
+        name = key.strip().lower().replace("-", "_")
+        if name not in names:
+            close = difflib.get_close_matches(name, names, 1)
+            hint = f"did you mean {close[0]}?" if close else f"it may hold {', '.join(names)}"
+            raise SettingsError(f"{place} has an unknown setting {key!r}; {hint}")
+        if name in known:
+            raise SettingsError(f"{place} sets {name} twice; remove one")
+        known[name] = value
+    return known
+
+
+def _expanded(value: Any, path: str) -> Any:
+    """The file's value, with each ${env:NAME} replaced."""
+
+    def lookup(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise SettingsError(f"{path} uses the variable {match[1]}, which is not set")
+        return os.environ[match[1]].strip()
+
+    if isinstance(value, dict):
+        return {key: _expanded(inner, path) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_expanded(inner, path) for inner in value]
+    return re.sub(r"\$\{(?:env:)?(\w+)\}", lookup, value) if isinstance(value, str) else value

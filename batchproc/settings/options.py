@@ -1,0 +1,85 @@
+"""The pipeline's options. The daemon takes those that say how they differ there."""
+# ruff: noqa: RUF009
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from batchproc.host import diagnostics
+from batchproc.otlp.urls import first_set
+from batchproc.settings import values
+from batchproc.settings.declaring import declared_in, setting, variable
+from batchproc.settings.values import count, millis, positive_millis, size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Options:
+    """As they were given. `Limits` fills in the defaults that depend on the destination."""
+
+    max_queue_size: int | None = setting(None, count, "Most items waiting in memory", stock="MAX_QUEUE_SIZE")
+    schedule_delay_millis: float = setting(
+        5000.0,
+        millis,
+        "Longest wait before a partial batch is sent",
+        stock="SCHEDULE_DELAY",
+        daemon={"default": 200.0},
+    )
+    max_export_batch_size: int | None = setting(
+        None, count, "Most items in one request", stock="MAX_EXPORT_BATCH_SIZE", daemon={}
+    )
+    export_timeout_millis: float | None = setting(
+        None, positive_millis, "Longest wait for one attempt", stock="EXPORT_TIMEOUT", daemon={}
+    )
+    workers: int | None = setting(None, count, "Concurrent exports", daemon={})
+    max_memory_bytes: int = setting(64 << 20, size, "Most data held in memory, in flight included", daemon={})
+    max_batch_bytes: int = setting(3 << 20, size, "Largest request, before compression", daemon={})
+    overflow: str = setting("drop", values.overflow, 'When full: "drop" the least important data, or "block"')
+    priority: Callable[[Any], str] | None = setting(
+        None, values.function, 'Gives a record "high", "normal" or "low"'
+    )
+    spool: str = setting("on", values.spool, 'The folder for data that outlives the process, or "off"')
+    max_spool_bytes: int = setting(
+        256 << 20, size, "Most data in the whole spool folder", daemon={"default": 1 << 30}
+    )
+    max_age_millis: float = setting(
+        24 * 3600e3, positive_millis, "Age at which undelivered data is dropped", daemon={}
+    )
+    max_attempts: int | None = setting(None, count, "Attempts before a batch is given up", daemon={})
+    drain_millis: float = setting(
+        5000.0,
+        millis,
+        "Longest drain on SIGTERM, or on exit without shutdown",
+        daemon={"default": 8000.0, "meaning": "Longest drain on SIGTERM"},
+    )
+    grace_millis: float = setting(10000.0, millis, "How long the platform waits between SIGTERM and SIGKILL")
+
+
+OPTIONS = declared_in(Options)
+
+
+def read_options(given: Mapping[str, object], stock_prefix: str = "", **defaults: Any) -> Options:
+    """Each option is the first that is set of: argument, our variable, the SDK's variable, default.
+
+    A bad argument raises. A bad variable is reported and ignored, so that it cannot stop an application.
+    """
+    if unknown := given.keys() - OPTIONS.keys():
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(OPTIONS)}")
+    chosen = dict(defaults)
+    for name, about in OPTIONS.items():
+        if given.get(name) is not None:
+            try:
+                chosen[name] = about.parse(given[name])
+            except ValueError as error:
+                raise ValueError(f"{name} {error}, not {given[name]!r}") from None
+            continue
+        for key in (variable(name), stock_prefix and about.stock and stock_prefix + about.stock):
+            if key and (text := first_set(key)[1]):
+                try:
+                    chosen[name] = about.parse(text)
+                    break
+                except ValueError as error:
+                    diagnostics.warn(f'ignoring {key}="{diagnostics.printable(text)}": it {error}')
+    sizes = ("max_export_batch_size", "max_queue_size")
+    if all(given.get(name) is not None for name in sizes) and chosen[sizes[0]] > chosen[sizes[1]]:
+        raise ValueError("max_export_batch_size must be less than or equal to max_queue_size")
+    return Options(**chosen)

@@ -1,0 +1,30 @@
+"""Warning of a `BATCHPROC_*` variable that nothing reads."""
+
+import os
+import re
+
+from batchproc.host.diagnostics import printable, warn_once
+from batchproc.settings.declaring import variable
+from batchproc.settings.options import OPTIONS
+
+# Kubernetes sets these for a service whose name begins with ours.
+_SERVICE_LINK = r"(.*_)?(service_host|service_port(_.*)?|port(_\d+_.*)?)"
+_PREFIX = variable("")
+
+
+def warn_of_unknown_variables() -> None:
+    for key in list(os.environ):
+        name = key[len(_PREFIX) :].lower()
+        if key.upper().startswith(_PREFIX) and not (
+            key in map(variable, OPTIONS) or re.fullmatch(_SERVICE_LINK, name)
+        ):
+            from difflib import get_close_matches
+
+            from batchproc.settings.daemon import DECLARED
+
+            if key not in map(
+                variable, known := [*OPTIONS, *DECLARED, "distro"]
+            ):  # the last is the zero-code start's
+                close = get_close_matches(name, known, 1)
+                advice = f"did you mean {variable(close[0])}?" if close else "batchproc has no such setting"
+                warn_once(f"ignoring {printable(key)}; {advice}")

@@ -1,0 +1,179 @@
+"""Parsers for the settings' values. Each takes text or a TOML value, and its errors repeat neither."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from batchproc.otlp.headers import checked
+from batchproc.otlp.urls import Url
+
+_UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
+_LARGEST = 1 << 56
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def count(value: object) -> int:
+    """A positive whole number."""
+    number = millis(value)
+    if number < 1 or math.isinf(number) or number != int(number):
+        raise ValueError("must be a positive integer")
+    return min(int(number), _LARGEST)
+
+
+def size(value: object) -> int:
+    """Bytes, as a number or as text such as "64MiB"."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"([\d_]+(?:\.\d+)?)\s*(?:([kmg]i?)b?|b?)", value.strip().lower())
+        if match is None:
+            raise ValueError('must be a number of bytes, or a size such as "64MiB"')
+        value = int(min(float(match[1]) * _UNITS[match[2] or ""], _LARGEST))
+    return count(value)
+
+
+def millis(value: object) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not number >= 0:
+        raise ValueError("must be a number, and not negative")
+    return number
+
+
+def positive_millis(value: object) -> float:
+    if (number := millis(value)) == 0:
+        raise ValueError("must be positive")
+    return number
+
+
+def overflow(value: object) -> str:
+    if (word := str(value).strip().lower()) not in ("drop", "block"):
+        raise ValueError('must be "drop" or "block"')
+    return word
+
+
+def spool(value: object) -> str:
+    if not isinstance(value, str | os.PathLike | bool) or not str(value).strip():
+        raise ValueError('must be a folder, or "off"')
+    if not isinstance(value, os.PathLike):
+        word = str(value).strip().lower()
+        if word in ("off", "false", "no", "none", "0"):
+            return "off"
+        if word in ("on", "true", "yes", "1"):
+            return "on"
+        value = str(value).strip()
+    try:
+        return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
+    except OSError:
+        raise ValueError("must be an absolute path, since the working directory is gone") from None
+
+
+def function(value: object) -> object:
+    if not callable(value):
+        raise ValueError("must be a function of the record, given in code")
+    return value
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("must be text, and not empty")
+    return value.strip()
+
+
+def path(value: object) -> str:
+    if "-----" in str(value):
+        raise ValueError("must be a file's path, not the PEM text itself")
+    return os.path.abspath(os.path.expanduser(text(value)))
+
+
+def one_of(*words: str, **aliases: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        word = str(value).strip().lower()
+        if (word := aliases.get(word, word)) not in words:
+            raise ValueError(f"must be {' or '.join(words)}")
+        return word
+
+    return parse
+
+
+def address(value: object) -> Address | None:
+    """None for "off". A port alone is on loopback."""
+    word = str(value).strip().lower().removeprefix("http://").removeprefix("https://").rstrip("/")
+    if word in ("off", "none", "false"):
+        return None
+    match = re.fullmatch(r"(?:(?:\[([\w:.%]+)\]|([\w.-]+)):)?(\d{1,5})", word, re.ASCII)
+    if match is None or int(match[3]) > 65535:
+        raise ValueError("must be HOST:PORT, such as localhost:4317 or 0.0.0.0:4317, or off")
+    return Address(match[1] or match[2] or "localhost", int(match[3]))
+
+
+def is_url(store: str) -> bool:
+    """As against a folder."""
+    return "://" in store
+
+
+def store(value: object) -> str:
+    """The word "memory", a URL or an absolute path."""
+    word = text(value)
+    if is_url(word):
+        return word
+    if re.search(r"(?i)(^|[\s;,])(host|password|dbname)\s*=", word):
+        raise ValueError("looks like a connection string; give a redis:// or postgresql:// URL")
+    return "memory" if word.lower() == "memory" else path(word)
+
+
+def header(value: object) -> tuple[str, str]:
+    match = re.fullmatch(r"([^=:]+)[=:](.*)", text(value), re.DOTALL)
+    if match is None:
+        raise ValueError("must be NAME=VALUE")
+    return header_name(match[1]), checked({match[1]: match[2]}).popitem()[1].decode()
+
+
+def header_name(value: object) -> str:
+    try:
+        return checked({text(value): ""}).popitem()[0]
+    except KeyError:
+        raise ValueError("names a header that the sender writes itself") from None
+    except ValueError:
+        raise ValueError("needs a header name of letters, digits and dashes") from None
+
+
+def brokers(value: object) -> str:
+    entries = value if isinstance(value, list) else text(value).split(",")
+    return ",".join(map(text, entries))
+
+
+def pair(value: object) -> tuple[str, str]:
+    name, equals, rest = text(value).partition("=")
+    if not equals:
+        raise ValueError("must be NAME=VALUE")
+    return name.strip().lower(), rest.strip()
+
+
+def topic(value: object) -> tuple[str, str]:
+    label, name = pair(value)
+    if label not in ("traces", "logs", "metrics") or not re.fullmatch(r"[\w.-]{1,249}", name, re.ASCII):
+        raise ValueError("must be traces, logs or metrics, then = and a topic's name or off")
+    return label, "off" if name.lower() == "off" else name
+
+
+def without_secrets(url: str) -> str:
+    """A URL without its login, query or long path segments. A plain path stays as it is."""
+    scheme, separator, rest = url.partition("://")
+    if not separator:
+        return url if url.startswith(("/", ".", "~")) else url.rpartition("@")[2].partition("?")[0]
+    if re.search(r"\?.*@", rest):  # a password could be on either side of the @
+        return f"{scheme}://***"
+    try:
+        return str(Url.parse(url, "it"))
+    except ValueError:
+        return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"

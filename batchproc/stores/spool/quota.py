@@ -1,0 +1,238 @@
+"""The limits on a whole spool folder's size and age, and what is deleted to keep them."""
+
+import contextlib
+import errno
+import math
+import os
+from collections.abc import Callable
+from functools import cache
+
+from batchproc._native import Counters
+from batchproc.host import clock
+from batchproc.host import files as host
+from batchproc.stores.contract import ABANDONED, Observer
+from batchproc.stores.spool.directories import (
+    DEAD,
+    Entry,
+    ProcessDirectory,
+    has_live_owner,
+    is_process_dir,
+    last_written,
+    paths_in,
+)
+from batchproc.stores.spool.folder import SpoolFolder
+from batchproc.stores.spool.formats import Name
+from batchproc.stores.spool.usage import SharedUsage
+
+MAX_DISK_RESERVE = 512 << 20
+SWEEP_SECONDS = 60.0
+EVICTION_SHARE = 32
+"""Eviction frees this part of the limit beyond what is wanted, or every write would need a survey."""
+
+
+class Quota:
+    """Processes count the bytes in use together, and a survey of the folder corrects that count.
+
+    A process's stores share one. It has no lock, because the application's threads use it: the byte counts are
+    atomic, and the other fields are estimates that the next survey replaces.
+    """
+
+    def __init__(self, path: str, max_bytes: int, max_age: float, *, for_daemon: bool = False) -> None:
+        """The daemon has acknowledged its data, so it evicts no other queue's, and may use the whole limit."""
+        self.folder = SpoolFolder(path)
+        self.max_bytes = max_bytes
+        self.max_age = max_age
+        self.for_daemon = for_daemon
+        self.max_batch_bytes = max_bytes - min(max_bytes // 4, 16 << 20)
+        """The rest is for segments, so that new records are crash-safe however long the backlog."""
+        self._ceiling = max_bytes if for_daemon else max_bytes - max_bytes // 128
+        """Applications stop a little short, since a survey among many writers can leave the count low."""
+        self.usage = SharedUsage(os.path.join(self.folder.root, "usage"))
+        self.stores: list[Callable[[], int]] = []
+        """For each open store of this process, a function that gives the bytes that it has yet to write."""
+        self._segment_bytes = Counters()
+        """The part of `used` that is this process's segments."""
+        self._reclaimable = 0
+        """The part of `used` that is dead letters and damaged files."""
+        self._growth = 0
+        self._surveyed_until = self.sweep_at = 0.0
+        self._has_abandoned = False
+
+    @property
+    def used(self) -> int:
+        return self.usage.used
+
+    def add_store(self, unwritten_bytes: Callable[[], int]) -> None:
+        if not self.stores:
+            self._surveyed_until = 0.0
+        self.sweep_soon()
+        self.stores.append(unwritten_bytes)
+
+    def remove_store(self, unwritten_bytes: Callable[[], int]) -> None:
+        with contextlib.suppress(ValueError):
+            self.stores.remove(unwritten_bytes)
+        if not self.stores:
+            self.usage.detach()
+            self._surveyed_until = self.sweep_at = 0.0
+
+    def expiry_cutoff(self) -> int:
+        return self.usage.expiry_cutoff(self.max_age)
+
+    def sweep_soon(self) -> None:
+        self.sweep_at = min(self.sweep_at, self._surveyed_until)
+
+    def _count_segment(self, name: Name, sign: int) -> None:
+        self._segment_bytes.add(0, sign * name.room if name.kind == "ring" else 0)
+
+    def _survey(self) -> list[Entry]:
+        """Every file, oldest first. It corrects the count of bytes in use, which includes drafts."""
+        correct, entries, found = self.usage.begin_survey(), [], 0
+        for folder, signal in self.folder.directories():
+            for text in map(os.path.basename, paths_in(folder)):
+                if name := Name.parse(text.removesuffix(".tmp")):
+                    found += name.room
+                    entries += [] if text.endswith(".tmp") else [Entry(name, folder, signal)]
+        correct(found)
+        return sorted(entries)
+
+    @property
+    def _batch_limit(self) -> int:
+        return min(self.max_batch_bytes + self._segment_bytes.add(0, 0), self._ceiling)
+
+    def _is_full(self, size: int) -> bool:
+        """Whether there is no room for a batch's file of this size."""
+        return self.used + size > self._batch_limit
+
+    def has_room(self, size: int) -> bool:
+        """Whether that many more bytes, and all that our stores hold in memory, could be given files.
+
+        Segments may have outgrown their share. Then only the requests in progress can pass the limit.
+        """
+        kept, claimed = self.used - self._reclaimable, sum([unwritten() for unwritten in self.stores])
+        return (
+            kept < self.max_bytes
+            and kept - self._segment_bytes.add(0, 0) + claimed + size <= self.max_batch_bytes
+        )
+
+    def take_for_segment(self, size: int) -> bool:
+        """Segments leave room for a batch's file, or they could never be emptied."""
+        if not self._take(size, self._ceiling - min(self.max_bytes // 8, 4 << 20)):
+            self.sweep_soon()
+            return False
+        self._segment_bytes.add(0, size)
+        return True
+
+    def _take(self, size: int, limit: float) -> bool:
+        """Raises OSError if the disk is too full."""
+        if self.used + size <= limit and self._disk_lacks(size):
+            raise OSError(errno.ENOSPC, "the disk is nearly full")
+        taken = self.usage.take(size, limit)
+        self._growth += size if taken else 0
+        return taken
+
+    def _disk_lacks(self, size: int) -> bool:
+        free, total = host.free_and_total(self.folder.root)
+        return bool(total) and free - size < min(total // 20, MAX_DISK_RESERVE)
+
+    def give_back(self, name: Name) -> None:
+        """Return the room that was taken for a file that could not be made."""
+        self.usage.give_back(name.room)
+        self._count_segment(name, -1)
+
+    def move(self, entry: Entry, to: Entry) -> None:
+        """Make a dead process's file this process's own."""
+        self.usage.note_move(entry.name.room)
+        os.rename(entry.path, to.path)
+        self._count_segment(entry.name, 1)
+
+    def remove(self, *entries: Entry) -> None:
+        """Remove files of this process's own."""
+        for entry in entries:
+            self._remove(entry)
+            self._count_segment(entry.name, -1)
+
+    def make_room(
+        self,
+        size: int,
+        queue_dir: str,
+        observer: Observer,
+        *,
+        for_dead_letter: bool = False,
+        promised: bool = False,
+    ) -> bool:
+        """Take room for a batch's file, clearing away what matters less if need be.
+
+        *promised* room comes from the segments' share. The daemon, which has acknowledged the data, gets it in
+        any case.
+        """
+        stale = clock.monotonic() >= self._surveyed_until
+        if not self.usage.shared:
+            stale |= self._growth + size > self.max_bytes // 32
+        elif self._surveyed_until:
+            stale &= self._is_full(size)
+        in_the_way = self._reclaimable and (self._is_full(size) or self._disk_lacks(size))
+        if stale or in_the_way or (self._has_abandoned and self._is_full(size)):
+            self.sweep(queue_dir, observer, size, for_dead_letter=for_dead_letter)
+        most = math.inf if self.for_daemon else self._ceiling
+        if not self._take(size, most if promised else self._batch_limit):
+            return False
+        self._reclaimable += size if for_dead_letter else 0
+        return True
+
+    def sweep(
+        self, queue_dir: str, observer: Observer, wanted: int = 0, *, for_dead_letter: bool = False
+    ) -> None:
+        """Survey the folder, and delete what is too old or in the way of *wanted* more bytes.
+
+        Dead letters and damaged files go first, then what dead processes left outside our *queue_dir*.
+        """
+        started = clock.monotonic()
+        entries = self._survey()
+        self._growth = 0
+        self._surveyed_until = started + max(1.0, 50 * (clock.monotonic() - started))
+        self.sweep_at = started + SWEEP_SECONDS
+        self._reclaim([entry for entry in entries if not is_process_dir(entry.folder)], wanted, observer)
+        abandoned: dict[str, list[Entry]] = {}
+        for entry in entries:
+            if is_process_dir(entry.folder) and os.path.dirname(entry.folder) != queue_dir:
+                abandoned.setdefault(entry.folder, []).append(entry)
+        evicts = not (for_dead_letter or self.for_daemon) and self._lacks(wanted)
+        self._clear_abandoned(abandoned, wanted, observer, evicts=evicts)
+        self._has_abandoned = bool(abandoned) and not self.for_daemon and not (evicts and self._lacks(wanted))
+
+    def _lacks(self, wanted: int, spare: int = 0) -> bool:
+        return self._is_full(wanted + spare) if wanted else self.used + spare > self.max_bytes
+
+    def _reclaim(self, entries: list[Entry], wanted: int, observer: Observer) -> None:
+        self._reclaimable = sum(entry.name.room for entry in entries)
+        too_old, spare = self.expiry_cutoff(), 0
+        for entry in entries:
+            if in_the_way := self._lacks(wanted, spare) or (wanted > 0 and self._disk_lacks(wanted + spare)):
+                spare = self.max_bytes // EVICTION_SHARE
+            if (entry.name.created < too_old or in_the_way) and self._remove(entry):
+                self._reclaimable -= entry.name.room
+                observer.discarded(entry.name.records if os.path.basename(entry.folder) == DEAD else 0)
+                host.remove_if_empty(entry.folder, os.path.dirname(entry.folder))
+
+    def _clear_abandoned(
+        self, by_directory: dict[str, list[Entry]], wanted: int, observer: Observer, *, evicts: bool
+    ) -> None:
+        """A living process's files stay, and so do those that one is going to recover, until they expire."""
+        too_old, spare = self.expiry_cutoff(), self.max_bytes // EVICTION_SHARE
+        is_served = cache(has_live_owner)
+        for path, entries in by_directory.items():
+            in_the_way = evicts and self._lacks(wanted, spare) and not is_served(os.path.dirname(path))
+            if entries[0].name.created >= too_old and not in_the_way:
+                continue
+            with contextlib.suppress(OSError), contextlib.closing(ProcessDirectory(path)):
+                for entry in entries:
+                    expired = last_written(entry) < too_old
+                    if expired or (in_the_way and self._lacks(wanted, spare)):
+                        count = entry.records()
+                        if self._remove(entry):
+                            observer.cleared(count, "expired" if expired else "spool_full", ABANDONED)
+
+    def _remove(self, entry: Entry) -> bool:
+        removed = host.remove(entry.path)  # if someone else has, a survey counts that
+        self.usage.give_back(entry.name.room if removed else 0)
+        return removed

@@ -1,0 +1,186 @@
+"""Real servers and task queues, stopped as a platform stops them."""
+
+import http.client
+import select
+import socket
+
+import pytest
+
+from tests.sdk.exit_hooks.cases import KILLED, assert_arrived, each_setup
+from tests.support.processes import TIMEOUT
+
+ASGI = """
+    from traced import *
+    {}
+    async def application(scope, receive, send):
+        global app
+        if scope["type"] == "lifespan":
+            await receive()
+            {}
+            await send({{"type": "lifespan.startup.complete"}})
+            await receive()
+            app.end(10, "z")
+            return await send({{"type": "lifespan.shutdown.complete"}})
+        app.end(10, scope["path"][1:])
+        await send({{"type": "http.response.start", "status": 200}})
+        await send({{"type": "http.response.body"}})
+"""
+WSGI = """
+    from traced import *
+    app = Traced()
+    def application(environ, start_response):
+        path = environ["PATH_INFO"][1:]
+        app.processor.force_flush() if path == "flush" else app.end(10, path)
+        start_response("200 OK", [])
+        return []
+"""
+
+
+@pytest.fixture
+def listener():
+    """The server inherits it, so requests simply wait until the server is up."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield server
+
+
+def ask(listener, path):
+    connection = http.client.HTTPConnection(*listener.getsockname(), timeout=TIMEOUT)
+    connection.request("GET", f"/{path}", headers={"Connection": "close"})
+    return connection
+
+
+def get(listener, paths):
+    for path in paths:
+        with ask(listener, path).getresponse() as response:
+            assert response.status == 200
+
+
+def gunicorn(children, listener, *options):
+    children.write("web.py", WSGI)
+    arguments = ["--bind", f"fd://{listener.fileno()}", *options, "web:application"]
+    home = str(children.folder)  # for its control socket
+    return children.python(
+        "-m", "gunicorn", *arguments, pass_fds=[listener.fileno()], HOME=home, XDG_RUNTIME_DIR=home
+    )
+
+
+@each_setup
+@pytest.mark.parametrize(
+    "places", [("app = Traced()", "pass"), ("", "app = Traced()")], ids=["at-import", "at-startup"]
+)
+def test_uvicorn_delivers_and_dies_by_the_signal(children, backend, listener, places):
+    children.write("web.py", ASGI.format(*places))
+    fd = listener.fileno()
+    server = children.python("-m", "uvicorn", "--fd", fd, "web:application", pass_fds=[fd])
+    get(listener, "abc")
+    server.terminate()
+    status, _, errors = server.finish()
+    assert status == KILLED and "batchproc" not in errors
+    assert_arrived(backend, 10, "abcz")
+
+
+def test_uvicorn_delivers_when_the_processor_came_before_the_server(run, backend, listener):
+    fd = listener.fileno()
+    server = run(
+        ASGI.format("app = Traced()", "pass"),
+        f"import uvicorn; uvicorn.run(application, fd={fd})",
+        pass_fds=[fd],
+    )
+    get(listener, "abc")
+    server.terminate()
+    assert server.finish()[0] == KILLED
+    assert_arrived(backend, 10, "abcz")
+
+
+@each_setup
+@pytest.mark.parametrize(
+    "options",
+    ["", "--preload", "--max-requests 2", "--threads 2", "-k gevent", "-k gevent --preload"],
+)
+def test_gunicorn_delivers_from_every_worker(children, backend, listener, options):
+    server = gunicorn(children, listener, *options.split())
+    get(listener, "abcde")
+    server.terminate()
+    status, _, errors = server.finish()
+    assert status == 0 and "batchproc:" not in errors and "Traceback" not in errors
+    assert_arrived(backend, 10, "abcde")
+
+
+@each_setup
+@pytest.mark.parametrize("options", [[], ["--preload"]], ids=["patched-first", "patched-later"])
+def test_under_gevent_neither_an_export_nor_a_flush_stalls_a_request(children, backend, listener, options):
+    backend.hold()
+    server = gunicorn(children, listener, "-k", "gevent", *options)
+    get(listener, "a")
+    flushing = ask(listener, "flush")
+    backend.wait_for_requests(1)
+    get(listener, "bc")
+    assert len(backend.requests) == 1 and not select.select([flushing.sock], [], [], 0)[0]
+    backend.release()
+    with flushing.getresponse() as response:
+        assert response.status == 200
+    server.terminate()
+    assert server.finish()[0] == 0
+    assert_arrived(backend, 10, "abc")
+
+
+@pytest.mark.parametrize("first", [True, False], ids=["patched-first", "patched-later"])
+def test_under_gevent_subprocesses_work_and_no_greenlet_runs_during_the_drain(children, backend, first):
+    steps = [
+        "from gevent import monkey; monkey.patch_all()",
+        "from traced import *; app = Traced(max_export_batch_size=2)",
+    ]
+    child = children.script(
+        *(steps if first else steps[::-1]),
+        """
+        import gevent, subprocess
+        def work(prefix):
+            app.end(5, prefix)
+            subprocess.run(["true"], check=True)
+        for prefix in "abc":  # in turn, since the SDK's own fork hook runs waiting greenlets in the child
+            gevent.spawn(work, prefix).get()
+        app.end(5, "d")
+        gevent.spawn(print, "a greenlet ran")
+        terminate()
+    """,
+        PYTHONWARNINGS="ignore",
+    )
+    assert child.finish() == (KILLED, "", "")
+    assert_arrived(backend, 5, "abcd")
+
+
+@pytest.mark.parametrize(
+    ("protocol", "spool", "setup"),
+    [("http/protobuf", "off", "start()"), ("grpc", "on", "signals.worker_process_init.connect(start)")],
+)
+def test_celery_delivers_from_recycled_children_and_at_shutdown(children, backend, setup):
+    children.write(
+        "tasks.py",
+        """
+        from celery import Celery, signals
+        from traced import *
+        folders = dict.fromkeys(["data_folder_in", "data_folder_out", "control_folder"], "queue")
+        celery = Celery(broker="filesystem://", broker_transport_options=folders | {"polling_interval": 0.1})
+        celery.conf.update(worker_prefetch_multiplier=0, worker_enable_remote_control=False)
+        def start(**_):
+            global app
+            app = Traced()
+        @celery.task
+        def work(prefix):
+            app.end(10, prefix)
+            os.write(1, b"done\\n")
+        @signals.worker_init.connect
+        def send(**_):
+            os.mkdir("queue")
+            for prefix in "abcde":
+                work.delay(prefix)
+    """,
+        setup,
+    )
+    options = "-q -A tasks:celery worker -c 1 --max-tasks-per-child 2 --without-mingle --without-gossip"
+    worker = children.python("-m", "celery", *options.split(), C_FORCE_ROOT="1")
+    for _ in range(5):
+        worker.expect("done")
+    worker.terminate()
+    assert worker.finish()[0] == 0
+    assert_arrived(backend, 10, "abcde")
