@@ -1,4 +1,4 @@
-"""Runs the application's code on the main thread's hub, once gevent or eventlet has patched `threading`.
+"""Runs the application's code on its hub, once gevent or eventlet has patched `threading`.
 
 Their locks and sockets belong to one OS thread. A log handler or an exporter that uses them from one of our
 threads can leave a greenlet waiting for ever. So our threads queue such calls, and a dispatcher greenlet
@@ -71,7 +71,11 @@ class _Dispatcher:
 
     def ensure_running(self) -> None:
         """Any thread may call it. It also replaces a dispatcher that the application has killed."""
-        if (now := clock.monotonic()) > max(self._polled_at, self._requested_at) + _RESTART_SECONDS:
+        if (now := clock.monotonic()) <= self._polled_at + _RESTART_SECONDS:
+            return
+        if not _native.on_own_thread() and current_hub()[1] not in (None, self.hub):
+            self._start()  # the application's hub need not be on the main thread
+        elif now > self._requested_at + _RESTART_SECONDS:
             self._requested_at = now
             _native.call_on_main_thread(self._start)
 

@@ -32,7 +32,7 @@ class Chains(NamedTuple):
     """How one signal's records reach its processors in the SDK."""
 
     serial: type
-    concurrent: type
+    """The chain that calls its processors one after another."""
     method: str
     add: str
     """The chains' method that adds a processor."""
@@ -107,8 +107,11 @@ class Chains(NamedTuple):
 
     def _wrap_if_needed(self, chain: object) -> None:
         """Any processor but the SDK's own may hide one of ours."""
-        links = getattr(chain, self.links, ())
-        if self.ends_with_us(chain, next((link for link in links if isinstance(link, ProcessorBase)), None)):
+        if (links := getattr(chain, self.links, None)) is None:  # this SDK keeps them elsewhere
+            self.wrap(chain)
+        elif self.ends_with_us(
+            chain, next((link for link in links if isinstance(link, ProcessorBase)), None)
+        ):
             wrapper = getattr(vars(chain).get(self.method), "__self__", None)
             if isinstance(wrapper, _Wrapper) and getattr(wrapper.method, "__self__", None) is chain:
                 delattr(chain, self.method)
@@ -136,13 +139,13 @@ def watched_chains(signal: Signal) -> Chains:
 
         classes = trace.SynchronousMultiSpanProcessor, trace.ConcurrentMultiSpanProcessor
         chains = Chains(
-            *classes, "on_end", "add_span_processor", "_span_processors", "end", "_span_processor"
+            classes[0], "on_end", "add_span_processor", "_span_processors", "end", "_span_processor"
         )
     else:
         logs = getattr(package := logs_package("opentelemetry.sdk"), "_internal", package)
         classes = logs.SynchronousMultiLogRecordProcessor, logs.ConcurrentMultiLogRecordProcessor
         fields = "_log_record_processors", "emit", "_multi_log_record_processor"
-        chains = Chains(*classes, "on_emit", "add_log_record_processor", *fields)
+        chains = Chains(classes[0], "on_emit", "add_log_record_processor", *fields)
     for cls in classes:
         chains.watch_additions(cls)
     return chains

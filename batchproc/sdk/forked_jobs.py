@@ -1,5 +1,6 @@
-"""Letting a parent that has no records of its own send what its forked children leave in the spool.
+"""What forked children tell their parent and each other, through shared memory.
 
+A parent with no records of its own sends what its children leave in the spool.
 A backlog is keyed by service name, which only a record reveals. So a child writes the name to a page of
 memory that it shares with its parent, and the parent polls that.
 """
@@ -8,13 +9,17 @@ import contextlib
 import json
 import mmap
 import os
+import struct
 import weakref
+import zlib
 from collections.abc import Callable
 
-from batchproc.host import polling
+from batchproc.host import clock, polling
 from batchproc.host.forks import on_fork
 
 PAGE_BYTES = 4096
+VAIN_WAIT_SECONDS = 10.0
+"""For so long after one child has waited in vain for a destination, the others do not wait for it."""
 
 
 class ForkedJobs:
@@ -42,6 +47,19 @@ class ForkedJobs:
             with contextlib.suppress(ValueError):  # a child is half way through writing it
                 return str(json.loads(self._page[:]))
         return None
+
+
+_vain_wait = mmap.mmap(-1, 16)
+"""Shared with all forked descendants: the server that a child last waited for in vain, and when."""
+
+
+def note_vain_wait(server: str) -> None:
+    _vain_wait[:] = struct.pack("qd", zlib.crc32(server.encode()), clock.monotonic())
+
+
+def sibling_waited_in_vain(server: str) -> bool:
+    checksum, when = struct.unpack("qd", _vain_wait[:])
+    return bool(checksum == zlib.crc32(server.encode()) and clock.monotonic() < when + VAIN_WAIT_SECONDS)
 
 
 _open: dict["weakref.ref[ForkedJobs]", None] = {}

@@ -11,12 +11,12 @@ from batchproc.host.forks import PerProcess
 from batchproc.host.lockfree import Once
 from batchproc.host.threads import Latch
 from batchproc.otlp.sender import Target
-from batchproc.pipeline.giving_up import GiveUpAfter
+from batchproc.pipeline.giving_up import ANSWER_SECONDS, GiveUpAfter, server_of
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.pipeline import Pipeline
 from batchproc.pipeline.shutdown import HARD_STOP_SECONDS
 from batchproc.pipeline.wiring import Hooks, build_pipeline
-from batchproc.sdk import exit_hooks, exporters
+from batchproc.sdk import exit_hooks, exporters, forked_jobs
 from batchproc.sdk.exit_hooks import Collect, Ending
 from batchproc.sdk.exporters import ExporterTarget
 from batchproc.sdk.spooling import Spooling
@@ -151,16 +151,16 @@ class PipelineHandle:
             after = GiveUpAfter.STOCK_RETRIES if self.options.spool == "on" else GiveUpAfter.ONE_SECOND
             finish = self.begin_stop(deadline, after, shorten=True)
             return finish if self.stats().pending else self.begin_stop(clock.monotonic(), after, shorten=True)
-        # Children that run one after another wait only once for a backend that hangs.
-        child = ending is Ending.CHILD_EXIT
-        if child and self.stats().spool and self._spooling.sibling_went_unanswered():
-            deadline = clock.monotonic()
+        # Children that run one after another wait only once for a destination that hangs.
+        child, server, began = ending is Ending.CHILD_EXIT, server_of(self.target), clock.monotonic()
+        if child and forked_jobs.sibling_waited_in_vain(server):
+            deadline = began
         finish = self.begin_stop(deadline, GiveUpAfter.ONE_ATTEMPT, shorten=True)
 
         def wait(*, exclusive: bool) -> None:
             finish(exclusive=exclusive)
-            if child and (stats := self.stats()).abandoned_in_flight and not stats.exported:
-                self._spooling.note_unanswered()
+            if child and clock.monotonic() > began + ANSWER_SECONDS and not self.stats().exported:
+                forked_jobs.note_vain_wait(server)
 
         return wait
 

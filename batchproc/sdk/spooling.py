@@ -1,16 +1,13 @@
 """Whether a processor's data passes through the spool, and the store that follows from that."""
 
 import contextlib
-import os
 import weakref
-import zlib
 from collections.abc import Callable
 
 from batchproc.host import diagnostics
 from batchproc.host import files as host
 from batchproc.host.forks import PerProcess
 from batchproc.otlp.sender import EXPORTER, Target
-from batchproc.pipeline.giving_up import server_of
 from batchproc.sdk import program
 from batchproc.sdk.forked_jobs import ForkedJobs
 from batchproc.settings.options import Options
@@ -23,9 +20,6 @@ from batchproc.stores.spool.workspace import Workspace
 from batchproc.wal.contract import Storage
 from batchproc.wal.log import spooled
 from batchproc.wal.orphans import OrphanScanner
-
-UNANSWERED_SECONDS = 10.0
-"""For so long after one child has waited in vain for an answer, its parent's other children do not wait."""
 
 _quotas: "PerProcess[weakref.WeakValueDictionary[tuple[str, int, float], Quota]]" = PerProcess()
 """By folder and limits. A process's pipelines share one, so that they survey the folder once."""
@@ -99,17 +93,6 @@ class Spooling:
                     if formats.names_in(directory.path):
                         return True
         return False
-
-    def note_unanswered(self) -> None:
-        if self._quota:
-            self._quota.usage.note_unanswered(self._unanswered_key())
-
-    def sibling_went_unanswered(self) -> bool:
-        key = self._unanswered_key()
-        return self._quota is not None and self._quota.usage.unanswered_within(key, UNANSWERED_SECONDS)
-
-    def _unanswered_key(self) -> int:
-        return zlib.crc32(f"{os.getppid()} {server_of(self._target)}".encode())
 
     def _identity(self, name: str) -> bytes:
         return service_identity(name, self._target.identity() or self._target.name.encode())

@@ -116,10 +116,11 @@ def _with_session(target: "OtlpTarget", settings: HttpSettings) -> "OtlpTarget":
     through_session = replace(
         target, transport=SessionTransports(session, url, **options), identifiable=False
     )
-    plain = _describe(requests.Session())
+    describe = partial(_describe, stock=requests.adapters.HTTPAdapter)
+    plain = describe(requests.Session())
     merged = session.merge_environment_settings(url, {}, None, options.get("verify"), options.get("cert"))
     proxy = requests.utils.select_proxy(url, merged["proxies"])
-    if _describe(session) != plain or not merged["verify"] or str(proxy).startswith("socks"):
+    if describe(session) != plain or not merged["verify"] or str(proxy).startswith("socks"):
         return through_session
 
     def route() -> object:
@@ -132,15 +133,14 @@ def _with_session(target: "OtlpTarget", settings: HttpSettings) -> "OtlpTarget":
     target = replace(
         target,
         headers=_following(lambda: (list(session.headers.lower_items()), settings.headers()), prepare),
-        successor=lambda: None if (_describe(session), route()) == (plain, initial) else through_session,
+        successor=lambda: None if (describe(session), route()) == (plain, initial) else through_session,
     )
     roots = requests.utils.DEFAULT_CA_BUNDLE_PATH if roots is True else roots
     return _with_proxy_and_tls(target, proxy, roots, *(pair if isinstance(pair, tuple) else (pair, None)))
 
 
-def _describe(session: Any) -> object:
+def _describe(session: Any, stock: type) -> object:
     """It differs from a new session's once the session has been customised."""
-    stock = sys.modules["requests"].adapters.HTTPAdapter
     adapters = [
         (prefix, type(x) is stock and (vars(x).keys(), vars(x.max_retries), x.poolmanager.connection_pool_kw))
         for prefix, x in list(session.adapters.items())

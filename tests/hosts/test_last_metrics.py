@@ -36,6 +36,7 @@ def in_a_child(function):
     (child := multiprocessing.get_context("fork").Process(target=function)).start()
     child.join()
 """
+INHERITED = "counter = metered().create_counter('orders'); "
 KILLED = -signal.SIGTERM
 
 
@@ -45,11 +46,22 @@ KILLED = -signal.SIGTERM
         ("metered(); terminate(); time.sleep(600)", KILLED),
         ("metered(Wrapper); terminate(); time.sleep(600)", KILLED),
         ("metered()", 0),
-        ("metered(); in_a_child(lambda: (terminate(), time.sleep(600))); os._exit(0)", 0),
+        (INHERITED + "in_a_child(lambda: (counter.add(1), terminate(), time.sleep(600))); os._exit(0)", 0),
+        (INHERITED + "in_a_child(lambda: counter.add(1)); os._exit(0)", 0),
+        (INHERITED + "in_a_child(lambda: (terminate(), time.sleep(600)))", 0),
         ("in_a_child(metered)", 0),
         ("metered(); ours = signal.signal(15, lambda *args: ours(*args)); terminate(); os._exit(3)", 3),
     ],
-    ids=["sigterm", "wrapped", "exit", "inherited", "child", "chained-handler"],
+    ids=[
+        "sigterm",
+        "wrapped",
+        "exit",
+        "inherited-sigterm",
+        "inherited-exit",
+        "idle-child",
+        "child",
+        "chained-handler",
+    ],
 )
 def test_the_first_interval_s_metrics_arrive_once(program, code):
     ours = run(METERED + program)

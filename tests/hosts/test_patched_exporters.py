@@ -25,6 +25,8 @@ def redact(self, spans):
 PATCHES = {
     "instance": "exporter.export = lambda spans: redact(exporter, spans)\n",
     "class": "mock.patch.object(type(exporter), 'export', redact).start()\n",
+    "partialmethod": "import functools; type(exporter).export = functools.partialmethod(redact)\n",
+    "staticmethod": "type(exporter).export = staticmethod(lambda spans: redact(exporter, spans))\n",
 }
 AFTERWARDS = """
 tracer.start_span("withheld-span").end()
@@ -40,6 +42,8 @@ def test_what_ends_after_a_patch_goes_through_it_with_one_warning(patch):
 
 
 LATE_PATCHES = {
+    "class swap": "exporter.__class__ = type('Sub', (type(exporter),), {'export': redact})\n",
+    "shutdown": "exporter.shutdown()\n",
     "encode_spans": """
 module = sys.modules[type(exporter).__module__]
 encode = module.encode_spans
@@ -58,9 +62,34 @@ trace_encoder._encode_span = masked
 
 
 @pytest.mark.parametrize("patch", LATE_PATCHES.values(), ids=LATE_PATCHES)
-def test_a_late_patch_of_the_encoder_is_honoured(patch):
+def test_any_other_late_change_is_honoured(patch):
     ours = compare(REDACTING + patch + AFTERWARDS, withheld=["withheld-span"])
-    assert ours.err.count("\n") == ours.err.count("is patched") == 1
+    assert ours.err.count("own `export`") == 1
+
+
+def test_a_late_mock_of_the_grpc_stub_gets_the_records(app):
+    with Backend("grpc") as backend:
+        one = app(exporter := backend.exporter())
+        one.end("before")
+        with mock.patch.object(exporter._client, "Export") as export:
+            one.end("during")
+            assert one.flush()
+        one.end("after")
+        assert one.flush()
+        assert (export.call_count, backend.names, one.stats().path) == (1, ["before", "after"], "native")
+
+
+def test_a_method_that_sending_does_not_use_changes_nothing(app, backend, monkeypatch):
+    one = app(exporter := backend.exporter())
+    monkeypatch.setattr(type(exporter), "describe", lambda self: "", raising=False)
+    one.end()
+    assert one.flush() and one.stats().path == "native"
+
+
+def test_a_class_that_has_been_patched_many_times_is_still_watched():
+    churn = "for _ in range(1100):\n    type(exporter).count = _\n    exporter.count\n"
+    program = REDACTING + churn + "tracer.start_span('later').end()\n" + PATCHES["class"] + AFTERWARDS
+    assert "later" in compare(program, withheld=["withheld-span"]).names
 
 
 def test_a_late_mock_of_the_connection_pool_gets_what_it_gets_with_stock():

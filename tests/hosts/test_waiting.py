@@ -72,11 +72,12 @@ multiprocessing.get_context("fork").Process(target=lambda: tracer.start_span("ch
     assert code == 0 and "kept 1 undelivered span" in errors
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="children tell each other through a mapped file")
+@on_posix
 def test_only_the_first_child_waits_for_a_hanging_backend(backend, start):
     backend.hold()
     program = """
 import multiprocessing
+from batchproc import BatchSpanProcessor
 def job(name):
     traced(batch_processor(http_exporter()))[1].start_span(name).end()
 for name in "abc":
@@ -87,6 +88,24 @@ for name in "abc":
     code, _, errors = start(program).finish()
     assert (code, errors.count("undelivered")) == (0, 3)
     assert [request.names for request in backend.requests] == [["a"]]
+
+
+@on_posix
+def test_only_the_first_child_waits_for_another_exporter_that_hangs():
+    program = """
+    import multiprocessing, time
+    class Hanging:
+        def export(self, spans):
+            os.write(1, b"export ")
+            time.sleep(600)
+    provider, tracer = traced(batch_processor(Hanging(), drain_millis=1500))
+    for _ in range(3):
+        child = multiprocessing.get_context("fork").Process(target=lambda: tracer.start_span("child").end())
+        child.start()
+        child.join()
+    """
+    ours = run(program)
+    assert (ours.code, ours.out, ours.err.count("dropped 1 span")) == (0, "export ", 3)
 
 
 def test_providers_that_shut_down_in_turn_leave_each_other_s_backlogs_alone():

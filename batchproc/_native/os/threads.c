@@ -12,6 +12,22 @@
 #define Py_IsFinalizing _Py_IsFinalizing
 #endif
 
+static _Thread_local bool own_thread;
+
+/* Each thread that waits for the GIL wakes 200 times a second, so a few hundred of ours waking together would take
+ * both cores from the application. They queue here instead, asleep. It is held only while taking the GIL. */
+static PyThread_type_lock gil_queue;
+
+static void take_gil(PyThreadState *state)
+{
+    PyThread_type_lock queue = own_thread ? gil_queue : NULL;
+    if (queue)
+        PyThread_acquire_lock(queue, WAIT_LOCK);
+    PyEval_RestoreThread(state);
+    if (queue)
+        PyThread_release_lock(queue);
+}
+
 struct Notifier {
     PyObject_HEAD
     PyThread_type_lock lock; /* used as a semaphore: free exactly when a ring awaits a waiter */
@@ -50,10 +66,9 @@ static PyObject *Notifier_wait(Notifier *notifier, PyObject *timeout)
         return NULL;
     /* Callers loop on their own condition, so cutting a very long wait to a day is harmless. */
     PY_TIMEOUT_T micros = seconds > 0 ? (PY_TIMEOUT_T)(Py_MIN(seconds, 86400.0) * 1e6) + 1 : 0;
-    PyLockStatus status;
-    Py_BEGIN_ALLOW_THREADS
-    status = PyThread_acquire_lock_timed(notifier->lock, micros, 1);
-    Py_END_ALLOW_THREADS
+    PyThreadState *state = PyEval_SaveThread();
+    PyLockStatus status = PyThread_acquire_lock_timed(notifier->lock, micros, 1);
+    take_gil(state);
     if (status == PY_LOCK_ACQUIRED)
         set_pending(notifier, false);
     else if (PyErr_CheckSignals() < 0)
@@ -98,7 +113,6 @@ PyTypeObject NotifierType = {
 };
 
 unsigned long fork_generation;
-static _Thread_local bool own_thread;
 static PyObject *own_greenlet; /* a ContextVar, set in the greenlets that make calls for our threads */
 
 bool on_own_thread(void)
@@ -136,7 +150,7 @@ static void run_thread(void *argument)
     PyThread_release_lock(start.known);
     if (!state)
         return;
-    PyEval_RestoreThread(state);
+    take_gil(state);
     PyObject *result = PyObject_CallNoArgs(start.function);
     if (!result)
         PyErr_WriteUnraisable(start.function);
@@ -171,13 +185,18 @@ void start_guest_thread(PyObject *function, const char *name)
 }
 
 /* Unlike Thread.start, this takes no lock, waits for no Python code, and works in an exit handler. */
-static PyObject *start_thread(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *start_thread(PyObject *module, PyObject *args)
 {
+    (void)module;
     Start start = {.interpreter = PyInterpreterState_Get(), .own = true};
     if (!PyArg_ParseTuple(args, "Os", &start.function, &start.name))
         return NULL;
     if (Py_IsFinalizing())
         return PyErr_Format(PyExc_RuntimeError, "the interpreter is exiting");
+    Py_BEGIN_CRITICAL_SECTION(module);
+    if (!gil_queue)
+        gil_queue = PyThread_allocate_lock(); /* without it, threads take the GIL directly */
+    Py_END_CRITICAL_SECTION();
     /* Before 3.12, a child hangs if it is forked while a thread joins the interpreter's list. Keeping the GIL
      * keeps forks out. But with tracemalloc on, which this call reveals, joining the list needs the GIL. */
     bool release_gil = PY_VERSION_HEX >= 0x030C0000 || PyTraceMalloc_Untrack(0, 0) != -2;
@@ -255,6 +274,7 @@ static void after_fork(void)
 {
     fork_generation++;
     own_thread = false;
+    gil_queue = NULL; /* a thread that is gone may hold it */
 }
 #endif
 

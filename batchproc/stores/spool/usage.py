@@ -1,4 +1,4 @@
-"""The counters in a spool's `usage` file: bytes in use, the clock's steps, and the last hung destination."""
+"""The counters in a spool's `usage` file: the bytes in use, and the clock's steps."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from batchproc.host import clock
 from batchproc.host import files as host
 
 FILE_BYTES = 64
-TAKEN, FREED, BOOT, *OFFSETS, UNANSWERED_KEY, UNANSWERED_AT = range(8)
+TAKEN, FREED, BOOT, *OFFSETS = range(6)
 
 
 @cache
@@ -83,16 +83,6 @@ class SharedUsage:
                 counters.add(FREED, least - found)
 
         return correct
-
-    def note_unanswered(self, key: int) -> None:
-        """Tell other processes that a destination has just left a request unanswered. One is remembered."""
-        self.attach()
-        self._counters.set(UNANSWERED_KEY, key)
-        self._counters.set(UNANSWERED_AT, int(clock.monotonic() * 1000))
-
-    def unanswered_within(self, key: int, seconds: float) -> bool:
-        age = clock.monotonic() - self._counters.add(UNANSWERED_AT, 0) / 1000
-        return self._counters.add(UNANSWERED_KEY, 0) == key and 0 <= age < seconds
 
     def expiry_cutoff(self, max_age: float) -> int:
         """`clock.expiry_cutoff`, also allowing for steps since an earlier process of this boot looked."""
