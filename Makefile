@@ -136,14 +136,18 @@ build/matrix/%: $(VENV)/.installed setup.py $(NATIVE)
 
 # ---- Benchmarks
 
-.PHONY: bench bench-short bench-canary bench-soak soak
+.PHONY: bench bench-grid bench-short bench-canary bench-soak soak
 
-# BENCH passes options to pytest, as in `make bench BENCH="-k replay"`.
+# BENCH passes options to pytest, as in `make bench-grid BENCH="-k replay"`.
 BENCHMARK = mkdir -p build && $(BIN)/python -m pytest -q --tb=short benchmarks --benchmark-json=build/$@.json \
-	--benchmark-columns=min,median,max,rounds --benchmark-sort=name $(BENCH)
+	--tables=build/$@.md --benchmark-columns=min,median,max,rounds --benchmark-sort=name $(BENCH)
 
+# Three runs of the rows in docs/performance.md. It rewrites that page's table and the chart.
 bench: build collector web build/peers/.installed
-	@$(BENCHMARK) --publish
+	@$(BIN)/python -m benchmarks.publish
+
+bench-grid: build collector web build/peers/.installed
+	@$(BENCHMARK)
 
 bench-short: build collector
 	@$(BENCHMARK) -m short

@@ -1,8 +1,9 @@
 """The README's chart. Its colours have contrast on both white and near-black, so it needs no background."""
 
 from html import escape
+from statistics import median
 
-from benchmarks.table import Row, number
+from benchmarks.table import Runs, spread
 
 PANELS = {
     "Replay, http, typical": "A span, from on_end to the backend (HTTP)",
@@ -13,32 +14,33 @@ PANELS = {
 }
 """By the label of a row."""
 INK, OURS, THEIRS = "#747c86", "#1f7fe0", "#8f98a3"
-WIDTH, NAMES, LONGEST, LINE = 740, 100, 440, 22
+WIDTH, NAMES, LONGEST, LINE = 740, 100, 380, 22
 
 
 def _text(x: float, y: int, words: str, more: str = "", colour: str = INK) -> str:
     return f'<text x="{x:.0f}" y="{y}" fill="{colour}" {more}>{escape(words)}</text>'
 
 
-def draw(rows: list[Row], machine: str) -> str | None:
-    """None if no panel has been measured."""
-    by_label = {row.label: row for row in rows if row.label in PANELS and row.ratio}
-    if not by_label:
-        return None
+def draw(by_label: dict[str, Runs], machine: str) -> str:
     y, bold = LINE, 'font-weight="bold"'
-    parts = [_text(8, y, "CPU time per record. Shorter is better, and each group has its own scale.")]
-    for row in (by_label[label] for label in PANELS if label in by_label):
+    parts = [
+        _text(
+            8, y, "CPU per record in µs, as median (range). Shorter is better; each group has its own scale."
+        )
+    ]
+    for label, title in PANELS.items():
         y += LINE + 12
-        parts.append(_text(8, y, PANELS[row.label], bold))
-        bars = {"batchproc": row.ours} | row.peers
-        for name, figure in sorted(bars.items(), key=lambda bar: bar[1]):
+        parts.append(_text(8, y, title, bold))
+        figures = by_label[label].figures
+        bars = {name: median(runs) for name, runs in figures.items()}
+        for name in sorted(bars, key=bars.get):
             y += LINE
-            length, words = figure / max(bars.values()) * LONGEST, f"{number(figure)} µs"
+            length, words = bars[name] / max(bars.values()) * LONGEST, spread(figures[name])
             style, fill = ("", INK), THEIRS
             if name == "batchproc":
                 style, fill = (bold, OURS), OURS
             else:
-                words += f" ({figure / row.ours:.1f}x ours)"
+                words += f", {bars[name] / bars['batchproc']:.1f}x ours"
             parts += [
                 _text(8, y, name, *style),
                 f'<rect x="{NAMES}" y="{y - 13}" width="{length:.1f}" height="16" rx="2" fill="{fill}"/>',

@@ -3,14 +3,15 @@
 import contextlib
 import dataclasses
 import statistics
+from pathlib import Path
 
 import pytest
 
-from benchmarks import cases, results, table
+from benchmarks import cases, machine, table
 from benchmarks.apps import Contender
 
 ROWS = {}
-"""By test, in the order of collection."""
+"""By the subject of a test file, such as "logs"."""
 
 
 class _Clock:
@@ -24,7 +25,7 @@ class _Clock:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--publish", action="store_true", help="write the table and the chart into docs/")
+    parser.addoption("--tables", type=Path, help="write the results to this file, as Markdown")
     parser.addoption(
         "--without-native", action="store_true", help="give our processors a subclassed exporter"
     )
@@ -44,28 +45,26 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("case", [pytest.param(c, id=c.id, marks=marks.get(c, ())) for c in found])
 
 
-@pytest.hookimpl(tryfirst=True)  # before -k deselects any
 def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.benchmark(timer=_Clock.cpu_per_record, group="our CPU time per record"))
-        ROWS[item.nodeid] = []
 
 
 def pytest_benchmark_update_machine_info(machine_info):
-    machine_info["packages"] = results.versions()
+    machine_info["packages"] = machine.versions()
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_terminal_summary(terminalreporter, config):
     yield
     if rows := [row for rows in ROWS.values() for row in rows]:
-        machine = config.hook.pytest_benchmark_generate_machine_info(config=config)
-        setting = results.setting(machine["cpu"].get("brand_raw", "unknown CPU"))
+        setting = machine.describe(config.hook.pytest_benchmark_generate_machine_info(config=config))
         terminalreporter.section("results")
         for line in [*table.text(rows), *setting]:
             terminalreporter.line(line)
-        if config.option.publish:
-            terminalreporter.line(results.publish(ROWS, setting))
+        if path := config.option.tables:
+            path.write_text("\n".join([*setting, "", table.tally(rows), *table.grids(ROWS), ""]), "utf-8")
+            terminalreporter.line(f"Wrote {path}.")
 
 
 class Samples(list):
@@ -109,7 +108,7 @@ class Bench:
                 row, place=(row.label.removesuffix(f", {case}"), case.setting, case.shape)
             )
         self._rows.append(row)
-        self._benchmark.extra_info[row.label] = dataclasses.asdict(row) | {"ratio": row.ratio, "met": row.met}
+        self._benchmark.extra_info[row.label] = dataclasses.asdict(row)
         if row.regressed:
             pytest.fail(
                 f"{row.label}: {row.ratio:.1f}x better than {row.peer}, under the floor of {row.floor}x"
@@ -138,7 +137,7 @@ def case():
 
 @pytest.fixture
 def bench(benchmark, request, case):
-    return Bench(benchmark, ROWS[request.node.nodeid], case)
+    return Bench(benchmark, ROWS.setdefault(request.path.stem.removeprefix("test_"), []), case)
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 """The table of results, for a terminal and as Markdown."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import median
 
 _HEADING = ("Measure", "Unit", "batchproc", "Peer", "Better by", "Target", "Other peers")
 
@@ -21,7 +22,7 @@ class Row:
     aim: float | None = None
     """What we hope for beyond *times*."""
     limit: float | None = None
-    """The target, as the most that our figure may be."""
+    """The target, as the worst that our figure may be."""
     floor: float | None = None
     """A ratio so far under the usual one that noise cannot explain it. Under it, the run fails."""
     others: dict[str, float] = field(default_factory=dict)
@@ -31,9 +32,9 @@ class Row:
 
     @property
     def ratio(self) -> float | None:
-        return self._better_than(self.theirs)
+        return self.better_than(self.theirs)
 
-    def _better_than(self, theirs: float | None) -> float | None:
+    def better_than(self, theirs: float | None) -> float | None:
         if theirs is None or min(self.ours, theirs) <= 0:
             return None
         return self.ours / theirs if self.higher_is_better else theirs / self.ours
@@ -42,7 +43,9 @@ class Row:
     def met(self) -> bool | None:
         if self.times is not None:
             return self.ratio is not None and self.ratio >= self.times
-        return None if self.limit is None else self.ours <= self.limit
+        if self.limit is None:
+            return None
+        return self.ours >= self.limit if self.higher_is_better else self.ours <= self.limit
 
     @property
     def regressed(self) -> bool:
@@ -54,20 +57,79 @@ class Row:
 
     def cell(self, peer: str) -> str:
         """For a grid: our figure, and how it compares with *peer*'s."""
-        shown = number(self.ours) + (f" ({_times(self._better_than(self.peers[peer]))})" if peer else "")
+        shown = number(self.ours) + (f" ({_times(self.better_than(self.peers[peer]))})" if peer else "")
         return f"**{shown} MISSED**" if self.met is False and peer in ("", self.peer) else shown
 
     def cells(self) -> tuple[str, ...]:
-        target = f"{self.times:g}x" if self.times else "" if self.limit is None else f"at most {self.limit:g}"
-        target += {True: ": met", False: ": MISSED", None: ""}[self.met]
-        if self.aim:
-            target += f"; aim {self.aim:g}x: {'met' if (self.ratio or 0) >= self.aim else 'not met'}"
         others = (
-            f"{number(figure)} {name} ({_times(self._better_than(figure))})"
+            f"{number(figure)} {name} ({_times(self.better_than(figure))})"
             for name, figure in self.others.items()
         )
         peer = "" if self.theirs is None else f"{number(self.theirs)} {self.peer}"
+        target = _verdict([self])
         return self.label, self.unit, number(self.ours), peer, _times(self.ratio), target, "; ".join(others)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The same row from several runs."""
+
+    HEADING = ("Unit", "batchproc", "Peer", "Better by", "Target")
+
+    rows: list[Row]
+
+    @property
+    def figures(self) -> dict[str, list[float]]:
+        """Each run's figure, by contender. Ours is first."""
+        peers = {name: [row.peers[name] for row in self.rows] for name in self.rows[0].peers}
+        return {"batchproc": [row.ours for row in self.rows]} | peers
+
+    def cells(self) -> tuple[str, ...]:
+        """A cell has a line for each peer."""
+        (_, ours), *peers = self.figures.items()
+        return (
+            self.rows[0].unit,
+            spread(ours),
+            "<br>".join(f"{name}: {spread(theirs)}" for name, theirs in peers),
+            "<br>".join(self._ratio(name) for name, _ in peers),
+            _verdict(self.rows),
+        )
+
+    def _ratio(self, peer: str) -> str:
+        """The ratio of the medians, and the range of each run's own ratio."""
+        ratios = [row.better_than(row.peers[peer]) for row in self.rows]
+        if None in ratios:
+            return ""
+        middle = replace(self.rows[0], ours=median(self.figures["batchproc"]))
+        return _times(middle.better_than(median(self.figures[peer]))) + _range(ratios, _times)
+
+
+def _verdict(rows: list[Row]) -> str:
+    """The target of one row, and whether its runs met it."""
+
+    def outcome(met: list[bool | None], failure: str) -> str:
+        return (
+            "met" if all(met) else f"{failure} in {met.count(False)} of {len(met)}" if any(met) else failure
+        )
+
+    row = rows[0]
+    if row.met is None:
+        return ""
+    bound = "at least" if row.higher_is_better else "at most"
+    target = f"{row.times:g}x" if row.times else f"{bound} {row.limit:,g}"
+    target += f": {outcome([each.met for each in rows], 'MISSED')}"
+    if row.aim:
+        target += f"; aim {row.aim:g}x: {outcome([(each.ratio or 0) >= row.aim for each in rows], 'not met')}"
+    return target
+
+
+def spread(figures: list[float]) -> str:
+    """The median and the range."""
+    return number(median(figures)) + _range(figures, number)
+
+
+def _range(figures: list[float], show: Callable[[float], str]) -> str:
+    return f" ({show(min(figures))} to {show(max(figures))})"
 
 
 def number(value: float) -> str:
@@ -96,14 +158,15 @@ def text(rows: list[Row]) -> list[str]:
     return [*align([_HEADING, *(row.cells() for row in rows)], left=2), "", tally(rows)]
 
 
-def markdown(sections: dict[str, list[Row]]) -> list[str]:
+def grids(sections: dict[str, list[Row]]) -> list[str]:
+    """Every row, as Markdown."""
     lines = []
     for title, rows in sections.items():
-        lines += ("", f"### {title}")
+        lines += ("", f"## {title}")
         for grid in dict.fromkeys(row.place[0] for row in rows if row.place):
-            lines += _table(_grid(grid, [row for row in rows if row.place and row.place[0] == grid]))
+            lines += markdown(_grid(grid, [row for row in rows if row.place and row.place[0] == grid]))
         if single := [row.cells() for row in rows if not row.place]:
-            lines += _table([_HEADING, *single])
+            lines += markdown([_HEADING, *single])
     return lines
 
 
@@ -119,7 +182,7 @@ def _grid(title: str, rows: list[Row]) -> list[tuple[str, ...]]:
     return [heading, *((*line, *(cells.get(one, "") for one in columns)) for line, cells in found.items())]
 
 
-def _table(lines: list[tuple[str, ...]]) -> list[str]:
+def markdown(lines: list[tuple[str, ...]]) -> list[str]:
     """The first line is the heading. A column with nothing under that is left out."""
     heading, *body = zip(*(column for column in zip(*lines, strict=True) if any(column[1:])), strict=True)
     return ["", *(f"| {' | '.join(line)} |" for line in (heading, ["---"] * len(heading), *body))]

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.parametrize("kind", KINDS)
 TARGETS = {"redis": 200_000, "postgres": 100_000}
 
 
-class PipelineHandle(Load):
+class Throughput(Load):
     """Its rate is from the first request to the last delivery, and it times the server's processes too."""
 
     def __init__(self, relay, sink, server=None):
@@ -45,13 +45,12 @@ def test_throughput(bench, tmp_path, kind):
     with serve("http") as sink, KINDS[kind]() as server:
         flags = ("--to", sink.url, "--compression", "none")
         trials = [
-            PipelineHandle(Daemon(tmp_path / kind, *flags, store=server.url), sink, server),
-            PipelineHandle(Daemon(tmp_path / "disk", *flags), sink),
+            Throughput(Daemon(tmp_path / kind, *flags, store=server.url), sink, server),
+            Throughput(Daemon(tmp_path / "disk", *flags), sink),
         ]
         shared, disk = bench.interleave(trials, 5)
-    label, rate = f"Through {kind}", shared.median("rate")
-    bench.report(label, "spans/s", rate, TARGETS[kind], peer="target", higher_is_better=True, times=1)
-    bench.report(f"{label}, beside disk", "spans/s", rate, disk.median("rate"), "disk", higher_is_better=True)
+    label, rates = f"Through {kind}", (shared.median("rate"), disk.median("rate"))
+    bench.report(label, "spans/s", *rates, "our disk store", higher_is_better=True, limit=TARGETS[kind])
     bench.report(f"{label}, the daemon's CPU", "µs/span", shared.median("cost"), disk.median("cost"), "disk")
     bench.report(f"{label}, the server's CPU", "µs/span", shared.median("server"))
 

@@ -1,0 +1,113 @@
+"""`make bench`: runs the benchmarks behind the published rows, and rewrites their table and the chart."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks import chart, table
+from benchmarks.machine import ROOT, describe
+from benchmarks.table import Row, Runs
+
+RUNS = 3
+PAGE = ROOT / "docs" / "performance.md"
+CHART = ROOT / "docs" / "chart.svg"
+START, END = "<!-- table: written by make bench -->", "<!-- end of table -->"
+
+SECTIONS = {
+    "The cost of a record": {
+        "test_cost.py::test_replay[http-typical]": {"Replay, http, typical": "A span, HTTP"},
+        "test_cost.py::test_replay[grpc-typical]": {"Replay, grpc, typical": "A span, gRPC"},
+        "test_logs.py::test_log_replay[http-typical]": {"Log replay, http, typical": "A log record"},
+        "test_metrics.py::test_metrics[http-typical]": {"Metrics, http, typical": "A metric data point"},
+        "test_exporters.py::test_another_exporter[typical]": {
+            "Another exporter's whole path, typical": "A span, another exporter"
+        },
+        "test_exporters.py::test_another_exporter[20_KB_values]": {
+            "Another exporter's whole path, 20 KB values": "A 20 KB span, another exporter"
+        },
+    },
+    "In an application": {
+        "test_cost.py::test_in_app[http]": {
+            "In-app, http": "Added to a loop that makes spans",
+            "In-app p99.9 iteration, http": "That loop's p99.9 iteration",
+        },
+        "test_web.py::test_flask_under_gunicorn": {
+            "Flask, throughput": "Flask, throughput",
+            "Flask, p99 latency": "Flask, p99 latency",
+        },
+        "test_cost.py::test_flush[http-1]": {"Flush of one span, http": "A flush of one span, HTTP"},
+        "test_cost.py::test_flush[grpc-1]": {"Flush of one span, grpc": "A flush of one span, gRPC"},
+        "test_import.py::test_start[http]": {"Import, beside the http exporter": "Import"},
+        "test_cost.py::test_short_script[http]": {
+            "A short script, http, given the stock exporter": "A short script, given the stock exporter",
+            "A short script, http, given no exporter": "A short script, given no exporter",
+        },
+    },
+    "Under pressure": {
+        "test_pressure.py::test_tight_loop[http-typical-200000]": {
+            "Tight loop of 200,000, typical, http": "A burst of 200,000 spans"
+        },
+        "test_pressure.py::test_distant_backend[http]": {
+            "Backend 100 ms away, http: loss-free rate": "A backend 100 ms away"
+        },
+        "test_pressure.py::test_memory_in_an_outage[grpc]": {
+            "Outage at 10x the memory budget, grpc": "Memory in an outage, gRPC"
+        },
+    },
+    "The daemon and the commands": {
+        "test_daemon.py::test_daemon_in_memory[http-typical-8_threads-gzip]": {
+            "Memory, http, typical, 8 threads, gzip": "In memory, HTTP"
+        },
+        "test_daemon.py::test_daemon_in_memory[grpc-typical-8_threads-gzip]": {
+            "Memory, grpc, typical, 8 threads, gzip": "In memory, gRPC"
+        },
+        "test_daemon.py::test_daemon_by_request[grpc-1-1000]": {
+            "Memory, grpc requests of 1 to http, typical, 4 threads, gzip": "In memory, gRPC, 1 span each"
+        },
+        "test_daemon.py::test_daemon_in_memory[grpc-20_KB_values-8_threads]": {
+            "Memory, grpc, 20 KB values, 8 threads": "In memory, gRPC, 20 KB spans, no gzip"
+        },
+        "test_daemon.py::test_daemon_on_durable_stores[http-typical-8_threads-gzip]": {
+            "Disk, http, typical, 8 threads, gzip": "On disk, HTTP"
+        },
+        "test_fleet.py::test_throughput[redis]": {"Through redis": "Through Redis, no gzip"},
+        "test_fleet.py::test_throughput[postgres]": {"Through postgres": "Through PostgreSQL, no gzip"},
+        "test_daemon.py::test_daemon_on_durable_stores[grpc-bare]": {
+            "Redis, grpc, bare": "On Redis, gRPC, bare spans, one client, no gzip"
+        },
+        "test_commands.py::test_send[grpc-20_KB_values]": {
+            "send, grpc, 20 KB values": "`send`, gRPC, 20 KB spans, no gzip"
+        },
+    },
+}
+"""For each section and test, the rows to publish: the label that the test reports, and the page's."""
+
+
+def run(report: Path) -> tuple[dict[str, Row], list[str]]:
+    """Run every test once, in a new pytest. Returns the rows by label, and a description of the machine."""
+    tests = [f"benchmarks/{test}" for section in SECTIONS.values() for test in section]
+    options = ["-qx", "--tb=short", "--benchmark-quiet", f"--benchmark-json={report}"]
+    if subprocess.run([sys.executable, "-m", "pytest", *options, *tests], cwd=ROOT).returncode:
+        sys.exit("A benchmark failed, so docs/ is unchanged.")
+    found = json.loads(report.read_text())
+    rows = {label: Row(**row) for test in found["benchmarks"] for label, row in test["extra_info"].items()}
+    return rows, describe(found["machine_info"])
+
+
+def main() -> None:
+    results = [run(ROOT / "build" / f"bench-{n + 1}.json") for n in range(RUNS)]
+    runs, machine = [rows for rows, _ in results], results[0][1]
+    by_label = {label: Runs([rows[label] for rows in runs]) for label in runs[0]}
+    lines = list(machine)
+    for title, tests in SECTIONS.items():
+        body = [(name, *by_label[label].cells()) for rows in tests.values() for label, name in rows.items()]
+        lines += ["", f"### {title}", *table.markdown([("Measure", *Runs.HEADING), *body])]
+    before, rest = PAGE.read_text(encoding="utf-8").split(START)
+    PAGE.write_text("\n".join([before + START, *lines, "", END + rest.split(END)[1]]), encoding="utf-8")
+    CHART.write_text(chart.draw(by_label, machine[0]), encoding="utf-8")
+    print(*lines, "", f"Wrote {PAGE} and {CHART}.", sep="\n")
+
+
+if __name__ == "__main__":
+    main()
