@@ -56,7 +56,9 @@ class Maintenance:
                 self.checkpoint(clock.time_ns() - int(CHECKPOINT_SECONDS * 1e9))
                 if usage.batches:  # records that wait behind a backlog are backlog too
                     self._wal.sync_ring()
-            wake = min(wake, self._checkpoint_at)
+            all_written = not (usage.memory_size or self._builder.state().items)  # then only expiry is left
+            expiry_step = min(max(self._limits.age / 8, CHECKPOINT_SECONDS), IDLE_SECONDS)
+            wake = min(wake, now + expiry_step if all_written else self._checkpoint_at)
         idle = now >= (idle_at := self._builder.sealed_at + IDLE_SECONDS)
         if now >= self._ticked_at + TICK_SECONDS or (idle and self._has_spares):
             self._ticked_at, self._has_spares = now, not idle

@@ -187,10 +187,10 @@ class Quota:
         Dead letters and damaged files go first, then what dead processes left outside our *queue_dir*.
         """
         started = clock.monotonic()
+        self._surveyed_until = self.sweep_at = started + SWEEP_SECONDS  # or other pipelines would survey too
         entries = self._survey()
         self._growth = 0
         self._surveyed_until = started + max(1.0, 50 * (clock.monotonic() - started))
-        self.sweep_at = started + SWEEP_SECONDS
         self._reclaim([entry for entry in entries if not is_process_dir(entry.folder)], wanted, observer)
         abandoned: dict[str, list[Entry]] = {}
         for entry in entries:
