@@ -1,1 +1,1 @@
-"""The standalone router: receivers, admin endpoints and lifecycle."""
+"""The OTLP daemon: receivers, admin endpoints and lifecycle."""

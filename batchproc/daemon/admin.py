@@ -3,45 +3,30 @@
 import json
 import os
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from batchproc.daemon import http, prometheus
 from batchproc.daemon.admission import Admission
-from batchproc.daemon.errors import RequestError
-from batchproc.daemon.listening import address_of, listen
+from batchproc.daemon.http import TEXT
 from batchproc.daemon.router import Router
 from batchproc.host import clock
 from batchproc.settings.daemon import Settings
 
-TEXT = b"text/plain; charset=utf-8"
 MAX_CONNECTIONS, READ_SECONDS = 64, 10.0
 
 
-class Admin:
-    """Its server's `Handler`."""
-
+class Admin(http.Server):
     def __init__(
         self, settings: Settings, router: Router, admission: Admission, metrics: prometheus.Exposition
     ) -> None:
+        super().__init__(settings, "admin", partial(_Query, self))
+        self.max_connections, self.read_timeout = MAX_CONNECTIONS, READ_SECONDS
         self.ready = False
-        self._settings = settings
         self._router = router
         self._admission = admission
         self._started = clock.monotonic()
         self._metrics = metrics
-        self._server = http.Server(self, MAX_CONNECTIONS, READ_SECONDS)
-        self.stop = self._server.stop
-
-    async def start(self) -> str:
-        sockets = listen(self._settings, "admin")
-        self._server.start(sockets)
-        return f"admin on {address_of(sockets[0])}"
-
-    def begin(self, request: http.Request) -> "_Query":
-        return _Query(self, request)
-
-    def refuse(self, request: http.Request, error: RequestError) -> None:
-        request.answer(error.http, TEXT, f"{error.message}\n".encode())
 
     def answer(self, request: http.Request) -> None:
         path = request.target.partition(b"?")[0]
@@ -50,9 +35,8 @@ class Admin:
         elif request.method not in (b"GET", b"HEAD"):
             request.answer(405, TEXT, b"the method must be GET\n", b"Allow: GET, HEAD\r\n")
         elif path == b"/metrics":
-            request.answer(
-                200, prometheus.CONTENT_TYPE, self._metrics.render(self._router.pipelines, self._admission)
-            )
+            text = self._metrics.render(self._router.pipelines, self._admission)
+            request.answer(200, prometheus.CONTENT_TYPE, text)
         elif path == b"/status":
             request.answer(200, b"application/json", json.dumps(self._status()).encode())
         elif path == b"/readyz" and not self.ready:
@@ -83,18 +67,10 @@ class Admin:
         }
 
 
-class _Query:
-    """A `BodyConsumer` that ignores the body."""
-
-    def __init__(self, admin: Admin, request: http.Request) -> None:
+class _Query(http.Request):
+    def __init__(self, admin: Admin, connection: http.Connection) -> None:
+        super().__init__(connection)
         self._admin = admin
-        self._request = request
-
-    def feed(self, data: bytes) -> None:
-        pass
-
-    def abandon(self) -> None:
-        pass
 
     def end(self) -> None:
-        self._admin.answer(self._request)
+        self._admin.answer(self)

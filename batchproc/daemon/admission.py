@@ -1,4 +1,4 @@
-"""What becomes of a request, whichever protocol brought it. All but the decoder runs on the event loop."""
+"""Decodes each HTTP or gRPC request within the memory limits, and passes it to the router or refuses it."""
 
 import asyncio
 import math
@@ -26,10 +26,12 @@ Done = Callable[[AdmissionResult], None]
 # The most that is decoded on the event loop: a few milliseconds' worth.
 QUICK_PROTOBUF, QUICK_REPAIR, QUICK_JSON = 4 << 20, 128 << 10, 32 << 10
 LEAST_JOB = 256 << 10
-"""What waiting for the decoder is charged at least, so that its queue is short."""
+"""A request waiting for the decoder thread counts as at least this many bytes, to keep that queue short."""
 
 
 class Admission:
+    """The event loop's thread owns the counters. Other threads send their results to it."""
+
     def __init__(self, settings: Settings, router: Router, authenticator: Authenticator) -> None:
         self.authenticator = authenticator
         self.max_bytes = largest_request(settings)
@@ -37,7 +39,7 @@ class Admission:
         self.refused: Counter[str] = Counter()
         self.rejected = dict.fromkeys(Signal, 0)
         """Records that were left out of accepted requests."""
-        self.held = 0
+        self._held = 0
         """Bytes of requests that are being read, or wait for the decoder."""
         self._max_held = settings.max_reading_bytes
         self._router = router
@@ -47,23 +49,26 @@ class Admission:
         self._decoder = ThreadPoolExecutor(1, "batchproc-decode")
         self._log = diagnostics.Throttle()
 
-    def expect(self, signal: Signal, size: int) -> None:
-        """Refuse, before it is read or decoded, a request that could not be taken."""
+    def check_size(self, signal: Signal, size: int) -> None:
+        """Refuse, before it is read or decoded, a request that is too large or has no room."""
         if size > self.max_bytes:
             raise too_large(self.max_bytes)
         if not self._router.has_room(signal, size):
             raise _full()
 
     def hold(self, size: int, already: int = 0) -> None:
-        """Add to what a request holds, or refuse. One request alone always fits."""
-        if self.held + size > self._max_held and self.held > already:
+        """Reserve *size* more bytes for a request that holds *already*, or raise. A lone request fits."""
+        if self._held + size > self._max_held and self._held > already:
             raise busy()
-        self.held += size
+        self._held += size
+
+    def release(self, size: int) -> None:
+        self._held -= size
 
     def count(self, result: AdmissionResult) -> None:
         if isinstance(result, RequestError):
             self.refused[result.label] += 1
-            if result.reason is not Reason.STORE_FULL:  # the router says which store
+            if result.reason is not Reason.STORE_FULL:  # the router logs that, with the store's name
                 self._log.warn(result.label, f"refused a request: {diagnostics.printable(result.message)}")
             return
         self.accepted += 1
@@ -76,7 +81,7 @@ class Admission:
         """Call *done* on the loop, perhaps at once, when the request is stored or refused."""
         try:
             if not self._take_quickly(body, tenant, done):
-                self.expect(body.signal, len(body.data))
+                self.check_size(body.signal, len(body.data))
                 self.hold(size := max(len(body.data), LEAST_JOB))
                 self._decoder.submit(self._take_slowly, [body], tenant, done, size)
         except RequestError as error:
@@ -88,9 +93,8 @@ class Admission:
     def _take(self, body: Body, tenant: Tenant, done: Done, max_bytes: int, max_repair_bytes: float) -> None:
         signal, payload, counts, rejection = decode(body, max_bytes, self._max_held, max_repair_bytes)
         if self._router.holds_back(signal, payload, tenant):
-            raise RequestError(
-                Reason.STORE_FULL, "the backend is not taking this client's data; try again later"
-            )
+            message = "the backend is not taking this client's data; try again later"
+            raise RequestError(Reason.STORE_FULL, message)
         if not self._router.take(signal, payload, counts, tenant, partial(self._stored, done, rejection)):
             raise _full()
 
@@ -108,25 +112,23 @@ class Admission:
         return True
 
     def _take_slowly(self, box: list[Body], tenant: Tenant, done: Done, size: int) -> None:
-        """The body comes in a *box* so that the executor does not keep it past its release."""
+        """Runs on the decoder thread. The body is popped from *box*, so the executor cannot keep it alive."""
         try:
             self._take(box.pop(), tenant, done, self.max_bytes, math.inf)
         except RequestError as error:
-            self._loop.call_soon_threadsafe(done, error.bare())
+            self._reply(done, error.bare())
         except Exception as error:
-            self._loop.call_soon_threadsafe(
-                done, RequestError(Reason.BUSY, f"cannot take the request: {error!r}")
-            )
+            self._reply(done, RequestError(Reason.BUSY, f"cannot take the request: {error!r}"))
         finally:
-            self._loop.call_soon_threadsafe(self._release, size)
-
-    def _release(self, size: int) -> None:
-        self.held -= size
+            self._loop.call_soon_threadsafe(self.release, size)
 
     def _stored(self, done: Done, rejection: Rejection | None, safe: bool) -> None:
         result: AdmissionResult = rejection
         if not safe:
             result = RequestError(Reason.STORE_FULL, "the store cannot be written; try again later")
+        self._reply(done, result)
+
+    def _reply(self, done: Done, result: AdmissionResult) -> None:
         if get_ident() == self._thread:
             done(result)
         else:

@@ -1,4 +1,4 @@
-"""Who may send, and as which tenant."""
+"""Checks a request's bearer token, and reads the forwarded headers that make up its tenant."""
 
 import hmac
 import re
@@ -35,15 +35,12 @@ class Authenticator:
             scheme, _, token = headers.get(b"authorization", b"").strip().partition(b" ")
             if not hmac.compare_digest(token.strip(), self._token) or scheme.lower() != b"bearer":
                 raise RequestError(Reason.UNAUTHENTICATED, "the bearer token is missing or wrong")
-        if not self._forwarded:
-            return ()
         tenant = []
         for name, key in self._forwarded:
             if value := headers.get(key, b"").strip():
                 if not _TENANT_VALUE.fullmatch(value):
-                    raise RequestError(
-                        Reason.INVALID, f"the header {name} must be ASCII, of at most 1024 bytes"
-                    )
+                    message = f"the header {name} must be ASCII, of at most 1024 bytes"
+                    raise RequestError(Reason.INVALID, message)
                 tenant.append((name, value.decode()))
         return tuple(tenant)
 

@@ -1,4 +1,4 @@
-"""From a request's body to a valid serialized request, within limits of size and memory."""
+"""Turns a request's body into a valid serialized request, within limits of size and memory."""
 
 import io
 import math
@@ -12,7 +12,7 @@ from batchproc.otlp.repair import ValidRequest, repair
 from batchproc.signals import Signal
 
 WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
-"""By content encoding."""
+"""zlib's `wbits` for each content encoding."""
 _STEP = 1 << 20
 _MOST_MEMBERS = 1024
 _JSON_COSTS = {b"{": 200, b"[": 80, b",": 60}
@@ -40,7 +40,7 @@ def decode(body: Body, max_bytes: int, max_memory: int, max_repair_bytes: float 
         data = _inflate(data, window_bits, max_bytes)
     if len(data) > max_bytes:
         raise too_large(max_bytes)
-    if is_json and _would_swell(data, max_memory):
+    if is_json and _parsing_exceeds(data, max_memory):
         raise RequestError(
             Reason.TOO_LARGE, "the JSON needs too much memory; send smaller requests, or protobuf"
         )
@@ -53,16 +53,16 @@ def decode(body: Body, max_bytes: int, max_memory: int, max_repair_bytes: float 
     return request
 
 
-def _would_swell(data: bytes, limit: int) -> bool:
-    """Parsing JSON takes a few copies of the text, and an object for each container and value."""
-    if (4 + max(_JSON_COSTS.values())) * len(data) <= limit:  # counting is not free
+def _parsing_exceeds(data: bytes, limit: int) -> bool:
+    """Estimates JSON's cost in memory: a few copies of the text, and an object per container and value."""
+    if (4 + max(_JSON_COSTS.values())) * len(data) <= limit:  # even the worst case fits, so skip the count
         return False
     return 4 * len(data) + sum(cost * data.count(mark) for mark, cost in _JSON_COSTS.items()) > limit
 
 
 def _inflate(data: bytes, window_bits: int, limit: int) -> bytes:
-    """It stops at the limit, however much more the data would give."""
-    whole, size = io.BytesIO(), 0  # it hands over its bytes without a copy
+    """Decompress in steps, and raise as soon as the output passes *limit*."""
+    whole, size = io.BytesIO(), 0  # BytesIO gives up its bytes without a copy
     for _ in range(_MOST_MEMBERS):  # gzip files may be joined end to end
         stream = isal_zlib.decompressobj(window_bits)
         view, offset, waiting = memoryview(data), 0, b""

@@ -13,7 +13,7 @@ RETRY_SECONDS = 1
 
 
 class Reason(Enum):
-    """Its label in metrics, its HTTP status and its gRPC code."""
+    """Why a request is refused. Each value is a label for metrics, an HTTP status and a gRPC code."""
 
     INVALID = "invalid", 400, "INVALID_ARGUMENT"
     UNAUTHENTICATED = "unauthenticated", 401, "UNAUTHENTICATED"
@@ -32,14 +32,11 @@ class RequestError(Exception):
         self.reason = reason
         self.message = message
         self.label, self.http, self.grpc = reason.value
+        self.retryable = self.grpc == "UNAVAILABLE"
 
     def bare(self) -> "RequestError":
-        """A copy to keep. The tracebacks of a raised one, and of its cause, hold the request's body."""
+        """A copy with no traceback or cause, since those would keep the request's body in memory."""
         return RequestError(self.reason, self.message)
-
-    @property
-    def retryable(self) -> bool:
-        return self.grpc == "UNAVAILABLE"
 
     def status(self) -> status_pb2.Status:
         status = status_pb2.Status(code=code_pb2.Code.Value(self.grpc), message=self.message)

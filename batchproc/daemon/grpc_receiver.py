@@ -18,15 +18,16 @@ from batchproc.signals import Signal
 
 MAX_STREAMS = 64
 WINDOW_BYTES = 256 << 10
-"""What a call may send before its turn."""
+"""The flow-control window: what a call may send before it gets a read slot."""
 TURN_SECONDS = 2.0
+"""How long a call may keep a read slot while others wait for one."""
 CONNECTION_SECONDS = 15.0
 """grpcio cannot close a chosen connection to admit a new one, so each gets a GOAWAY at this age. Its calls
 finish, and its client connects again for the next. grpcio's idle limit would not do: that GOAWAY carries
 an error, which clients print.
 """
 
-# No request starts with these, so they tell its compression, which grpcio does not pass on.
+# grpcio does not report a message's compression. No protobuf request starts with these bytes, so they do.
 _MAGIC = {b"\x1f\x8b": WINDOW_BITS[b"gzip"]} | {
     bytes([0x78, level]): WINDOW_BITS[b"deflate"] for level in (0x01, 0x5E, 0x9C, 0xDA)
 }
@@ -35,19 +36,20 @@ _MAGIC = {b"\x1f\x8b": WINDOW_BITS[b"gzip"]} | {
 class _ReadSlots:
     """Bounds the bytes being read. grpcio tells a message's size only once it has it all, so each counts as
     the largest. The newest call goes first, so that a queue of stalled ones does not hold it up.
+    The event loop's thread owns all the state.
     """
 
     def __init__(self, most_bytes: int, largest: int, timeout: float) -> None:
         self._free = max(most_bytes // largest, 1)
         self._most_waiting = max(most_bytes // WINDOW_BYTES, MAX_STREAMS)
         self._timeout = timeout
-        self._loop = asyncio.get_running_loop()  # asking is a system call before Python 3.12
+        self._loop = asyncio.get_running_loop()  # cached: a system call before Python 3.12
         self._reading: dict[asyncio.Task[Any], float] = {}
         self._waiting: dict[asyncio.Future[bool], float] = {}
         self._sweep: asyncio.TimerHandle | None = None
 
     async def read(self, context: Any) -> bytes:
-        """A large message waits for the decoder, so its call keeps the turn until it ends."""
+        """A large message waits for the decoder, so its call keeps the slot until the call ends."""
         loop, task = self._loop, asyncio.current_task(self._loop)
         assert task is not None
         self._sweep = self._sweep or loop.call_later(SWEEP_SECONDS, self._expire)
@@ -61,18 +63,18 @@ class _ReadSlots:
                 raise RequestError(Reason.INVALID, "the call has no message, or one over the size limit")
             return data
         except asyncio.CancelledError:
-            if task in self._reading:  # by the client
+            if task in self._reading:  # the client cancelled it, not `_expire`
                 raise
             raise RequestError(Reason.TOO_SLOW, "the request took too long to arrive") from None
         finally:
             self._reading.pop(task, None)
             if isinstance(data, bytes) and len(data) > QUICK_PROTOBUF:
-                task.add_done_callback(lambda _: self._pass_on())
+                task.add_done_callback(lambda _: self._release_slot())
             else:
-                self._pass_on()
+                self._release_slot()
 
     async def _wait(self, turn: asyncio.Future[bool]) -> None:
-        if len(self._waiting) >= self._most_waiting:  # each may hold a window's worth
+        if len(self._waiting) >= self._most_waiting:  # each may have buffered WINDOW_BYTES
             if not (oldest := next(iter(self._waiting))).done():
                 oldest.set_result(False)
             del self._waiting[oldest]
@@ -82,12 +84,12 @@ class _ReadSlots:
                 raise busy()
         except asyncio.CancelledError:
             if not turn.cancelled() and turn.result():
-                self._pass_on()
+                self._release_slot()
             raise
         finally:
             self._waiting.pop(turn, None)
 
-    def _pass_on(self) -> None:
+    def _release_slot(self) -> None:
         while self._waiting:
             if not (turn := self._waiting.popitem()[0]).done():
                 turn.set_result(True)
@@ -110,8 +112,6 @@ class _ReadSlots:
 
 
 class GrpcReceiver:
-    """A `Receiver`."""
-
     def __init__(self, settings: Settings, admission: Admission, certificates: Certificates | None) -> None:
         self._settings = settings
         self._admission = admission
@@ -120,7 +120,7 @@ class GrpcReceiver:
         timeout = settings.read_timeout_millis / 1000
         self._slots = _ReadSlots(settings.max_reading_bytes, admission.max_bytes, timeout)
         options = {
-            "so_reuseport": 0,  # or two daemons would share the port without a word
+            "so_reuseport": 0,  # or two daemons would silently share the port
             "per_message_decompression": 0,  # ours stops at the limit, and is faster
             "max_receive_message_length": admission.max_bytes,
             "max_allowed_incoming_connections": settings.max_connections,
@@ -140,7 +140,7 @@ class GrpcReceiver:
         )
 
     async def start(self) -> str:
-        # grpcio names no cause when it cannot bind, and is content with one of a host's addresses.
+        # grpcio names no cause when it cannot bind, and succeeds if any one of a host's addresses binds.
         sockets = listen(self._settings, "grpc")
         addresses = [address_of(sock) for sock in sockets]
         for sock in sockets:
@@ -167,7 +167,7 @@ class GrpcReceiver:
         return grpc.method_handlers_generic_handler(service.full_name, {"Export": export})
 
     async def _export(self, signal: Signal, _: object, context: Any) -> bytes:
-        admission = self._admission
+        admission, authenticator = self._admission, self._admission.authenticator
         answer: asyncio.Future[AdmissionResult] = self._loop.create_future()
 
         def done(result: AdmissionResult) -> None:
@@ -176,11 +176,7 @@ class GrpcReceiver:
                 answer.set_result(result)
 
         try:
-            tenant = (
-                admission.authenticator.admit(_headers(context))
-                if admission.authenticator.reads_headers
-                else ()
-            )
+            tenant = authenticator.admit(_headers(context)) if authenticator.reads_headers else ()
             data = await self._slots.read(context)
             admission.receive(Body(signal, data, _MAGIC.get(data[:2], 0), False), tenant, done)
             del data

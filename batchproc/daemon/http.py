@@ -1,4 +1,7 @@
-"""An HTTP/1.1 server on httptools, with limits on connections, headers and time."""
+"""An HTTP/1.1 server on httptools, with limits on connections, headers and time.
+
+The event loop's thread owns all of its state.
+"""
 
 import asyncio
 import contextlib
@@ -6,14 +9,17 @@ import math
 import socket
 import ssl
 from collections import deque
+from collections.abc import Callable
 from functools import lru_cache
 from http import HTTPStatus
-from typing import Protocol, cast
+from typing import cast
 
 import httptools
 
 from batchproc.daemon.errors import Reason, RequestError
+from batchproc.daemon.listening import address_of, listen
 from batchproc.host import clock
+from batchproc.settings.daemon import Settings
 
 MAX_HEAD_BYTES = 64 << 10
 IDLE_SECONDS = 300.0
@@ -23,6 +29,7 @@ FIRST_REQUEST_SECONDS = 1.0
 LINGER_SECONDS = 5.0
 HANDSHAKE_SECONDS = 10.0
 SWEEP_SECONDS = 0.25
+TEXT = b"text/plain; charset=utf-8"
 
 
 @lru_cache(32)
@@ -32,7 +39,7 @@ def _head(status: int, kind: bytes, length: int, headers: bytes) -> bytes:
 
 
 class Request:
-    """A handler answers it once, at any time after its headers. The rest of its body is then discarded."""
+    """One request. A subclass handles it, by overriding the last five methods and calling `answer` once."""
 
     method = target = b""
     response: bytes | None = None
@@ -52,33 +59,37 @@ class Request:
         self.response = _head(status, kind, len(body), headers) + (b"" if self.method == b"HEAD" else body)
         connection.flush()
 
+    def begin(self) -> None:
+        """The headers have arrived. It may raise `RequestError`."""
 
-class BodyConsumer(Protocol):
-    """Takes one request's body. `feed` may raise `RequestError`. Either `end` or `abandon` comes last."""
+    def feed(self, data: bytes) -> None:
+        """More of the body has arrived. It may raise `RequestError`."""
 
-    def feed(self, data: bytes) -> None: ...
-    def end(self) -> None: ...
-    def abandon(self) -> None: ...
+    def end(self) -> None:
+        """All of the body has arrived."""
 
+    def abandon(self) -> None:
+        """Free the body, since `end` will not be called. It may be called twice, or before `begin`."""
 
-class Handler(Protocol):
-    def begin(self, request: Request) -> BodyConsumer:
-        """The headers are in. It may raise `RequestError`."""
-
-    def refuse(self, request: Request, error: RequestError) -> None: ...
+    def refuse(self, error: RequestError) -> None:
+        self.answer(error.http, TEXT, f"{error.message}\n".encode())
 
 
 def _hang_up(sock: socket.socket) -> None:
-    """Fails a handshake. Were its task cancelled instead, uvloop might never call `connection_lost`."""
+    """Make a handshake fail. If its task were cancelled, uvloop might never call `connection_lost`."""
     with contextlib.suppress(OSError):
         sock.shutdown(socket.SHUT_RDWR)
 
 
 class Server:
-    def __init__(self, handler: Handler, max_connections: int, read_timeout: float) -> None:
-        self.handler = handler
-        self.max_connections = max_connections
-        self.read_timeout = read_timeout
+    """Listens on the address in the setting *name*. The HTTP receiver and the admin port are each one."""
+
+    def __init__(self, settings: Settings, name: str, new_request: "Callable[[Connection], Request]") -> None:
+        self._settings, self._name = settings, name
+        self.new_request = new_request
+        self.max_connections = settings.max_connections
+        self.read_timeout = settings.read_timeout_millis / 1000
+        self.tls: ssl.SSLContext | None = None
         self.connections: set[Connection] = set()
         self.stopping = False
         self._listeners: dict[asyncio.Task[None], socket.socket] = {}
@@ -86,8 +97,10 @@ class Server:
         self._emptied = asyncio.Event()
         self._sweep: asyncio.TimerHandle | None = None
 
-    def start(self, sockets: list[socket.socket], tls: ssl.SSLContext | None = None) -> None:
-        self._listeners = {asyncio.create_task(self._accept(sock, tls)): sock for sock in sockets}
+    async def start(self) -> str:
+        sockets = listen(self._settings, self._name)
+        self._listeners = {asyncio.create_task(self._accept(sock)): sock for sock in sockets}
+        return f"{self._name.replace('http', 'HTTP')} on {address_of(sockets[0])}"
 
     async def stop(self, deadline: float) -> None:
         """Requests that have begun are read and answered, until *deadline*."""
@@ -106,8 +119,8 @@ class Server:
             self._emptied.clear()
             await self._emptied.wait()
 
-    async def _accept(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
-        """The loop's own servers take any number of connections that have not finished a TLS handshake."""
+    async def _accept(self, listener: socket.socket) -> None:
+        """Used in place of asyncio's server, which does not limit the TLS handshakes in progress."""
         listener.setblocking(False)
         while True:
             try:
@@ -115,18 +128,18 @@ class Server:
             except OSError:  # out of descriptors, perhaps
                 await asyncio.sleep(SWEEP_SECONDS)
                 continue
-            if tls and len(self._handshakes) >= self.max_connections:  # silent ones must not keep others out
+            if self.tls and len(self._handshakes) >= self.max_connections:  # drop the oldest, likely stalled
                 _hang_up(self._handshakes.pop(next(iter(self._handshakes))))
-            task = asyncio.create_task(self._connect(sock, tls))
+            task = asyncio.create_task(self._connect(sock))
             self._handshakes[task] = sock
             task.add_done_callback(lambda done: self._handshakes.pop(done, None))
 
-    async def _connect(self, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
-        timeout = min(HANDSHAKE_SECONDS, self.read_timeout) if tls else None
+    async def _connect(self, sock: socket.socket) -> None:
+        timeout = min(HANDSHAKE_SECONDS, self.read_timeout) if self.tls else None
         with contextlib.suppress(OSError):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: Connection(self), sock, ssl=tls, ssl_handshake_timeout=timeout
+                lambda: Connection(self), sock, ssl=self.tls, ssl_handshake_timeout=timeout
             )
 
     def add(self, connection: "Connection") -> None:
@@ -146,11 +159,11 @@ class Server:
         if oldest is None:
             return False
         self.remove(oldest)
-        oldest.abort()
+        oldest.transport.abort()
         return True
 
     def _expire(self) -> None:
-        """One timer for all, so that a request sets none."""
+        """One timer checks every connection's deadline, which is cheaper than a timer for each request."""
         loop, now = asyncio.get_running_loop(), clock.monotonic()
         self._sweep = loop.call_later(SWEEP_SECONDS, self._expire) if self.connections else None
         for connection in [one for one in self.connections if one.deadline < now or one.cut_off < now]:
@@ -158,7 +171,7 @@ class Server:
 
 
 class Connection(asyncio.Protocol):
-    _transport: asyncio.Transport
+    transport: asyncio.Transport
 
     def __init__(self, server: Server) -> None:
         self.server = server
@@ -167,8 +180,7 @@ class Connection(asyncio.Protocol):
         self.idle_since = clock.monotonic() + FIRST_REQUEST_SECONDS
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._request: Request | None = None  # the one being read
-        self._consumer: BodyConsumer | None = None
-        self._error: RequestError | None = None
+        self._error: RequestError | None = None  # why that one will be refused
         self._unanswered: deque[Request] = deque()
         self._head_bytes = 0
         self._paused = self._congested = self._ended = self._lingering = False
@@ -176,18 +188,16 @@ class Connection(asyncio.Protocol):
     # From the transport
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self.transport = cast(asyncio.Transport, transport)
         server = self.server
         surplus = len(server.connections) - server.max_connections
-        if surplus >= 0 and not server.stopping and server.evict_idle():
-            server.add(self)
-            return
-        if server.stopping or surplus >= server.max_connections:
-            self._transport.abort()
+        evicted = surplus >= 0 and not server.stopping and server.evict_idle()
+        if not evicted and (server.stopping or surplus >= server.max_connections):
+            self.transport.abort()
             return
         server.add(self)
-        if surplus >= 0:
-            self._fail(RequestError(Reason.BUSY, "there are too many connections; try again later"))
+        if surplus >= 0 and not evicted:
+            self._fail(Reason.BUSY, "there are too many connections; try again later")
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_reading()
@@ -198,7 +208,7 @@ class Connection(asyncio.Protocol):
         """A client may close its half, and still wait for the answer."""
         self._ended = True
         waiting = any(request.complete for request in self._unanswered)
-        return waiting and self._request is None and self._transport.can_write_eof()
+        return waiting and self._request is None and self.transport.can_write_eof()
 
     def pause_writing(self) -> None:
         self._congested = True
@@ -211,9 +221,9 @@ class Connection(asyncio.Protocol):
         if self._parser is None:
             return
         waiting = self._congested or (self._unanswered and self._unanswered[0].complete)
-        if waiting and not self._paused:  # it sends ahead of our answers
+        if waiting and not self._paused:  # the client is pipelining faster than we answer
             self._paused = True
-            self._transport.pause_reading()
+            self.transport.pause_reading()
         while data and self._parser:
             self._head_bytes += len(data)
             try:
@@ -224,18 +234,16 @@ class Connection(asyncio.Protocol):
             except httptools.HttpParserCallbackError:
                 raise
             except httptools.HttpParserError as error:
-                self._fail(
-                    RequestError(Reason.INVALID, f"this port speaks HTTP/1.1, and that is not it: {error}")
-                )
+                self._fail(Reason.INVALID, f"this port speaks HTTP/1.1, and that is not it: {error}")
         if self._error:
-            self._fail(self._error)
+            self._fail(self._error.reason, self._error.message)
         elif self._head_bytes > MAX_HEAD_BYTES:
-            self._fail(RequestError(Reason.HEADERS_TOO_LARGE, f"the headers are over {MAX_HEAD_BYTES} bytes"))
+            self._fail(Reason.HEADERS_TOO_LARGE, f"the headers are over {MAX_HEAD_BYTES} bytes")
 
-    # From the parser
+    # From the parser, which goes on calling until the end of its input, even after `_stop_reading`
 
     def on_message_begin(self) -> None:
-        self._request = Request(self)
+        self._request = self.server.new_request(self)
         self.deadline = clock.monotonic() + self.server.read_timeout
 
     def on_url(self, part: bytes) -> None:
@@ -257,42 +265,41 @@ class Connection(asyncio.Protocol):
         request.keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
         self._unanswered.append(request)
         try:
-            self._consumer = self.server.handler.begin(request)
+            request.begin()
         except RequestError as error:
             self._error = error.bare()
             return
         if b"expect" in request.headers and len(self._unanswered) == 1:
-            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, data: bytes) -> None:
         self._head_bytes = 0
-        if self._consumer:
+        if self._parser and self._request and not self._error:
             try:
-                self._consumer.feed(data)
+                self._request.feed(data)
             except RequestError as error:
                 self._error = error.bare()
-                self._consumer.abandon()
-                self._consumer = None
+                self._request.abandon()
 
     def on_message_complete(self) -> None:
-        request, consumer, error = self._request, self._consumer, self._error
-        if request is None or not (consumer or error):
+        request, parser, error = self._request, self._parser, self._error
+        if request is None or parser is None or parser.should_upgrade():
             return
-        self._request = self._consumer = self._error = None
+        self._request = self._error = None
         self._head_bytes = 0
         self.idle_since = now = clock.monotonic()
         self.deadline = now + IDLE_SECONDS
         request.complete = True
-        if consumer:
-            consumer.end()
-        elif error:
-            self.server.handler.refuse(request, error)
+        if error:
+            request.refuse(error)
+        else:
+            request.end()
 
-    # Answers and endings
+    # Answering and closing
 
     def flush(self) -> None:
         """Write the answers that are ready, in the order of their requests."""
-        unanswered, transport = self._unanswered, self._transport
+        unanswered, transport = self._unanswered, self.transport
         while unanswered and (response := unanswered[0].response) and not transport.is_closing():
             transport.write(response)
             if not unanswered.popleft().keep_alive:
@@ -305,59 +312,56 @@ class Connection(asyncio.Protocol):
 
     def is_idle(self) -> bool:
         """Whether it waits for a next request, with every answer written."""
-        if self._request or self._unanswered or self._lingering or self._transport.is_closing():
+        if self._request or self._unanswered or self._lingering or self.transport.is_closing():
             return False
-        return self.idle_since <= clock.monotonic() and not self._transport.get_write_buffer_size()
-
-    def abort(self) -> None:
-        self._transport.abort()
+        return self.idle_since <= clock.monotonic() and not self.transport.get_write_buffer_size()
 
     def wind_down(self, deadline: float) -> None:
         self.cut_off = deadline
         if self._lingering or not (self._request or self._unanswered):
-            self._transport.close()
+            self.transport.close()
             self.cut_off = min(deadline, clock.monotonic())
 
     def expire(self, now: float) -> None:
         if self._parser and self._request and now < self.cut_off:
-            self._fail(RequestError(Reason.TOO_SLOW, "the request took too long to arrive"))
+            self._fail(Reason.TOO_SLOW, "the request took too long to arrive")
         else:
-            self._transport.abort()
+            self.transport.abort()
 
-    def _fail(self, error: RequestError) -> None:
+    def _fail(self, reason: Reason, message: str) -> None:
         """Refuse the request that is being read, and end the connection."""
-        request = self._request or Request(self)
+        request = self._request or self.server.new_request(self)
         if self._parser is not None:
             self._stop_reading()
             self.deadline = clock.monotonic() + LINGER_SECONDS
             if request not in self._unanswered:
                 self._unanswered.append(request)
-            self.server.handler.refuse(request, error)
+            request.refuse(RequestError(reason, message))
 
     def _stop_reading(self) -> None:
-        if self._consumer:
-            self._consumer.abandon()
-        self._parser = self._request = self._consumer = self._error = None
+        if self._request:
+            self._request.abandon()
+        self._parser = self._request = self._error = None
 
     def _linger(self) -> None:
-        """Closing on unread data resets the connection, and the client could miss our answer."""
+        """Close, but drain any unread data first. Otherwise a TCP reset could destroy our answer."""
         unread = self._parser is None or self._request is not None
         self._stop_reading()
         self._unanswered.clear()
         self._lingering = True
         self.deadline = clock.monotonic() + LINGER_SECONDS
         if not unread:
-            self._transport.close()
-        elif self._transport.can_write_eof():
-            self._transport.write_eof()
+            self.transport.close()
+        elif self.transport.can_write_eof():
+            self.transport.write_eof()
 
     def _decline_upgrade(self) -> bytes:
-        """Java's client and curl offer HTTP/2 this way. The parser would skip the body, so a new one starts
-        again from the head that this returns.
+        """Ignore an `Upgrade` header, with which Java's client and curl offer HTTP/2. The parser would skip
+        the body, so this starts a new parser and returns the request's head to feed it, without that header.
         """
         request, self._request = self._request, None
         if request is None or request.headers.pop(b"upgrade", None) is None:
-            self._fail(RequestError(Reason.WRONG_METHOD, "this is not a proxy"))
+            self._fail(Reason.WRONG_METHOD, "this is not a proxy")
             return b""
         self._parser, self._head_bytes = httptools.HttpRequestParser(self), 0
         headers = map(b": ".join, request.headers.items())

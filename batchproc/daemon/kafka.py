@@ -32,7 +32,7 @@ BURST = 256
 KEPT_BYTES = 1 << 20
 """The most that a dead letter keeps of a message that cannot be read at all."""
 
-_USUAL = {
+_DEFAULTS = {
     "client.id": "batchproc",
     "auto.offset.reset": "earliest",
     "auto.commit.interval.ms": 1000,
@@ -45,7 +45,7 @@ _FIXED = {"enable.auto.commit": True, "enable.auto.offset.store": False}
 
 
 class KafkaReceiver:
-    """A `Receiver`. After `start`, only its own thread uses the consumer."""
+    """After `start`, its own thread owns all the state, except that `stop` writes `_deadline`."""
 
     def __init__(self, settings: Settings, router: Router) -> None:
         try:
@@ -57,9 +57,8 @@ class KafkaReceiver:
         self._router = router
         self._max_bytes = largest_request(settings)
         self._authenticator = Authenticator(replace(settings, token=None, token_file=None))
-        topics = {
-            label: name for label, name in (TOPICS | dict(settings.kafka_topic)).items() if name != "off"
-        }
+        named = TOPICS | dict(settings.kafka_topic)
+        topics = {label: name for label, name in named.items() if name != "off"}
         self._signals = {name: Signal[label.upper()] for label, name in topics.items()}
         if len(self._signals) < len(topics) or not topics:
             raise SettingsError(f"{settings.source('kafka_topic')} must leave each signal a topic of its own")
@@ -67,7 +66,7 @@ class KafkaReceiver:
         fixed = {**_FIXED, "bootstrap.servers": settings.kafka, "group.id": group}
         if clash := fixed.keys() & dict(settings.kafka_option):
             raise SettingsError(f"{settings.source('kafka_option')} cannot set {min(clash)}; remove it")
-        self._config = {**_USUAL, **dict(settings.kafka_option), **fixed, "error_cb": self._on_error}
+        self._config = {**_DEFAULTS, **dict(settings.kafka_option), **fixed, "error_cb": self._on_error}
         self._consumer: Any = None
         self._waiting: dict[str, deque[Any]] = {topic: deque() for topic in self._signals}
         """Messages that were read, for which there has been no room yet."""
@@ -98,9 +97,8 @@ class KafkaReceiver:
                     self._consumer = self._kafka.Consumer(self._config)
                 self._consume()
             except Exception as error:  # a new consumer starts again from what was committed
-                self._log.warn(
-                    "fault", f"the Kafka consumer failed, and will start again: {self._cause(error)}"
-                )
+                line = f"the Kafka consumer failed, and will start again: {self._cause(error)}"
+                self._log.warn("fault", line)
                 Latch().wait(clock.monotonic() + FAULT_PAUSE)
             if self._consumer is not None:
                 with contextlib.suppress(Exception):
@@ -122,14 +120,14 @@ class KafkaReceiver:
                 while messages and self._take(message := messages[0]):
                     self._taken[message.topic(), message.partition()] = message.offset() + 1
                     messages.popleft()
-            self._pause_what_waits()
-            self._confirm()
+            self._pause_backed_up()
+            self._commit_stored()
 
     def _on_error(self, error: Any) -> None:
         self._log.warn(error.name(), f"Kafka: {self._cause(error)}")
 
     def _cause(self, error: Any) -> str:
-        """The library quotes a value that it refuses, which a missing comma may have joined to a password."""
+        """The error's text without secrets. librdkafka quotes a bad value, which may hold a password."""
         if isinstance(error, self._kafka.KafkaException):
             error = error.args[0]
         text = error.str() if isinstance(error, self._kafka.KafkaError) else repr(error)
@@ -139,12 +137,12 @@ class KafkaReceiver:
         return diagnostics.printable(text)
 
     def _on_revoke(self, _: Any, partitions: list[Any]) -> None:
-        self._confirm()
+        self._commit_stored()
         self._consumer.resume(partitions)  # or they would still be paused if they came back
         self._forget({(one.topic, one.partition) for one in partitions})
 
     def _forget(self, gone: set[tuple[str, int]] | None) -> None:
-        """Whoever gets these partitions (None means all) reads what we had not confirmed."""
+        """Drop the state of these partitions (None means all). Their next owner rereads from the commit."""
 
         def stays(key: tuple[str, int]) -> bool:
             return gone is not None and key not in gone
@@ -154,17 +152,14 @@ class KafkaReceiver:
         for topic, messages in self._waiting.items():
             self._waiting[topic] = deque(one for one in messages if stays((topic, one.partition())))
 
-    def _pause_what_waits(self) -> None:
-        """A paused consumer goes on polling, so it keeps its place in the group."""
+    def _pause_backed_up(self) -> None:
+        """Pause the partitions whose messages wait for room. Polling goes on, so we stay in the group."""
         wanted = {(topic, one.partition()) for topic, messages in self._waiting.items() for one in messages}
         wanted |= {key for key in self._paused if self._waiting[key[0]]}
-        changes = (
-            (self._consumer.pause, wanted - self._paused),
-            (self._consumer.resume, self._paused - wanted),
-        )
-        for change, keys in changes:
-            if keys:
-                change([self._kafka.TopicPartition(*key) for key in keys])
+        if pause := wanted - self._paused:
+            self._consumer.pause([self._kafka.TopicPartition(*key) for key in pause])
+        if resume := self._paused - wanted:
+            self._consumer.resume([self._kafka.TopicPartition(*key) for key in resume])
         self._paused = wanted
 
     def _take(self, message: Any) -> bool:
@@ -202,12 +197,9 @@ class KafkaReceiver:
             "body": {"bytes_value": kept},
             "attributes": [{"key": "error.message", "value": {"string_value": reason}}],
         }
-        payload = request_type(Signal.LOGS)(
-            **{"resource_logs": [{"scope_logs": [{"log_records": [record]}]}]}
-        )
-        batch = Batch(
-            Encoded.of(Signal.LOGS, payload.SerializeToString()), Priority.NORMAL, now, tenant=tenant
-        )
+        request: Any = request_type(Signal.LOGS)
+        payload = request(resource_logs=[{"scope_logs": [{"log_records": [record]}]}]).SerializeToString()
+        batch = Batch(Encoded.of(Signal.LOGS, payload), Priority.NORMAL, now, tenant=tenant)
         pipeline = next(one for one in self._router.pipelines if one.signal is Signal.LOGS)
         try:
             pipeline.submit_dead_letter(batch, reason)
@@ -215,7 +207,7 @@ class KafkaReceiver:
             return False
         return True
 
-    def _confirm(self) -> None:
+    def _commit_stored(self) -> None:
         """Have the offsets committed if all that was taken is stored, whatever --sync says.
 
         If it is not, the pipelines still have it, so a later call can succeed with nothing taken twice.

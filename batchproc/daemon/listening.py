@@ -22,7 +22,7 @@ BACKLOG = 1024
 
 
 def listen(settings: Settings, name: str) -> list[socket.socket]:
-    """Sockets on one port, for each address of the setting's host. Clients differ on what localhost is."""
+    """Listen on every address of the setting's host, since a client's localhost may be IPv4 or IPv6."""
     host, port = address = getattr(settings, name)
     sockets: list[socket.socket] = []
     try:
@@ -62,6 +62,7 @@ def _resolve(host: str) -> list[str]:
 
 
 def refuse_loops(settings: Settings, routes: list[Route]) -> None:
+    """Raise if a destination is one of this daemon's own ports."""
     for target in (route.targets[Signal.TRACES] for route in routes):
         for name in SERVERS:
             ours = getattr(settings, name)
@@ -87,10 +88,8 @@ def _reaches(host: str, port: int, ours: Address) -> bool:
 
 
 def _is_local(place: str) -> bool:
-    with (
-        contextlib.suppress(OSError),
-        socket.socket(socket.AF_INET6 if ":" in place else socket.AF_INET) as one,
-    ):
+    family = socket.AF_INET6 if ":" in place else socket.AF_INET
+    with contextlib.suppress(OSError), socket.socket(family) as one:
         one.bind((place, 0))
         return True
     return False
@@ -103,7 +102,10 @@ class Pems(NamedTuple):
 
 
 class Certificates:
-    """The receivers' TLS files. A new connection gets them as they are now, or as they last were valid."""
+    """The receivers' TLS files. They are read again for each connection, and the last valid set is kept.
+
+    The event loop and grpcio's threads both call `refresh`, with no lock. A race only repeats the load.
+    """
 
     def __init__(self, settings: Settings) -> None:
         certificate = settings.tls_certificate_file or ""
@@ -133,9 +135,8 @@ class Certificates:
             if (pems := self._read()) != self.pems:
                 self.context, self.pems = self._load(), pems
         except OSError as error:
-            self._log.warn(
-                "load", f"keeping the previous TLS certificates; the new ones do not load: {error}"
-            )
+            line = f"keeping the previous TLS certificates; the new ones do not load: {error}"
+            self._log.warn("load", line)
         return self.pems
 
     def _read(self) -> Pems:

@@ -25,19 +25,21 @@ _ATTEMPT_LABELS = ("signal", "destination", "otel_component_name", "error_type")
 
 
 def _name(metric: metrics.Metric) -> str:
-    return _plain(metric.name) + _UNITS.get(metric.unit, "")
+    return _sanitized(metric.name) + _UNITS.get(metric.unit, "")
 
 
-def _plain(name: str) -> str:
+def _sanitized(name: str) -> str:
     return re.sub(r"\W", "_", name)
 
 
 def _labels(signal: Signal, target: Target, attributes: metrics.Attributes) -> dict[str, str]:
-    labels = {_plain(name): str(value) for name, value in attributes.items()}
+    labels = {_sanitized(name): str(value) for name, value in attributes.items()}
     return {"signal": signal.label, "destination": target.name, **labels}
 
 
 class Exposition:
+    """`_identities` is filled before any worker starts. Workers write only the histogram, which locks."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._registry = registry = prometheus_client.CollectorRegistry()
@@ -54,7 +56,7 @@ class Exposition:
         prometheus_client.ProcessCollector(registry=registry)
 
     def hooks_for(self, signal: Signal, target: Target) -> Hooks:
-        """For the pipeline that is about to be built."""
+        """Register a pipeline that is about to be built, and return the hooks that time its attempts."""
         self._identities[target] = metrics.identify(signal, target, self._numbers[signal])
         self._numbers[signal] += 1
         return Hooks(on_attempt=partial(self._on_attempt, signal, target))

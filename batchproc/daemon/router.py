@@ -1,7 +1,6 @@
 """The daemon's pipelines, and the routing of requests to them."""
 
 from collections.abc import Callable, Iterable
-from typing import Protocol
 
 from batchproc.daemon.routes import Route, options_for
 from batchproc.daemon.stores import storage_maker
@@ -16,20 +15,11 @@ from batchproc.signals import Signal
 Stored = Callable[[bool], None]
 
 
-class Receiver(Protocol):
-    """Something that feeds the router. The daemon's stop ends every receiver first, and waits for it."""
-
-    async def start(self) -> str:
-        """Returns where it receives, for the log. A `SettingsError` ends the daemon."""
-
-    async def stop(self, deadline: float) -> None:
-        """Take no more, and finish the rest by *deadline*. It may be called twice, or before a start."""
-
-
 class Router:
     """One pipeline for each destination and signal. Any thread may call it.
 
-    `_mutex` makes the check for room and the submission one step, and guards `_unsynced`.
+    `_mutex` makes the check for room and the submission one step, and guards `_unsynced`. `_closed` is
+    set under it, and `has_room` may also read it without.
     """
 
     def __init__(
@@ -44,8 +34,8 @@ class Router:
                     build_pipeline(signal, target, make_storage(route, signal), options, hooks)
                 )
         self.pipelines = [pipeline for pipelines in self._by_signal.values() for pipeline in pipelines]
-        self._lasting = settings.store != "memory"
-        self._waits = self._lasting and settings.sync == "always"
+        self._durable = settings.store != "memory"
+        self._waits = self._durable and settings.sync == "always"
         self._unsynced: set[Signal] = set()
         self._mutex = Mutex()
         self._log = diagnostics.Throttle()
@@ -68,7 +58,7 @@ class Router:
         return not self._closed
 
     def holds_back(self, signal: Signal, request: bytes, tenant: Tenant) -> bool:
-        """Whether a backend is refusing this request's source, whose backlog must leave room for others."""
+        """Whether to refuse the request, because a backend rejects its source and others need the room."""
         return any(pipeline.holds_back(tenant, request) for pipeline in self._by_signal[signal])
 
     def take(
@@ -76,7 +66,7 @@ class Router:
     ) -> bool:
         """Queue a request for every destination, or return False and queue it for none.
 
-        *counts* is what `validate` gave for it. If it is taken, *stored* is called once, on this thread
+        *counts* is its records by priority. If it is taken, *stored* is called once, on this thread
         or another, with whether it may be acknowledged. *stored* must not block.
         """
         pipelines = self._by_signal[signal]
@@ -96,7 +86,7 @@ class Router:
 
     def sync(self, signals: Iterable[Signal], stored: Stored) -> None:
         """Call *stored* once all that was taken for the signals is as safe as the store can make it."""
-        pipelines = [pipeline for signal in signals for pipeline in self._by_signal[signal] if self._lasting]
+        pipelines = [pipeline for signal in signals for pipeline in self._by_signal[signal] if self._durable]
         each = _after_all(len(pipelines), stored)
         for pipeline in pipelines:
             pipeline.sync(each)
@@ -104,7 +94,7 @@ class Router:
             stored(True)
 
     def sync_acknowledged(self) -> None:
-        """Start to make safe what was acknowledged without waiting for that."""
+        """With `--sync interval`, start to sync the requests that were acknowledged since the last call."""
         with self._mutex:
             signals, self._unsynced = self._unsynced, set()
         if not self._waits:
@@ -130,11 +120,12 @@ class Router:
             lost += sum(stats.dropped.values())
             if self._waits:  # what never reached the store was never acknowledged
                 lost -= stats.dropped.get("abandoned", 0)
-            lost += stats.dead_letters_discarded if self._lasting else stats.dead_lettered + stats.pending
+            lost += stats.dead_letters_discarded if self._durable else stats.dead_lettered + stats.pending
         return lost
 
 
 def _after_all(count: int, stored: Stored) -> Stored:
+    """A callback that calls *stored* after *count* calls, with whether all of them succeeded."""
     if count == 1:
         return stored
     answers: list[bool] = []

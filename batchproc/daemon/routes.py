@@ -1,4 +1,4 @@
-"""From the settings to the places that data goes."""
+"""Resolves the `to` setting into destinations."""
 
 import os
 import re
@@ -25,7 +25,7 @@ class Route:
     backlog_name: str | None = None
 
     def identity(self, signal: Signal) -> bytes:
-        """What its backlog is kept under. It is secret."""
+        """The key that its backlog is stored under. It may hold credentials."""
         if self.backlog_name:
             return b"named:" + self.backlog_name.encode(errors="replace")
         target = self.targets[signal]
@@ -33,7 +33,7 @@ class Route:
 
 
 def routes(settings: Settings) -> list[Route]:
-    """One for each destination, or standard output's if there is none. It connects to nothing."""
+    """One for each destination, or one to standard output if there is none. No connection is made."""
     tables = settings.to or ({"endpoint": STDOUT},)
     backends = [table for table in tables if not _is_file(table["endpoint"])]
     for name in _FOR_ONE_DESTINATION:
@@ -65,9 +65,8 @@ def _is_file(endpoint: str) -> bool:
     if ":" in endpoint:
         return False
     # A bare word could be a host, and a typing mistake must not divert the data to a file.
-    return bool(re.search(r"(?i)\.(jsonl?|ndjson|log|txt|out)$", endpoint)) or os.path.isdir(
-        os.path.dirname(endpoint)
-    )
+    has_extension = re.search(r"(?i)\.(jsonl?|ndjson|log|txt|out)$", endpoint)
+    return bool(has_extension) or os.path.isdir(os.path.dirname(endpoint))
 
 
 def _to_file(table: dict[str, Any]) -> Route:
@@ -83,7 +82,7 @@ def _to_file(table: dict[str, Any]) -> Route:
 
 
 def _to_backend(settings: Settings, table: dict[str, Any]) -> Route:
-    """Every argument is given, since OTEL_EXPORTER_OTLP_* here describes the way *to* the daemon."""
+    """Pass every argument, so that OTEL_EXPORTER_OTLP_* is unused: it may point at this daemon itself."""
     own = {name: getattr(settings, name) for name in PER_DESTINATION} | table
     if ":" not in own["endpoint"]:
         raise ValueError("give a URL such as https://host:4318, or a file's path such as ./out.jsonl")

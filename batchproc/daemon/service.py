@@ -1,4 +1,4 @@
-"""The daemon's life: start, serve, and stop in order."""
+"""Starts the daemon's parts, serves until a signal, and stops them in order."""
 
 import asyncio
 import contextlib
@@ -6,18 +6,18 @@ import gc
 import signal
 import sys
 from importlib.util import find_spec
+from typing import Any, Protocol
 
-from batchproc.daemon import folder
 from batchproc.daemon.admin import Admin
 from batchproc.daemon.admission import Admission
 from batchproc.daemon.authenticator import Authenticator
-from batchproc.daemon.http_receiver import HttpReceiver
+from batchproc.daemon.http_receiver import http_receiver
 from batchproc.daemon.kafka import KafkaReceiver
 from batchproc.daemon.listening import Certificates, refuse_loops
 from batchproc.daemon.prometheus import Exposition
-from batchproc.daemon.router import Receiver, Router
+from batchproc.daemon.router import Router
 from batchproc.daemon.routes import routes
-from batchproc.daemon.stores import quota_of
+from batchproc.daemon.stores import report_stranded
 from batchproc.host import clock, diagnostics
 from batchproc.settings.daemon import Settings, SettingsError
 from batchproc.signals import Signal
@@ -25,7 +25,15 @@ from batchproc.signals import Signal
 SYNC_SECONDS = 1.0
 CLOSE_SECONDS = 2.0
 RECEIVER_SHARE = 0.5
-"""Of the drain, so that a slow client leaves time to deliver."""
+"""The part of the drain time that receivers may use, so that a slow client leaves time to deliver."""
+
+
+class Receiver(Protocol):
+    async def start(self) -> str:
+        """Returns where it receives, for the log. A `SettingsError` ends the daemon."""
+
+    async def stop(self, deadline: float) -> None:
+        """Take no more, and finish the rest by *deadline*. It may be called twice, or before a start."""
 
 
 def serve(settings: Settings) -> int:
@@ -59,9 +67,6 @@ class Daemon:
         self._routes = routes(settings)
         refuse_loops(settings, self._routes)
         authenticator, certificates = Authenticator(settings), Certificates.of(settings)
-        self._spool = quota.folder if (quota := quota_of(settings)) else None
-        if self._spool:
-            folder.prepare(settings, self._spool)
         metrics = Exposition(settings.options)
         self._router = router = Router(settings, self._routes, metrics.hooks_for)
         self._admission = admission = Admission(settings, router, authenticator)
@@ -74,7 +79,7 @@ class Daemon:
 
             self._receivers.append(GrpcReceiver(settings, admission, certificates))
         if settings.http:
-            self._receivers.append(HttpReceiver(settings, admission, certificates))
+            self._receivers.append(http_receiver(settings, admission, certificates))
         if settings.kafka:
             self._receivers.append(KafkaReceiver(settings, router))
         self._stop = asyncio.Event()
@@ -106,8 +111,7 @@ class Daemon:
     async def _start(self) -> None:
         if not self._receivers:
             raise SettingsError("--grpc and --http are both off, so nothing can be received; turn one on")
-        if self._spool:
-            folder.report_stranded(self._spool)
+        report_stranded(self._settings)
         places = [await server.start() for server in (*self._receivers, self._admin) if server]
         self._router.start()
         gc.freeze()
@@ -119,28 +123,28 @@ class Daemon:
         diagnostics.logger.info("batchproc: %s", diagnostics.printable(line, 2000))
 
     async def _shut_down(self, drain: float) -> None:
-        """The admin port answers to the end."""
+        """Stop the receivers, then the pipelines, and last the admin port. A second signal skips waits."""
         started = clock.monotonic()
         deadline = started + drain
         if self._admin:
             self._admin.ready = False
         hard_stop = asyncio.ensure_future(self._hard_stop.wait())
+
+        async def wait_for(work: asyncio.Future[Any]) -> None:
+            timeout = max(deadline - clock.monotonic(), 0.0)
+            await asyncio.wait([work, hard_stop], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+
         receivers = asyncio.gather(
             *(receiver.stop(started + drain * RECEIVER_SHARE) for receiver in self._receivers),
             return_exceptions=True,
         )
-        await self._either(receivers, hard_stop, deadline)
+        await wait_for(receivers)
         self._admission.close()
         self._router.begin_stop(deadline)
         pipelines = asyncio.ensure_future(asyncio.to_thread(self._router.wait_stopped, deadline))
-        await self._either(pipelines, hard_stop, deadline)
+        await wait_for(pipelines)
         self._router.begin_stop(clock.monotonic())
         await pipelines
         last = [receiver.stop(0.0) for receiver in self._receivers if not receivers.done()]
         last += [self._admin.stop(0.0)] if self._admin else []
         await asyncio.wait([asyncio.gather(*last, return_exceptions=True)], timeout=CLOSE_SECONDS)
-
-    @staticmethod
-    async def _either(work: asyncio.Future, hard_stop: asyncio.Future, deadline: float) -> None:  # type: ignore[type-arg]
-        timeout = max(deadline - clock.monotonic(), 0.0)
-        await asyncio.wait([work, hard_stop], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

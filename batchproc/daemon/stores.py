@@ -1,9 +1,9 @@
-"""From the settings to the stores."""
+"""Opens the store that the `store` setting names: memory, a folder or a shared server."""
 
 from collections.abc import Callable
 
 from batchproc.daemon.routes import Route
-from batchproc.host import diagnostics
+from batchproc.host import diagnostics, files
 from batchproc.settings.daemon import Settings, SettingsError
 from batchproc.settings.values import is_url
 from batchproc.signals import Signal
@@ -11,14 +11,16 @@ from batchproc.stores.contract import StoreError
 from batchproc.stores.memory import MemoryStore
 from batchproc.stores.shared import SharedStore
 from batchproc.stores.shared_server import StoreUnavailable, connect
+from batchproc.stores.spool import formats
 from batchproc.stores.spool.folder import default_folder
 from batchproc.stores.spool.quota import Quota
+from batchproc.stores.spool.stranded import find_stranded
 from batchproc.stores.spool.workspace import Workspace
 from batchproc.wal.contract import Storage
 from batchproc.wal.log import spooled
 
 
-def quota_of(settings: Settings) -> Quota | None:
+def _quota(settings: Settings) -> Quota | None:
     """The disk store's folder and limits, if that is the store. Nothing is created."""
     store, options = settings.store or default_folder("store"), settings.options
     if store == "memory" or is_url(store):
@@ -30,17 +32,24 @@ def largest_request(settings: Settings) -> int:
     """A request that could never fit the store must be refused, or it would be retried for ever."""
     if settings.store == "memory":
         return settings.max_request_bytes
-    quota = quota_of(settings)
+    quota = _quota(settings)
     room = quota.max_batch_bytes if quota else settings.options.max_spool_bytes
     return min(settings.max_request_bytes, room // (2 * max(len(settings.to), 1)))
 
 
 def storage_maker(settings: Settings) -> Callable[[Route, Signal], Storage]:
-    """The result makes the storage of one destination and signal."""
+    """Check or connect to the store. Returns a factory for the storage of one destination and signal."""
     options, max_age = settings.options, settings.options.max_age_millis / 1000
     if settings.store == "memory":
         return lambda route, signal: Storage.without_wal(MemoryStore(options.max_memory_bytes, max_age))
-    if quota := quota_of(settings):
+    if quota := _quota(settings):
+        try:
+            files.make_private(quota.folder.path, formats.VERSION_FOLDER)
+        except OSError as error:  # the store would fall back to memory, and acknowledge nothing
+            raise SettingsError(
+                f"cannot use the folder {quota.folder.path} ({error.strerror or error}); "
+                f"set {settings.source('store')} to a folder that this user can write, or to memory"
+            ) from None
         return lambda route, signal: spooled(
             Workspace(quota, signal, route.identity(signal), _about(route, signal)), options.max_memory_bytes
         )
@@ -70,3 +79,16 @@ def storage_maker(settings: Settings) -> Callable[[Route, Signal], Storage]:
 
 def _about(route: Route, signal: Signal) -> dict[str, str]:
     return {"endpoint": route.targets[signal].name, "service": "batchproc serve"}
+
+
+def report_stranded(settings: Settings) -> None:
+    """Warn of each backlog that no running daemon will send. Our own stores must be open."""
+    quota = _quota(settings)
+    for backlog in find_stranded(quota.folder) if quota else ():
+        line = (
+            f"{backlog.records} stored {backlog.noun} for {backlog.endpoint} will not be sent, "
+            "because their URL, headers or client certificate are not among the present ones. "
+            f"To send them in time, add your headers to `{backlog.replay}`. "
+            "With --backlog-name, a backlog follows such changes"
+        )
+        diagnostics.warn(diagnostics.printable(line, 1000))

@@ -38,7 +38,7 @@ class RawClient:
             self.socket.sendall(piece)
 
     def status(self):
-        """Of the next response, whose headers are then in `headers`."""
+        """The status of the next response, whose headers are then in `headers`."""
         status = int(self._file.readline().split()[1])
         self.headers = http.client.parse_headers(self._file)
         self._file.read(int(self.headers.get("Content-Length", 0)))

@@ -24,7 +24,7 @@ QUICK = ("--schedule-delay-millis", 0, "--drain-millis", 300)
 
 
 def fill(daemon, padding=100_000, kind=Signal.TRACES):
-    """Send until refused. Returns the names that were acknowledged, and the refusal."""
+    """Send until refused. Returns the names that were acknowledged, and the error response."""
     names = []
     for name in (f"old {number}" for number in range(1000)):
         if (response := daemon.post(request_of([name], kind, padding=padding), kind)).status != 200:

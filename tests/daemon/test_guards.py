@@ -161,7 +161,7 @@ def test_connections_past_the_limit_are_told_to_come_back_while_none_is_idle(ser
 
 @contextlib.contextmanager
 def idle_channels(daemon, count):
-    """Gives each one's export method, which has been called once."""
+    """Gives the export method of each connection, which has been called once."""
     with contextlib.ExitStack() as stack:
         exports = []
         for _ in range(count):
