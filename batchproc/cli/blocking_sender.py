@@ -1,4 +1,4 @@
-"""A pipeline for a command, which sends no faster than the destination takes, and counts every outcome."""
+"""A pipeline for a command, which blocks when the destination is slow, and counts every outcome."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ from batchproc.wal.contract import Storage
 
 MEMORY_BYTES = 32 << 20
 WAITING_BATCHES = 8
-LOOK_SECONDS = 0.02
+POLL_SECONDS = 0.02
 MAX_REASONS = 20
 
 
@@ -41,7 +41,7 @@ class Tally:
 
     delivered: int = 0
     rejected: int = 0
-    """Within requests that the backend accepted. OTLP forbids sending them again."""
+    """Rejected by a partial success. OTLP forbids sending them again."""
     refused: int = 0
     unsent: int = 0
     reasons: Counter[str] = field(default_factory=Counter)
@@ -58,7 +58,7 @@ class Tally:
 
 
 class _ReportingStore(MemoryStore):
-    """Reports each batch that leaves it, and why if it was not delivered. Parts inherit the handle."""
+    """Workers put each finished batch on the queue `left`, with whether it was delivered and why not."""
 
     def __init__(self) -> None:
         super().__init__(MEMORY_BYTES)
@@ -70,7 +70,7 @@ class _ReportingStore(MemoryStore):
 
     def release(self, batch: Batch, delay: float, parts: Sequence[Batch] = ()) -> None:
         for part in parts:
-            part.handle = batch.handle
+            part.handle = batch.handle  # so that a replay can tell which item it came from
         super().release(batch, delay, parts)
 
     def dead_letter(self, batch: Batch, reason: str) -> None:
@@ -86,7 +86,8 @@ class _ReportingStore(MemoryStore):
 class BlockingSender:
     """One signal's pipeline to one target. Waiting raises `Unreachable`; `close` must follow either way.
 
-    *settled* hears, on the caller's thread, of each batch or part and whether the backend took it.
+    The caller's thread owns all the state; the pipeline's threads report to it through two queues.
+    *settled* is called on that thread with each batch or part, and whether the backend took it.
     """
 
     def __init__(
@@ -94,12 +95,12 @@ class BlockingSender:
         signal: Signal,
         target: Target,
         options: Options,
-        give_up_after: float,
+        give_up_millis: float,
         tally: Tally,
         settled: Callable[[Batch, bool], None] = lambda batch, delivered: None,
     ) -> None:
-        self._give_up_after = give_up_after
-        self._tally = tally
+        self._give_up_after = give_up_millis / 1000
+        self.tally = tally
         self._settled = settled
         self._store = _ReportingStore()
         self._outstanding = self._created = 0
@@ -116,7 +117,7 @@ class BlockingSender:
         """Send a valid request, merged with its neighbours."""
         try:
             self._wait_until(partial(self._pipeline.has_room, len(request)))
-        finally:  # or it would be missing from the tally
+        finally:  # submit even after giving up, so that the tally counts this request
             self._outstanding += sum(counts)
             self._pipeline.submit(request, counts, reserved=True)
 
@@ -128,32 +129,32 @@ class BlockingSender:
         self._wait_until(has_room)
 
     def put(self, batch: Batch, *, dead_letter: bool) -> None:
-        """Send a stored batch, merged with no other, so that its fate is its own."""
-        batch.created = self._created = max(batch.created, self._created + 1)  # the store's order
+        """Send a stored batch, merged with no other, so that it gets its own result."""
+        batch.created = self._created = max(batch.created, self._created + 1)  # the store sorts by it
         self._outstanding += batch.count
         self._pipeline.submit_batch(batch, was_dead_letter=dead_letter)
 
     def drain(self) -> None:
-        self._pipeline.begin_flush(clock.monotonic() + LOOK_SECONDS)  # it seals the last batch
+        self._pipeline.begin_flush(clock.monotonic() + POLL_SECONDS)  # it seals the last batch
         self._wait_until(lambda: self._outstanding == 0)
 
     def close(self) -> None:
-        """Stop at once. What is left counts as refused if the last answer was a refusal, else as not sent."""
+        """Stop at once. What is left counts as refused if the last attempt was, else as not sent."""
         self._pipeline.begin_stop(clock.monotonic())
         self._pipeline.wait_stopped(clock.monotonic() + 10)
         self._collect(0)
         status = self._pipeline.status()
         failing = status.failing_since is not None
         if failing and status.last_failure.outcome is Outcome.REFUSED:
-            self._tally.refused += self._outstanding
+            self.tally.refused += self._outstanding
         else:
-            self._tally.unsent += self._outstanding
+            self.tally.unsent += self._outstanding
         if failing and self._outstanding:
-            self._tally.explain(status.last_failure.detail, self._outstanding)
-        # The ledger knows how much of a backend's claim to believe.
+            self.tally.explain(status.last_failure.detail, self._outstanding)
+        # A backend may claim more rejections than it was sent, so use the pipeline's checked count.
         rejected = self._pipeline.stats().dropped.get("rejected", 0)
-        self._tally.rejected += rejected
-        self._tally.delivered -= rejected
+        self.tally.rejected += rejected
+        self.tally.delivered -= rejected
 
     def _on_attempt(self, seconds: float, result: ExportResult) -> None:
         if result.rejected:
@@ -167,30 +168,30 @@ class BlockingSender:
             now = status.failed_at if self._pipeline.stats().in_flight else clock.monotonic()
             if (since := status.failing_since) is not None and now > since + self._give_up_after:
                 raise Unreachable(self._pipeline.target, status.last_failure)
-            self._collect(LOOK_SECONDS)
+            self._collect(POLL_SECONDS)
 
     def _collect(self, seconds: float) -> None:
         while not self._rejections.empty():
             result = self._rejections.get()
-            self._tally.explain(result.detail, result.rejected)
+            self.tally.explain(result.detail, result.rejected)
         while seconds or not self._store.left.empty():
             try:
-                batch, delivered, refusal = self._store.left.get(timeout=seconds)
+                batch, delivered, reason = self._store.left.get(timeout=seconds)
             except queue.Empty:
                 return
             seconds = 0
             if delivered:
-                self._tally.delivered += batch.count
+                self.tally.delivered += batch.count
                 self._outstanding -= batch.count
-            elif refusal is not None:
-                self._tally.refused += batch.count
+            elif reason is not None:
+                self.tally.refused += batch.count
                 self._outstanding -= batch.count
-                self._tally.explain(refusal, batch.count)
+                self.tally.explain(reason, batch.count)
             self._settled(batch, delivered)
 
 
 class _Notes(logging.Handler):
-    """The pipeline's warnings, except those of loss: a `Tally` tells of that, in a command's terms."""
+    """Prints the pipeline's warnings, except those about lost records, which the `Tally` reports."""
 
     def emit(self, record: logging.LogRecord) -> None:
         line = record.getMessage().removeprefix("batchproc: ")

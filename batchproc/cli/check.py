@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -15,16 +15,13 @@ from batchproc.daemon.routes import routes
 from batchproc.otlp import environment
 from batchproc.otlp.sender import Target
 from batchproc.otlp.urls import first_set
-from batchproc.settings.daemon import DECLARED, Settings
+from batchproc.settings.daemon import Settings
 from batchproc.settings.declaring import variable
 from batchproc.settings.options import OPTIONS, read_options
 from batchproc.settings.values import is_url, without_secrets
 from batchproc.signals import Signal
 from batchproc.stores.contract import StoreError
 from batchproc.stores.shared_server import connect
-
-if TYPE_CHECKING:
-    from batchproc.otlp.target import OtlpTarget
 
 _VARIABLES = (
     "ENDPOINT",
@@ -72,7 +69,7 @@ def check(
             found, shown = [application_route(settings, signals)], _application_settings(signals)
         else:
             found, shown = routes(settings), _daemon_settings(settings)
-            Authenticator(settings)  # these raise what `serve` would
+            Authenticator(settings)  # built only to raise the errors that `serve` would
             Certificates.of(settings)
     if not as_json:
         _print_settings(shown, application=application)
@@ -80,10 +77,20 @@ def check(
     spelling = diagnosis.APPLICATION if application else diagnosis.DAEMON
 
     def examine(signal: Signal, target: Target) -> dict[str, Any]:
-        result = {"signal": signal.label, "endpoint": target.name, "protocol": target.protocol}
+        result: dict[str, Any] = {
+            "signal": signal.label,
+            "endpoint": target.name,
+            "protocol": target.protocol,
+        }
         if not isinstance(target, OtlpTarget):  # a file, which `routes` has found writable
             return result | diagnosis.Finding(None, "", "", 0.0)._asdict()
-        return result | _connection(target) | diagnosis.diagnose(target, spelling)._asdict()
+        result |= {
+            "compression": target.compression,
+            "timeout_millis": target.timeout * 1000,
+            "headers": list(target.headers()),
+            "proxy": target.proxy and str(target.proxy),
+        }
+        return result | diagnosis.diagnose(target, spelling)._asdict()
 
     with pipeline_notes(), output.progress("Trying", None), ThreadPoolExecutor(len(targets)) as pool:
         results = list(pool.map(examine, *zip(*targets, strict=True)))
@@ -96,13 +103,12 @@ def check(
     else:
         _print_results(results)
         if store:
-            output.console().print()
-            output.console().print(_verdict(store["ok"]) + output.text(store["detail"]), soft_wrap=True)
+            _print_heading(store["ok"], store["detail"])
     raise typer.Exit(Exit.UNREACHABLE if failed else Exit.OK)
 
 
 def _try_store(settings: Settings) -> dict[str, Any] | None:
-    """None unless the store is shared."""
+    """Connect to the shared store. None if the store is not a shared one."""
     if not settings.store or not is_url(settings.store):
         return None
     try:
@@ -113,13 +119,15 @@ def _try_store(settings: Settings) -> dict[str, Any] | None:
     return {"ok": True, "detail": f"{server.location.shown}: {server.promise}"}
 
 
-def _verdict(ok: bool) -> Any:
-    return output.text("OK ", "bold green") if ok else output.text("FAILED ", "bold red")
+def _print_heading(ok: bool, line: str) -> None:
+    outcome = output.text("OK ", "bold green") if ok else output.text("FAILED ", "bold red")
+    output.console().print()
+    output.console().print(outcome + output.text(line), soft_wrap=True)
 
 
 def _daemon_settings(settings: Settings) -> Shown:
-    shown = settings.shown()
-    return {name: {"value": shown[name], "source": settings.sources.get(name, "")} for name in DECLARED}
+    shown = settings.shown().items()
+    return {name: {"value": value, "source": settings.sources.get(name, "")} for name, value in shown}
 
 
 def _application_settings(signals: list[Signal]) -> Shown:
@@ -141,29 +149,18 @@ def _application_settings(signals: list[Signal]) -> Shown:
     return shown
 
 
-def _connection(target: "OtlpTarget") -> dict[str, Any]:
-    return {
-        "compression": target.compression,
-        "timeout_millis": target.timeout * 1000,
-        "headers": list(target.headers()),
-        "proxy": target.proxy and str(target.proxy),
-    }
-
-
 def _print_settings(shown: Shown, *, application: bool) -> None:
-    console = output.console()
     rows = [
         (name, output.text(one["value"], "bold" if one["source"] else ""), output.text(one["source"], "dim"))
         for name, one in shown.items()
         if one["value"]
     ]
-    console.print(
-        output.table(("Application setting" if application else "Daemon setting", "Value", "From"), rows)
-    )
+    headings = ("Application setting" if application else "Daemon setting", "Value", "From")
+    output.console().print(output.table(headings, rows))
 
 
 def _print_results(results: list[dict[str, Any]]) -> None:
-    console = output.console()
+    """Consecutive signals with the same result share an entry."""
 
     def alike(result: dict[str, Any]) -> object:
         shared = {name: value for name, value in result.items() if name not in ("signal", "millis")}
@@ -172,10 +169,8 @@ def _print_results(results: list[dict[str, Any]]) -> None:
     for _, group in groupby(results, alike):
         result, *others = same = list(group)
         endpoint = result["endpoint"].removesuffix(f"/v1/{result['signal']}" if others else "")
-        outcome = _verdict(not result["problem"])
         signals = ", ".join(one["signal"] for one in same)
-        console.print()
-        console.print(outcome + output.text(f"{endpoint} ({signals})"), soft_wrap=True)
+        _print_heading(not result["problem"], f"{endpoint} ({signals})")
         if "compression" in result:
             how = [result["protocol"], f"compression {result['compression']}"]
             how += [f"timeout {result['timeout_millis'] / 1000:g} s"]
@@ -183,4 +178,4 @@ def _print_results(results: list[dict[str, Any]]) -> None:
             how += [f"proxy {result['proxy']}"] if result["proxy"] else []
             took = "" if result["problem"] else f"answered in {max(one['millis'] for one in same):.0f} ms"
             for line in filter(None, (", ".join(how), took, result["detail"], result["advice"])):
-                console.print(output.indented(line))
+                output.console().print(output.indented(line))

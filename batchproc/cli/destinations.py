@@ -20,8 +20,8 @@ SENDING_FLAGS = (
     "workers",
 )
 
-PATIENCE_MILLIS = 30_000
-Patience = Annotated[
+GIVE_UP_MILLIS = 30_000
+GiveUpMillis = Annotated[
     int, typer.Option(min=0, metavar="MILLIS", help="Give up once the destination has failed for this long.")
 ]
 
@@ -31,7 +31,7 @@ def signals_with_endpoints() -> list[Signal]:
 
 
 def application_route(settings: Settings, signals: list[Signal]) -> Route:
-    """Where `BatchSpanProcessor()` and its kin would send."""
+    """Where the library's processors would send if they were given no exporter."""
     if stray := [name for name in PER_DESTINATION if settings.sources.get(name, "").startswith("--")]:
         raise SettingsError(f"{settings.source(stray[0])} goes with --to, not with OTEL_EXPORTER_OTLP_*")
     millis = settings.options.export_timeout_millis
@@ -41,8 +41,8 @@ def application_route(settings: Settings, signals: list[Signal]) -> Route:
         raise SettingsError(str(error)) from None
 
 
-def destinations(settings: Settings) -> list[Route]:
-    """There is at least one, and it is never a default. It may lack some signals."""
+def all_routes(settings: Settings) -> list[Route]:
+    """The configured destinations. It raises rather than use a default. A route may lack some signals."""
     if settings.to:
         return routes(settings)
     if signals := signals_with_endpoints():
@@ -50,13 +50,13 @@ def destinations(settings: Settings) -> list[Route]:
     raise SettingsError("say where to send, with --to URL, --config FILE or OTEL_EXPORTER_OTLP_ENDPOINT")
 
 
-def one_destination(settings: Settings) -> Route:
-    first, *others = destinations(settings)
+def one_route(settings: Settings) -> Route:
+    first, *others = all_routes(settings)
     if others:
         raise SettingsError(f"{settings.source('to')} names several destinations; choose one with --to")
     return first
 
 
 def is_stdout(route: Route) -> bool:
-    """If so, a command's own report goes to standard error."""
+    """Whether data goes to standard output. If so, a command's report goes to standard error."""
     return any(isinstance(target, LinesTarget) and target.path == STDOUT for target in route.targets.values())

@@ -2,6 +2,7 @@
 
 import contextlib
 from importlib.util import find_spec
+from itertools import product
 from typing import NamedTuple
 
 from batchproc.host import clock
@@ -17,7 +18,7 @@ _PORTS = {"grpc": 4317, "http/protobuf": 4318}
 
 class Finding(NamedTuple):
     problem: str | None
-    """A word for programs. None if the destination took the request."""
+    """A stable name for the failure, for --json. None if the destination took the request."""
     detail: str
     advice: str
     millis: float
@@ -45,18 +46,18 @@ APPLICATION = Spelling(
 
 def diagnose(target: OtlpTarget, spelling: Spelling) -> Finding:
     started = clock.monotonic()
-    answer = _try(target)
+    result = _try(target)
     millis = round((clock.monotonic() - started) * 1000, 1)
-    if answer.outcome is Outcome.DELIVERED:
-        return Finding(None, answer.detail, "", millis)
+    if result.outcome is Outcome.DELIVERED:
+        return Finding(None, result.detail, "", millis)
     problem, advice = (
-        _plain_cause(target, answer, spelling)
-        or _other_dialect(target, answer, spelling)
-        or _likely_cause(target, answer, spelling)
+        _evident_cause(target, result, spelling)
+        or _protocol_mismatch(target, result, spelling)
+        or _likely_cause(target, result, spelling)
     )
     if target.proxy:
         advice += f" The request went through the proxy {target.proxy}; no_proxy exempts a host."
-    return Finding(problem, answer.detail, advice, millis)
+    return Finding(problem, result.detail, advice, millis)
 
 
 def _try(target: Target) -> ExportResult:
@@ -64,9 +65,9 @@ def _try(target: Target) -> ExportResult:
         return sender.send(b"", ())
 
 
-def _plain_cause(target: OtlpTarget, answer: ExportResult, spelling: Spelling) -> tuple[str, str] | None:
-    """What the answer says by itself."""
-    peer, code, detail = target.proxy or target.url, answer.code, answer.detail.lower()
+def _evident_cause(target: OtlpTarget, result: ExportResult, spelling: Spelling) -> tuple[str, str] | None:
+    """The problem and advice, if the result alone shows the cause."""
+    peer, code, detail = target.proxy or target.url, result.code, result.detail.lower()
     if code == "gaierror":
         return "dns", f"The name {peer.host} does not resolve. Check its spelling, and this machine's DNS."
     if code in ("ConnectionRefusedError", "FileNotFoundError"):
@@ -82,10 +83,8 @@ def _plain_cause(target: OtlpTarget, answer: ExportResult, spelling: Spelling) -
             return "tls_name", f"The certificate is not for {target.url.host}. Use a name that it lists."
         if "expired" in detail or "not yet valid" in detail:
             return "tls_dates", "The certificate is outside its dates. Renew it, or set this machine's clock."
-        return (
-            "tls_trust",
-            f"The certificate's authority is unknown. Name its file in {spelling.certificate}.",
-        )
+        advice = f"The certificate's authority is unknown. Name its file in {spelling.certificate}."
+        return "tls_trust", advice
     if "alert" in detail and ("certificate" in detail or "unknown ca" in detail):
         return "tls_client", _client_certificate(target, spelling)
     if code in ("401", "403", "UNAUTHENTICATED", "PERMISSION_DENIED"):
@@ -96,73 +95,71 @@ def _plain_cause(target: OtlpTarget, answer: ExportResult, spelling: Spelling) -
         return "proxy", "The proxy would not pass the request on. Check its login and its rules."
     if code.startswith("3"):
         return "redirect", "Redirects are not followed, since they could take credentials elsewhere."
-    if answer.outcome in (Outcome.RETRY, Outcome.THROTTLED) and _spoke(target.protocol, answer):
-        return (
-            "unavailable",
-            "The endpoint is there, but cannot take data now. Data would wait and be retried.",
-        )
+    if result.outcome in (Outcome.RETRY, Outcome.THROTTLED) and _is_status_of(target.protocol, result):
+        advice = "The endpoint is there, but cannot take data now. Data would wait and be retried."
+        return "unavailable", advice
     if detail.startswith("cannot connect") and ("unreachable" in detail or "no route" in detail):
         return "network", "The host cannot be reached. Check the address, routes and firewalls."
     return None
 
 
-def _spoke(protocol: str, answer: ExportResult) -> bool:
-    """Whether the answer is a status of that protocol."""
-    return answer.code.isupper() if protocol == "grpc" else answer.code.isdigit()
+def _is_status_of(protocol: str, result: ExportResult) -> bool:
+    """Whether the server answered in that protocol."""
+    return result.code.isupper() if protocol == "grpc" else result.code.isdigit()
 
 
-def _other_dialect(target: OtlpTarget, answer: ExportResult, spelling: Spelling) -> tuple[str, str] | None:
+def _protocol_mismatch(
+    target: OtlpTarget, result: ExportResult, spelling: Spelling
+) -> tuple[str, str] | None:
     """Ask the same port in the other protocol, and with or without TLS. These requests carry no secret."""
     url = target.url
     if url.scheme == "unix" or target.proxy:
         return None
-    if _spoke(target.protocol, answer) and answer.code not in ("400", "415", "505"):
+    if _understood(target.protocol, result):
         return None
-    for scheme in (url.scheme, "http" if url.scheme == "https" else "https"):
-        for protocol in sorted(_NAMES, key=lambda name: name != target.protocol):
-            if (scheme, protocol) == (url.scheme, target.protocol) or (
-                protocol == "grpc" and not find_spec("grpc")
-            ):
-                continue
-            bare = Destination(
-                f"{scheme}://{url.address}", protocol=protocol, timeout_millis=PROBE_MILLIS, proxy=""
-            )
-            probe = resolve(bare, target.signal)
-            assert isinstance(probe, OtlpTarget)
-            if scheme == url.scheme and target.tls and probe.tls:
-                probe.tls.roots = target.tls.roots
-            if probe.tls:  # on a busy machine, reading the system's roots would use up the probe's time
-                with contextlib.suppress(OSError):
-                    probe.tls.load()
-            reply = _try(probe)
-            tls = scheme != url.scheme and reply.code == "SSLCertVerificationError"
-            # A TLS port may answer plain HTTP with a 400, and a gRPC port anything with a 415.
-            if not tls and (not _spoke(protocol, reply) or reply.code in ("400", "415", "505")):
-                continue
-            fixes = [f"Start the endpoint with {scheme}://."] if scheme != url.scheme else []
-            if protocol == target.protocol:
-                return (
-                    "tls_mismatch",
-                    f"This port {'uses' if scheme == 'https' else 'has no'} TLS. {fixes[0]}",
-                )
-            fix = (
-                f"This port speaks {_NAMES[protocol]}, not {_NAMES[target.protocol]}. Set "
-                f"{spelling.protocol}{protocol}, or use the {_NAMES[target.protocol]} port, "
-                f"which is usually {_PORTS[target.protocol]}."
-            )
-            return "protocol", " ".join([fix, *fixes])
+    protocols = sorted(_NAMES if find_spec("grpc") else ["http/protobuf"], key=lambda x: x != target.protocol)
+    for scheme, protocol in product((url.scheme, "http" if url.scheme == "https" else "https"), protocols):
+        if (scheme, protocol) == (url.scheme, target.protocol) or not _answers(target, scheme, protocol):
+            continue
+        fix = f" Start the endpoint with {scheme}://." if scheme != url.scheme else ""
+        if protocol == target.protocol:
+            return "tls_mismatch", f"This port {'uses' if scheme == 'https' else 'has no'} TLS.{fix}"
+        return "protocol", (
+            f"This port speaks {_NAMES[protocol]}, not {_NAMES[target.protocol]}. Set "
+            f"{spelling.protocol}{protocol}, or use the {_NAMES[target.protocol]} port, "
+            f"which is usually {_PORTS[target.protocol]}.{fix}"
+        )
     return None
 
 
-def _likely_cause(target: OtlpTarget, answer: ExportResult, spelling: Spelling) -> tuple[str, str]:
-    code, label = answer.code, target.signal.label
+def _understood(protocol: str, result: ExportResult) -> bool:
+    """A TLS port may answer plain HTTP with a 400, and a gRPC port may answer anything with a 415."""
+    return _is_status_of(protocol, result) and result.code not in ("400", "415", "505")
+
+
+def _answers(target: OtlpTarget, scheme: str, protocol: str) -> bool:
+    url = target.url
+    bare = Destination(f"{scheme}://{url.address}", protocol=protocol, timeout_millis=PROBE_MILLIS, proxy="")
+    probe = resolve(bare, target.signal)
+    assert isinstance(probe, OtlpTarget)
+    if scheme == url.scheme and target.tls and probe.tls:
+        probe.tls.roots = target.tls.roots
+    if probe.tls:  # on a busy machine, reading the system's roots would use up the probe's time
+        with contextlib.suppress(OSError):
+            probe.tls.load()
+    reply = _try(probe)
+    return _understood(protocol, reply) or (scheme != url.scheme and reply.code == "SSLCertVerificationError")
+
+
+def _likely_cause(target: OtlpTarget, result: ExportResult, spelling: Spelling) -> tuple[str, str]:
+    code, label = result.code, target.signal.label
     if code == "UNIMPLEMENTED":
         return "signal", f"The server speaks gRPC, but does not take {label}, or not this compression."
     if code in ("404", "405"):
         return "path", f"The server does not take {label} there. Check the endpoint's path and port."
     if code == "TimeoutError":
         return "timeout", "Nothing answered in time. Check the address, firewalls and the backend's load."
-    if _spoke(target.protocol, answer):
+    if _is_status_of(target.protocol, result):
         return "rejected", "The server refused an empty request, which OTLP allows. It may still take data."
     if target.tls and code not in ("ProtocolError", "NotOTLP"):
         return "tls_client", f"The server hung up. {_client_certificate(target, spelling)}"

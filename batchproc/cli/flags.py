@@ -8,19 +8,31 @@ from typing import Annotated, Any
 import typer
 
 from batchproc.cli.output import Exit, fail
+from batchproc.settings import values
 from batchproc.settings.daemon import DECLARED, Settings, SettingsError, load
 from batchproc.settings.declaring import flag
 from batchproc.settings.unknown import warn_of_unknown_variables
 
 Command = Callable[..., None]
 
+_FORMS: dict[object, str] = {
+    values.path: "FILE",
+    values.size: "SIZE",
+    values.count: "COUNT",
+    values.millis: "MILLIS",
+    values.positive_millis: "MILLIS",
+    values.address: "HOST:PORT",
+    values.header: "NAME=VALUE",
+    values.pair: "NAME=VALUE",
+}
 
-def gathering(
+
+def expand_parameter(
     name: str, parts: list[inspect.Parameter], make: Callable[[dict[str, Any]], object]
 ) -> Callable[[Command], Command]:
-    """Show typer the *parts* in place of a command's parameter *name*, which gets what is made of them.
+    """Replace a command's parameter *name* with the flags *parts*. *make* builds its value from theirs.
 
-    A `SettingsError`, from that or from the command, ends it with a message.
+    A `SettingsError`, from *make* or from the command, becomes a message and a usage exit code.
     """
 
     def decorate(command: Command) -> Command:
@@ -44,7 +56,7 @@ def gathering(
 def with_settings(*names: str) -> Callable[[Command], Command]:
     """In place of its `settings`, give a command --config and a flag for each named setting, or for all."""
     flags = ["config", *(name for name in names or DECLARED if name != "config")]
-    return gathering("settings", list(map(_parameter, flags)), _load)
+    return expand_parameter("settings", list(map(_parameter, flags)), _load)
 
 
 def _load(flags: dict[str, Any]) -> Settings:
@@ -58,7 +70,7 @@ def _parameter(name: str) -> inspect.Parameter:
     option = typer.Option(
         flag(name),
         help=setting.meaning + (". It may repeat." if setting.many else "."),
-        metavar=setting.form,
+        metavar=setting.form or _FORMS.get(setting.parse, "NAME"),
         show_default=setting.shown(setting.default) if setting.default else False,
         rich_help_panel=setting.group,
     )

@@ -21,7 +21,7 @@ else:
     from backports import zstd
 
 MAX_BYTES = 64 << 20
-"""Of one request, as in the specification."""
+"""The largest request, as in the OTLP specification."""
 
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _TOO_LARGE = f"the request is larger than {MAX_BYTES >> 20} MiB"
@@ -36,15 +36,16 @@ _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
 
 class Request(NamedTuple):
     place: str
-    signal: Signal
-    payload: bytes
-    counts: tuple[int, int, int]
+    valid: ValidRequest
 
 
 class Fault(NamedTuple):
     place: str
     """Such as "line 3". Empty for the file as a whole."""
     cause: str
+
+
+Entries = Iterator[Request | Fault]
 
 
 class _Source(io.RawIOBase):
@@ -63,7 +64,7 @@ class _Source(io.RawIOBase):
         return len(data)
 
 
-def read(stream: Any, signal: Signal | None, advance: Callable[[int], None]) -> Iterator[Request | Fault]:
+def read(stream: Any, signal: Signal | None, advance: Callable[[int], None]) -> Entries:
     """Each request in a binary stream, repaired, and each fault. *advance* is told of the bytes read."""
     try:
         head, stream = _peek(stream, advance)
@@ -92,17 +93,10 @@ def _peek(stream: Any, advance: Callable[[int], None]) -> tuple[bytes, io.Buffer
     return head, io.BufferedReader(_Source(stream, head, advance), 1 << 18)
 
 
-def _found(place: str, request: ValidRequest) -> Iterator[Request | Fault]:
-    """The request comes before the fault that names its rejected records, even if it has no others."""
-    yield Request(place, request.signal, request.payload, request.counts)
-    if request.rejection:
-        yield Fault(place, request.rejection.message)
-
-
 # Protobuf
 
 
-def _framed(stream: io.BufferedReader, signal: Signal | None) -> Iterator[Request | Fault]:
+def _framed(stream: io.BufferedReader, signal: Signal | None) -> Entries:
     """The Collector's file exporter puts a length before each request that is protobuf, or compressed."""
     number = 0
     while prefix := stream.read(4):
@@ -129,7 +123,7 @@ def _framed(stream: io.BufferedReader, signal: Signal | None) -> Iterator[Reques
             yield from _from_protobuf(place, data, signal)
 
 
-def _protobuf(stream: io.BufferedReader, signal: Signal | None) -> Iterator[Request | Fault]:
+def _protobuf(stream: io.BufferedReader, signal: Signal | None) -> Entries:
     """One request, or several end to end. Each of its resources is a request by itself."""
     position = 0
     while head := stream.read(2):
@@ -149,8 +143,8 @@ def _protobuf(stream: io.BufferedReader, signal: Signal | None) -> Iterator[Requ
         yield from _from_protobuf(place, head + data, signal)
 
 
-def _from_protobuf(place: str, data: bytes, signal: Signal | None) -> Iterator[Request | Fault]:
-    """Protobuf does not name its signal. It is told only if the request fits one better than the others."""
+def _from_protobuf(place: str, data: bytes, signal: Signal | None) -> Entries:
+    """Protobuf does not name its signal, so infer it, if the request fits one better than the others."""
     unknown = "it is not valid as traces, logs or metrics; with --signal, the cause is named"
     try:
         readings = [repair(candidate, data) for candidate in (Signal if signal is None else (signal,))]
@@ -169,15 +163,13 @@ def _from_protobuf(place: str, data: bytes, signal: Signal | None) -> Iterator[R
         labels = " or ".join(request.signal.label for request in best)
         yield Fault(place, f"it could be {labels}; say which with --signal")
     else:
-        yield from _found(place, best[0])
+        yield Request(place, best[0])
 
 
 # JSON
 
 
-def _from_json(
-    place: str, data: bytes, signal: Signal | None, first_line: int | None = None
-) -> Iterator[Request | Fault]:
+def _from_json(place: str, data: bytes, signal: Signal | None, first_line: int | None = None) -> Entries:
     if data.strip() == b"{}":  # how an empty request is written
         return
     try:
@@ -188,7 +180,7 @@ def _from_json(
         else:
             yield Fault(place, str(error))
     else:
-        yield from _found(place, request)
+        yield Request(place, request)
 
 
 class _Document:
@@ -199,7 +191,7 @@ class _Document:
         self.text = bytearray()
         self._first = self._last = self._depth = 0
 
-    def add(self, number: int, piece: bytes) -> Iterator[Request | Fault]:
+    def add(self, number: int, piece: bytes) -> Entries:
         if _OPENING.match(piece):
             yield from self.end()
         elif _STARTS_WITH_KEY(piece) and (before := self.text.rstrip()).endswith(b"{") and len(before) > 1:
@@ -216,7 +208,7 @@ class _Document:
         if self._depth <= 0 or not self.text.startswith(b"{"):
             yield from self.end()
 
-    def end(self) -> Iterator[Request | Fault]:
+    def end(self) -> Entries:
         text, self.text, self._depth = self.text, bytearray(), 0
         place = f"line {self._first}" if self._first == self._last else f"lines {self._first}-{self._last}"
         if len(text) > MAX_BYTES:
@@ -225,7 +217,7 @@ class _Document:
             yield from _from_json(place, bytes(text.rstrip()), self._signal, self._first)
 
 
-def _json(stream: io.BufferedReader, signal: Signal | None) -> Iterator[Request | Fault]:
+def _json(stream: io.BufferedReader, signal: Signal | None) -> Entries:
     document, number = _Document(signal), 0
     while line := stream.readline(MAX_BYTES + 1):
         number += 1

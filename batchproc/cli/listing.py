@@ -25,7 +25,7 @@ LISTED_REASONS = 5
 SHOWN_BATCHES = 20
 
 
-def _moment(item: Item) -> str:
+def _created_at(item: Item) -> str:
     return datetime.fromtimestamp(item.created / 1e9, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
@@ -40,7 +40,7 @@ def _summaries(group: Group) -> Iterator[dict[str, Any]]:
                 "records": records(items),
                 "batches": len(items),
                 "bytes": sum(item.size for item in items),
-                "oldest": _moment(items[0]),
+                "oldest": _created_at(items[0]),
                 "age_seconds": round((clock.time_ns() - items[0].created) / 1e9, 3),
                 "reasons": dict(reasons.most_common()),
             }
@@ -48,11 +48,7 @@ def _summaries(group: Group) -> Iterator[dict[str, Any]]:
 
 @with_settings("store")
 @with_filter(without="batches")
-def list_queues(
-    settings: Settings,
-    wanted: Filter,
-    as_json: AsJson = False,
-) -> None:
+def list_queues(settings: Settings, wanted: Filter, as_json: AsJson = False) -> None:
     """List each queue: whose it is, how much it holds, and why its dead letters were refused."""
     with selected(settings, wanted) as selection:
         found = [(group, rows) for group in selection.groups if (rows := list(_summaries(group)))]
@@ -113,7 +109,7 @@ def show(
                 continue
             first, headers = describe(kind, one.request.data), [name for name, _ in one.tenant]
             if as_json:
-                about = {"batch": item.id, "state": item.state.value, "created": _moment(item)}
+                about = {"batch": item.id, "state": item.state.value, "created": _created_at(item)}
                 about |= {"reason": item.reason, "first_record": first}
                 sizes = {"records": one.count, "bytes": one.size, "tenant_headers": headers}
                 output.print_json(group.about() | about | sizes)
@@ -121,7 +117,7 @@ def show(
             if previous is not (previous := group):
                 output.console().print(output.text(group, "bold"), soft_wrap=True)
             amount = f"{counted(one.count, kind.noun)}, {output.size(one.size)}"
-            output.say(f"  {item.id}  {_moment(item)}  {item.state.value}  {amount}")
+            output.say(f"  {item.id}  {_created_at(item)}  {item.state.value}  {amount}")
             details = {"first": one.count and first, "tenant": ", ".join(headers), "reason": item.reason}
             for name, detail in details.items():
                 if detail:

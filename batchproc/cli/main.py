@@ -1,17 +1,23 @@
-"""The list of commands."""
+"""The list of commands, and `batchproc serve`."""
 
+import logging
+import math
 from importlib import metadata
 from typing import Annotated
 
 import typer
 
 from batchproc.cli.check import check
+from batchproc.cli.flags import with_settings
 from batchproc.cli.listing import list_queues, show
+from batchproc.cli.output import Exit, fail
 from batchproc.cli.purge import purge
 from batchproc.cli.replay import replay
 from batchproc.cli.send import send
-from batchproc.cli.serve import serve
 from batchproc.cli.status import status
+from batchproc.host import diagnostics
+from batchproc.settings.daemon import Settings
+from batchproc.stores.shared_server import StoreUnavailable
 
 # A traceback's local variables could show a secret.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -32,7 +38,32 @@ def _root(
     """Batch, queue and deliver OpenTelemetry data."""
 
 
-app.command()(serve)
+@app.command()
+@with_settings()
+def serve(settings: Settings) -> None:
+    """Receive OTLP, store it, and deliver it in batches.
+
+    With no --to, it prints what it receives.
+
+    Each flag is also a variable (--max-age-millis is BATCHPROC_MAX_AGE_MILLIS) and a key of the TOML file.
+
+    The exit code is 0 if nothing was lost, 1 if anything was, 2 for a mistake in the settings, and 3 if a
+    shared store is unavailable at the start.
+    """
+    from batchproc.daemon import service
+
+    logging.basicConfig(format="%(message)s")
+    diagnostics.logger.setLevel(logging.INFO)
+    try:
+        lost = service.serve(settings)
+    except StoreUnavailable as error:
+        fail(error, Exit.UNREACHABLE)
+    diagnostics.wait_until_written(math.inf)
+    if lost:
+        fail(f"stopped, having lost {lost} of the records that were accepted")
+    diagnostics.logger.info("batchproc: stopped, and nothing was lost")
+
+
 app.command()(status)
 app.command()(check)
 app.command()(send)
@@ -48,4 +79,4 @@ app.add_typer(spool, name="spool")
 @app.command()
 def run() -> None:
     """Run a Python program with automatic instrumentation and batchproc's processors."""
-    # It is here for the help's list: the entry point takes `run` before this module is imported.
+    # This only lists the command in --help. `__main__` handles `run` without importing this module.

@@ -1,4 +1,4 @@
-"""What the commands print, and how they end. Rich is imported on first use, which `serve` never reaches."""
+"""The commands' output and exit codes. Rich is imported on first use, so `serve` never loads it."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 LONGEST_TEXT = 2000
 
 Advance = Callable[[int], None]
-"""Takes how much more is done."""
+"""Moves a progress bar on by that much."""
 
 
 class Exit(IntEnum):
@@ -56,18 +56,17 @@ def signal_option(meaning: str, panel: str | None = None) -> Any:
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def print_json(document: object, *, aside: bool = False) -> None:
+def print_json(document: object, *, stderr: bool = False) -> None:
     """One line of ASCII."""
-    print(json.dumps(document), file=sys.stderr if aside else sys.stdout, flush=True)
+    print(json.dumps(document), file=sys.stderr if stderr else sys.stdout, flush=True)
 
 
-def say(line: str, *, aside: bool = False) -> None:
-    """*aside* puts it on standard error."""
-    print(printable(line, LONGEST_TEXT), file=sys.stderr if aside else sys.stdout, flush=True)
+def say(line: str, *, stderr: bool = False) -> None:
+    print(printable(line, LONGEST_TEXT), file=sys.stderr if stderr else sys.stdout, flush=True)
 
 
 def note(line: str) -> None:
-    say(f"batchproc: {line}", aside=True)
+    say(f"batchproc: {line}", stderr=True)
 
 
 def fail(message: object, code: Exit = Exit.FAILED) -> NoReturn:
@@ -76,7 +75,7 @@ def fail(message: object, code: Exit = Exit.FAILED) -> NoReturn:
 
 
 def text(value: object, style: str = "") -> "Text":
-    """Anything, as text that is neither markup nor an escape sequence."""
+    """The value as literal text, with no markup and no terminal escape sequences."""
     from rich.text import Text
 
     return Text(printable(str(value), LONGEST_TEXT), style)
@@ -96,11 +95,11 @@ def console() -> "Console":
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
-    """A heading that starts with ">" is over a column of figures. With no headings there is no header."""
+    """A heading that starts with ">" marks a column of figures, which is aligned right."""
     from rich.table import Table
     from rich.text import Text
 
-    made = Table(box=None, pad_edge=False, show_header=any(headings), header_style="bold")
+    made = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
         figures = heading.startswith(">")
         made.add_column(

@@ -1,34 +1,26 @@
 """`batchproc spool replay`"""
 
+from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from batchproc.cli import output
-from batchproc.cli.blocking_sender import BlockingSender, Unreachable, pipeline_notes
-from batchproc.cli.destinations import (
-    PATIENCE_MILLIS,
-    SENDING_FLAGS,
-    Patience,
-    destinations,
-    is_stdout,
-    one_destination,
-)
+from batchproc.cli import destinations, output
+from batchproc.cli.blocking_sender import BlockingSender, Tally, Unreachable, pipeline_notes
 from batchproc.cli.flags import with_settings
 from batchproc.cli.output import AsJson, Exit, fail
-from batchproc.cli.reports import IN_USE, QueueReport, exit_code, free_items, left_lines
-from batchproc.cli.selection import Filter, Group, Selection, records, selected, short_id, with_filter
+from batchproc.cli.selection import IN_USE, Filter, Group, Selection, records, selected, short_id, with_filter
 from batchproc.daemon.routes import Route
 from batchproc.settings.daemon import Settings
-from batchproc.settings.options import Options
 from batchproc.signals import Signal
 from batchproc.stores.backlog import Busy, Item, ItemState
 from batchproc.stores.contract import Batch, StoreError
 from batchproc.stores.spool.folder import service_identity
 
 
-@with_settings("store", *SENDING_FLAGS, "backlog_name")
+@with_settings("store", *destinations.SENDING_FLAGS, "backlog_name")
 @with_filter()
 def replay(
     settings: Settings,
@@ -39,77 +31,72 @@ def replay(
             "--redirect", help="Send each --queue though it was stored for another destination or key."
         ),
     ] = False,
-    patience_millis: Patience = PATIENCE_MILLIS,
+    patience_millis: destinations.GiveUpMillis = destinations.GIVE_UP_MILLIS,
     as_json: AsJson = False,
 ) -> None:
     """Send what was stored for the given destination, and delete what is delivered."""
     if redirect and not wanted.queues:
         fail("--redirect needs a --queue for each queue to send; `spool list` names them", Exit.USAGE)
-    routes = [one_destination(settings)] if redirect else destinations(settings)
+    routes = [destinations.one_route(settings)] if redirect else destinations.all_routes(settings)
     code, error = Exit.OK, None
     with selected(settings, wanted) as selection:
-        reports, work = [(group, QueueReport()) for group in selection.groups], []
-        for group, report in reports:
-            items = free_items(group, report)
+        tallies, work = {group: Tally() for group in selection.groups}, []
+        for group in selection.groups:
+            items = group.free_items()
             route = routes[0] if redirect else _route_for(group, routes)
             if route and group.queue.signal in route.targets:
-                work += [(group, report, items, route)] if items else []
+                work += [(group, items, route.targets[group.queue.signal])] if items else []
             elif count := records(items):
-                report.leave("no endpoint is set for them" if route else _mismatch(group, routes), count)
-        total = sum(records(items) for _, _, items, _ in work)
+                group.left_alone["no endpoint is set for them" if route else _mismatch(group, routes)] += (
+                    count
+                )
+        total = sum(records(items) for _, items, _ in work)
         with pipeline_notes(), output.progress("Replaying", total) as advance:
-            for group, report, items, route in work:
+            for group, items, target in work:
+                signal, tally, settled = group.queue.signal, tallies[group], partial(_settled, group, advance)
                 if error:
-                    report.tally.unsent += records(items)
+                    tally.unsent += records(items)
                     continue
                 try:
-                    _Replay(group, report, advance).run(
-                        items, route, settings.options, patience_millis / 1000
-                    )
+                    sender = BlockingSender(signal, target, settings.options, patience_millis, tally, settled)
+                    _replay(group, items, sender)
                 except Unreachable as cause:
                     code, error = cause.code, str(cause)
                 except StoreError as cause:
                     code, error = Exit.UNREACHABLE, str(cause)
                 except KeyboardInterrupt:
                     code, error = Exit.INTERRUPTED, "interrupted"
-    _report(selection, reports, error, as_json=as_json, aside=any(map(is_stdout, routes)))
-    if any(report.tally.refused or report.tally.rejected for _, report in reports):
+    _report(selection, tallies, error, as_json=as_json, stderr=any(map(destinations.is_stdout, routes)))
+    if any(tally.refused or tally.rejected for tally in tallies.values()):
         code = code or Exit.FAILED
-    raise typer.Exit(code or exit_code(selection, reports))
+    raise typer.Exit(code or selection.exit_code())
 
 
 def _report(
-    selection: Selection,
-    reports: list[tuple[Group, QueueReport]],
-    error: str | None,
-    *,
-    as_json: bool,
-    aside: bool,
+    selection: Selection, tallies: dict[Group, Tally], error: str | None, *, as_json: bool, stderr: bool
 ) -> None:
-    reports = [(group, report) for group, report in reports if report != QueueReport()]
+    tallies = {group: tally for group, tally in tallies.items() if tally != Tally() or group.left_alone}
     if error:
         output.note(error)
     if as_json:
-        queues = [g.about() | vars(o.tally) | {"left_alone": o.left_alone} for g, o in reports]
-        output.print_json({"queues": queues, "notes": selection.notes, "error": error}, aside=aside)
+        selection.print_json(
+            {group: vars(tally) for group, tally in tallies.items()}, stderr=stderr, error=error
+        )
         return
-    for group, report in reports:
-        output.say(str(group), aside=aside)
-        sent = report.tally.lines(group.queue.signal) if report.tally != QueueReport().tally else ()
-        for line in (*sent, *left_lines(group, report)):
-            output.say(f"  {line}", aside=aside)
-    if any(report.tally.refused or report.tally.unsent for _, report in reports):
-        output.say("What was refused or not sent is still stored", aside=aside)
-    elif not reports:
-        output.say(selection.nothing_found(), aside=aside)
+    selection.print_text(
+        {group: () if one == Tally() else one.lines(group.queue.signal) for group, one in tallies.items()},
+        stderr=stderr,
+    )
+    if any(tally.refused or tally.unsent for tally in tallies.values()):
+        output.say("What was refused or not sent is still stored", stderr=stderr)
 
 
 def _route_for(group: Group, routes: list[Route]) -> Route | None:
-    """The one that the queue was filled for: the same endpoint and protocol, and the same credentials."""
+    """The route that the queue was stored for: the same endpoint, protocol and credentials."""
     queue = group.queue
     for route in routes:
         if target := route.targets.get(queue.signal):
-            identities = [route.identity(queue.signal)]  # as a daemon keys it, then as an application does
+            identities = [route.identity(queue.signal)]  # a daemon's key, then an application's
             if identity := target.identity():
                 identities.append(service_identity(queue.service, identity))
             if any(group.backlog.meant_for(queue, identity) for identity in identities):
@@ -119,78 +106,69 @@ def _route_for(group: Group, routes: list[Route]) -> Route | None:
 
 def _mismatch(group: Group, routes: list[Route]) -> str:
     queue = group.queue
-    here = any(
-        queue.signal in route.targets and route.targets[queue.signal].name == queue.endpoint
-        for route in routes
-    )
+    targets = filter(None, (route.targets.get(queue.signal) for route in routes))
+    here = any(target.name == queue.endpoint for target in targets)
     how = "with other headers, certificates or protocol" if here else "for another destination"
     return f"stored {how}; `--queue {short_id(queue)} --redirect` sends them all the same"
 
 
 @dataclass
 class _Taken:
+    """An item being sent. It stays stored until all its parts are settled, so a kill loses nothing."""
+
     item: Item
     unsettled: int
     rest: list[Batch] = field(default_factory=list)
     some_delivered: bool = False
 
 
-class _Replay:
-    """An item stays stored and taken until all its parts are settled, so a kill loses nothing."""
+def _replay(group: Group, items: list[Item], sender: BlockingSender) -> None:
+    waiting = deque(items)
+    try:
+        while waiting:
+            sender.wait_for_room()
+            try:
+                _send_item(group, waiting[0], sender)
+            except Busy:
+                if group.queue.signal is Signal.METRICS:  # later points must not overtake this item's
+                    group.left_alone[IN_USE] += records(waiting)
+                    waiting.clear()
+                    break
+                group.left_alone[IN_USE] += waiting[0].records
+            waiting.popleft()
+        sender.drain()
+    finally:
+        sender.tally.unsent += records(waiting)
+        sender.close()
 
-    def __init__(self, group: Group, report: QueueReport, advance: output.Advance) -> None:
-        self._backlog = group.backlog
-        self._signal = group.queue.signal
-        self._outcome = report
-        self._advance = advance
 
-    def run(self, items: list[Item], route: Route, options: Options, give_up_after: float) -> None:
-        signal, tally = self._signal, self._outcome.tally
-        sender = BlockingSender(signal, route.targets[signal], options, give_up_after, tally, self._settled)
-        reached = 0
-        try:
-            for item in items:
-                sender.wait_for_room()
-                try:
-                    self._start(item, sender)
-                except Busy:
-                    if signal is Signal.METRICS:  # nothing may overtake it
-                        self._outcome.leave(IN_USE, records(items[reached:]))
-                        reached = len(items)
-                        break
-                    self._outcome.leave(IN_USE, item.records)
-                reached += 1
-            sender.drain()
-        finally:
-            tally.unsent += records(items[reached:])
-            sender.close()
+def _send_item(group: Group, item: Item, sender: BlockingSender) -> None:
+    if not group.backlog.take(item):
+        return
+    batches = group.backlog.read(item) or []
+    taken = _Taken(item, sum(batch.count for batch in batches))
+    if taken.unsettled < item.records:
+        group.backlog.put_back(item)
+        group.left_alone["changed or damaged since the replay began"] += item.records
+    elif not batches:
+        group.backlog.remove(item)
+    else:
+        for batch in batches:
+            batch.handle = taken
+            sender.put(batch, dead_letter=item.state is ItemState.DEAD)
 
-    def _start(self, item: Item, sender: BlockingSender) -> None:
-        if not self._backlog.take(item):
-            return
-        batches = self._backlog.read(item) or []
-        taken = _Taken(item, sum(batch.count for batch in batches))
-        if taken.unsettled < item.records:
-            self._backlog.put_back(item)
-            self._outcome.leave("changed or damaged since the replay began", item.records)
-        elif not batches:
-            self._backlog.remove(item)
-        else:
-            for batch in batches:
-                batch.handle = taken
-                sender.put(batch, dead_letter=item.state is ItemState.DEAD)
 
-    def _settled(self, batch: Batch, delivered: bool) -> None:
-        taken: _Taken = batch.handle
-        batch.handle = None
-        taken.unsettled -= batch.count
-        taken.some_delivered |= delivered
-        if not delivered:
-            taken.rest.append(batch)
-        self._advance(batch.count)
-        if taken.unsettled:
-            return
-        if taken.rest:
-            self._backlog.put_back(taken.item, taken.rest if taken.some_delivered else ())
-        else:
-            self._backlog.remove(taken.item)
+def _settled(group: Group, advance: output.Advance, batch: Batch, delivered: bool) -> None:
+    taken: _Taken = batch.handle
+    batch.handle = None
+    taken.unsettled -= batch.count
+    taken.some_delivered |= delivered
+    if not delivered:
+        taken.rest.append(batch)
+    advance(batch.count)
+    if taken.unsettled:
+        return
+    if taken.rest:
+        group.backlog.put_back(taken.item, taken.rest if taken.some_delivered else ())
+    else:
+        group.backlog.remove(taken.item)

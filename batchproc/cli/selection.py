@@ -1,18 +1,19 @@
-"""Which stored data a `spool` command works on."""
+"""Selects the stored data that a `spool` command works on, and reports what became of it."""
 
 import contextlib
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from inspect import Parameter
 from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from batchproc.cli import output
-from batchproc.cli.flags import Command, gathering
+from batchproc.cli.flags import Command, expand_parameter
 from batchproc.cli.output import Exit, fail
+from batchproc.host.diagnostics import counted
 from batchproc.settings.daemon import Settings
 from batchproc.settings.options import read_options
 from batchproc.settings.values import is_url
@@ -21,6 +22,8 @@ from batchproc.stores.contract import StoreError
 from batchproc.stores.shared_backlog import SharedBacklog
 from batchproc.stores.spool.backlog import FolderBacklog
 from batchproc.stores.spool.folder import default_folder
+
+IN_USE = "in use by a running process"
 
 _PANEL = "Choosing data"
 _STATES = [state.value for state in ItemState]
@@ -50,17 +53,15 @@ class Filter:
     ] = None
     batches: Annotated[list[str] | None, _option("--batch", "ID", "A batch, as `show` names it.")] = None
 
-    def admits(self, queue: Queue) -> bool:
+    def matches_queue(self, queue: Queue) -> bool:
         return (
             (not self.queues or any(_is_id_of(given, queue) for given in self.queues))
             and (not self.services or queue.service in self.services)
             and self.signal in (None, queue.signal.label)
         )
 
-    def keeps(self, item: Item) -> bool:
-        return (not self.states or item.state in self.states) and (
-            not self.batches or item.id in self.batches
-        )
+    def matches_item(self, item: Item) -> bool:
+        return item.state in (self.states or _STATES) and (not self.batches or item.id in self.batches)
 
 
 def with_filter(*, without: str = "") -> Callable[[Command], Command]:
@@ -70,15 +71,18 @@ def with_filter(*, without: str = "") -> Callable[[Command], Command]:
         for one in fields(Filter)
         if one.name != without
     ]
-    return gathering("wanted", parts, lambda given: Filter(**given))
+    return expand_parameter("wanted", parts, lambda given: Filter(**given))
 
 
-class Group(NamedTuple):
+@dataclass(eq=False)
+class Group:
     """The chosen items of one queue, oldest first."""
 
     backlog: Backlog
     queue: Queue
     items: list[Item]
+    left_alone: Counter[str] = field(default_factory=Counter)
+    """The records that the command did not touch, by reason."""
 
     def __str__(self) -> str:
         queue = self.queue
@@ -94,18 +98,48 @@ class Group(NamedTuple):
             "endpoint": self.queue.endpoint,
         }
 
+    def free_items(self, *, damaged: bool = False) -> list[Item]:
+        """The items that a command may take. The others are counted in `left_alone`."""
+        free = []
+        for item in self.items:
+            if item.state is ItemState.LIVE:
+                if item.records:
+                    self.left_alone[IN_USE] += item.records
+            elif item.state is ItemState.DAMAGED and not damaged:
+                self.left_alone[item.reason] += item.records
+            else:
+                free.append(item)
+        return free
+
 
 class Selection(NamedTuple):
     locations: list[str]
     groups: list[Group]
     notes: list[str]
-    """What had to be passed over. It has been printed."""
+    """A line for each thing that was skipped, such as a newer version's data. They are already printed."""
 
     def nothing_found(self) -> str:
         places = " or ".join(self.locations)
         return (
             f"Nothing was found in {places}" if places else "Nothing is stored: there is no spool folder yet"
         )
+
+    def print_json(self, results: dict[Group, dict[str, Any]], *, stderr: bool = False, **more: Any) -> None:
+        queues = [one.about() | result | {"left_alone": one.left_alone} for one, result in results.items()]
+        output.print_json({"queues": queues, "notes": self.notes, **more}, stderr=stderr)
+
+    def print_text(self, results: dict[Group, Iterable[str]], *, stderr: bool = False) -> None:
+        for group, lines in results.items():
+            output.say(str(group), stderr=stderr)
+            noun = group.queue.signal.noun
+            left = (f"{counted(count, noun)} left alone: {why}" for why, count in group.left_alone.items())
+            for line in (*lines, *left):
+                output.say(f"  {line}", stderr=stderr)
+        if not results:
+            output.say(self.nothing_found(), stderr=stderr)
+
+    def exit_code(self) -> Exit:
+        return Exit.LEFT_ALONE if self.notes or any(one.left_alone for one in self.groups) else Exit.OK
 
 
 def short_id(queue: Queue) -> str:
@@ -124,7 +158,7 @@ def records(items: Sequence[Item]) -> int:
 
 @contextlib.contextmanager
 def selected(settings: Settings, wanted: Filter) -> Iterator[Selection]:
-    """What is stored now, and nothing that arrives later. A `StoreError` in the block ends the command."""
+    """A snapshot of the matching data. A `StoreError` in the block ends the command."""
     try:
         with contextlib.ExitStack() as stack:
             backlogs: dict[str, Backlog] = {}
@@ -136,11 +170,9 @@ def selected(settings: Settings, wanted: Filter) -> Iterator[Selection]:
             for given in wanted.queues or ():
                 if not any(_is_id_of(given, group.queue) for group in groups):
                     fail(f"there is no queue {given}; `batchproc spool list` names them", Exit.USAGE)
-            groups = [
-                group._replace(items=items)
-                for group in groups
-                if wanted.admits(group.queue) and (items := list(filter(wanted.keeps, group.items)))
-            ]
+            for group in groups:
+                group.items = list(filter(wanted.matches_item, group.items))
+            groups = [group for group in groups if group.items and wanted.matches_queue(group.queue)]
             notes = [note for one in backlogs.values() for note in one.notes()]
             for note in notes:
                 output.note(f"{note}, and is left alone")
@@ -157,7 +189,7 @@ def open_backlog(location: str) -> Backlog:
 
 
 def _usual_locations(settings: Settings) -> list[str]:
-    """A daemon's settings leave the applications' spool out, so that a purge reaches no further."""
+    """If a daemon's settings are given, use only its store, so that a purge spares applications' spools."""
     if settings.store == "memory":
         fail(f"{settings.source('store')} is memory, which only the daemon can see", Exit.USAGE)
     if settings.store or settings.config:

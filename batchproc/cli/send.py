@@ -4,14 +4,13 @@ import contextlib
 import os
 import stat
 import sys
-from collections import defaultdict
 from typing import Annotated
 
 import typer
 
 from batchproc.cli import output
 from batchproc.cli.blocking_sender import BlockingSender, Tally, Unreachable, pipeline_notes
-from batchproc.cli.destinations import PATIENCE_MILLIS, SENDING_FLAGS, Patience, is_stdout, one_destination
+from batchproc.cli.destinations import GIVE_UP_MILLIS, SENDING_FLAGS, GiveUpMillis, is_stdout, one_route
 from batchproc.cli.flags import with_settings
 from batchproc.cli.output import AsJson, Exit, fail
 from batchproc.daemon.routes import Route
@@ -25,16 +24,15 @@ MAX_LISTED_FAULTS = 1000
 
 
 class _Sending:
-    def __init__(self, route: Route, settings: Settings, give_up_after: float) -> None:
+    def __init__(self, route: Route, settings: Settings, give_up_millis: float) -> None:
         self._route = route
         self._options = settings.options
-        self._give_up_after = give_up_after
+        self._give_up_millis = give_up_millis
         self.senders: dict[Signal, BlockingSender] = {}
-        self.tallies: dict[Signal, Tally] = defaultdict(Tally)
         self.faults: list[dict[str, str]] = []
         self.fault_count = 0
         self.reached: str | None = None
-        """The last request read, until all have been."""
+        """The place of the last request read, or None once all the input is read."""
 
     def send_file(self, path: str, signal: Signal | None, advance: output.Advance) -> None:
         from batchproc.cli import inputs  # it loads protobuf and zstd
@@ -44,11 +42,15 @@ class _Sending:
             for found in inputs.read(stream, signal, advance):
                 if isinstance(found, inputs.Fault):
                     self.fault(name, *found)
-                elif found.signal not in self._route.targets:
-                    self.fault(name, found.place, f"no endpoint is set for {found.signal.label}")
-                else:
+                    continue
+                request = found.valid
+                if request.signal in self._route.targets:
                     self.reached = f"{name}, {found.place}"
-                    self._sender(found.signal).submit(found.payload, found.counts)
+                    self._sender(request.signal).submit(request.payload, request.counts)
+                else:
+                    self.fault(name, found.place, f"no endpoint is set for {request.signal.label}")
+                if request.rejection:
+                    self.fault(name, found.place, request.rejection.message)
 
     def fault(self, name: str, place: str, cause: str) -> None:
         output.note(f"{name}, {place}: {cause}" if place else f"{name}: {cause}")
@@ -58,8 +60,10 @@ class _Sending:
 
     def _sender(self, signal: Signal) -> BlockingSender:
         if signal not in self.senders:
-            target, tally = self._route.targets[signal], self.tallies[signal]
-            self.senders[signal] = BlockingSender(signal, target, self._options, self._give_up_after, tally)
+            target = self._route.targets[signal]
+            self.senders[signal] = BlockingSender(
+                signal, target, self._options, self._give_up_millis, Tally()
+            )
         return self.senders[signal]
 
 
@@ -70,16 +74,16 @@ def send(
         list[str] | None, typer.Argument(metavar="FILE", help="With none, or for -, standard input.")
     ] = None,
     signal: Annotated[str | None, output.signal_option("What the files hold, if it cannot be told.")] = None,
-    patience_millis: Patience = PATIENCE_MILLIS,
+    patience_millis: GiveUpMillis = GIVE_UP_MILLIS,
     as_json: AsJson = False,
 ) -> None:
     """Send OTLP files: JSON, JSON lines or protobuf. A bad line is named, and the rest is sent."""
-    route = one_destination(settings)
+    route = one_route(settings)
     if not files and sys.stdin.isatty():
         fail("name the files to send, or pipe one in", Exit.USAGE)
     paths = files or [STDIN]
     sizes = [_size_of(path, route) for path in paths]
-    sending, code, error = _Sending(route, settings, patience_millis / 1000), Exit.OK, None
+    sending, code, error = _Sending(route, settings, patience_millis), Exit.OK, None
     with pipeline_notes():
         try:
             with output.progress("Sending", sum(sizes) if all(sizes) else None) as advance:
@@ -99,8 +103,8 @@ def send(
         finally:
             for sender in sending.senders.values():
                 sender.close()
-    _report(sending, error, as_json=as_json, aside=is_stdout(route))
-    lost = any(tally.rejected or tally.refused for tally in sending.tallies.values())
+    _report(sending, error, as_json=as_json, stderr=is_stdout(route))
+    lost = any(sender.tally.rejected or sender.tally.refused for sender in sending.senders.values())
     raise typer.Exit(code or (Exit.FAILED if lost or sending.fault_count else Exit.OK))
 
 
@@ -123,21 +127,21 @@ def _size_of(path: str, route: Route) -> int:
     return status.st_size
 
 
-def _report(sending: _Sending, error: str | None, *, as_json: bool, aside: bool) -> None:
+def _report(sending: _Sending, error: str | None, *, as_json: bool, stderr: bool) -> None:
     if error:
         output.note(error + (f"; nothing after {sending.reached} was read" if sending.reached else ""))
     if as_json:
         document = {
-            "signals": {signal.label: vars(tally) for signal, tally in sending.tallies.items()},
+            "signals": {signal.label: vars(sender.tally) for signal, sender in sending.senders.items()},
             "fault_count": sending.fault_count,
             "faults": sending.faults,
             "error": error,
             "stopped_after": sending.reached,
         }
-        output.print_json(document, aside=aside)
+        output.print_json(document, stderr=stderr)
         return
-    lines = [line for signal, tally in sorted(sending.tallies.items()) for line in tally.lines(signal)]
+    lines = [line for signal, one in sorted(sending.senders.items()) for line in one.tally.lines(signal)]
     if sending.fault_count:
         lines.append(f"{counted(sending.fault_count, 'faults')} in the input")
     for line in lines or ["There were no records to send"]:
-        output.say(line, aside=aside)
+        output.say(line, stderr=stderr)

@@ -75,7 +75,7 @@ def _watch(reports: Iterator[Status], *, as_json: bool) -> None:
 
 
 def _reports(admin: Address, interval: float) -> Iterator[Status]:
-    """One for each interval, through outages and restarts."""
+    """Yield a report for each interval. It carries on when the daemon is down or restarts."""
     before = None
     while True:
         try:
@@ -90,26 +90,24 @@ def _reports(admin: Address, interval: float) -> Iterator[Status]:
 
 
 def _fetch(admin: Address) -> Status:
-    # The address to listen on everywhere is no address to connect to.
+    # A wildcard address can be listened on, but not connected to.
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(admin.host, admin.host)
     try:
-        with contextlib.closing(
-            http.client.HTTPConnection(host, admin.port, timeout=TIMEOUT_SECONDS)
-        ) as connection:
+        connection = http.client.HTTPConnection(host, admin.port, timeout=TIMEOUT_SECONDS)
+        with contextlib.closing(connection):
             connection.request("GET", "/status")
             found: Status = json.loads(connection.getresponse().read(MAX_ANSWER_BYTES))
-        _report(found, found | {"uptime_seconds": found["uptime_seconds"] + 1})  # it has all that is needed
+        _report(found, found | {"uptime_seconds": found["uptime_seconds"] + 1})  # raises if a key is missing
     except (http.client.HTTPException, ValueError, LookupError, TypeError):
         raise _NoStatus(f"{admin} is not a batchproc daemon's admin port; --admin names it") from None
     except OSError as error:
-        raise _NoStatus(
-            f"no daemon answers at {admin} ({error.strerror or error}); --admin names its admin port"
-        ) from None
+        cause = error.strerror or error
+        raise _NoStatus(f"no daemon answers at {admin} ({cause}); --admin names its admin port") from None
     return found
 
 
 def _stats(pipeline: Status) -> Stats:
-    """A newer daemon may say more."""
+    """Ignores the fields that only a newer daemon knows."""
     return Stats(**{name: pipeline["stats"][name] for name in vars(Stats())})
 
 
@@ -125,15 +123,10 @@ def _report(before: Status, now: Status) -> Status:
         grown["dropped"] = sum(new.dropped.values()) - sum(old.dropped.values())
         # A quiet daemon, or one that is backing off, can go a whole interval without an attempt.
         stuck = new.last_error and new.backlog_age_millis > seconds * 1000 and not grown["exported"]
-        troubles = (
-            pipeline["last_attempt_failed"],
-            stuck,
-            grown["retried"],
-            grown["dead_lettered"],
-            grown["dropped"],
-        )
+        errors = grown["retried"] or grown["dead_lettered"] or grown["dropped"]
+        failing = bool(pipeline["last_attempt_failed"] or stuck or errors)
         rates = {name: round(count / seconds, 1) for name, count in grown.items()}
-        pipelines.append(pipeline | {"per_second": rates, "failing": any(troubles)})
+        pipelines.append(pipeline | {"per_second": rates, "failing": failing})
     rates = {
         name: round((now["requests"][name] - before["requests"][name]) / seconds, 1)
         for name in ("received", "refused")
@@ -156,13 +149,10 @@ def _view(report: Status) -> "Group":
         f", process {report['pid']}, up {output.duration(report['uptime_seconds'])}, "
         f"{counted(requests['received'], 'requests')} ({requests['per_second']['received']:,.0f}/s)"
     )
-    parts: list[Any] = [
-        output.text(state, "bold green" if report["healthy"] else "bold red") + output.text(summary)
-    ]
-    parts += [
-        output.indented(f"refused {counted(count, 'requests')}: {reason}")
-        for reason, count in requests["refused_by_reason"].items()
-    ]
+    style = "bold green" if report["healthy"] else "bold red"
+    parts: list[Any] = [output.text(state, style) + output.text(summary)]
+    for reason, count in requests["refused_by_reason"].items():
+        parts.append(output.indented(f"refused {counted(count, 'requests')}: {reason}"))
     destinations: dict[str, list[Status]] = {}
     for pipeline in report["pipelines"]:
         name = pipeline["destination"].removesuffix(f"/v1/{pipeline['signal']}")

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -14,14 +15,17 @@ from urllib.parse import unquote
 from batchproc.settings import values
 from batchproc.settings.declaring import declared_in, flag, setting, variable
 from batchproc.settings.options import OPTIONS, Options
-from batchproc.settings.values import Address, count, positive_millis, size
+from batchproc.settings.values import Address, address, count, positive_millis, size
 
-SENDING, RECEIVING, KEEPING = "Sending", "Receiving", "Storing and batching"
-FLEET = "Shared stores and Kafka"
+STORING, FLEET = "Storing and batching", "Shared stores and Kafka"
+_sending = partial(setting, group="Sending")
+_receiving = partial(setting, group="Receiving")
+_storing = partial(setting, group=STORING)
+_fleet = partial(setting, group=FLEET)
 
 
 class SettingsError(ValueError):
-    """It names the setting and the fix, and holds no secret."""
+    """An invalid setting. The message names the setting and the fix, and holds no secret."""
 
 
 def _destination(value: object) -> dict[str, Any]:
@@ -36,141 +40,112 @@ def _destination(value: object) -> dict[str, Any]:
     return {"endpoint": endpoint, **own}
 
 
+def _name_only(pair: tuple[str, str]) -> str:
+    return f"{pair[0]}=***"
+
+
 @dataclass(frozen=True, repr=False)
 class Settings:
-    config: str | None = setting(None, values.path, "A TOML file of settings", "FILE", None)
+    config: str | None = setting(None, values.path, "A TOML file of settings")
 
-    to: tuple[dict[str, Any], ...] = setting(
+    to: tuple[dict[str, Any], ...] = _sending(
         (),
         _destination,
         "A backend's URL, a file for JSON lines, or - to print them",
-        "URL",
-        SENDING,
-        many=True,
+        form="URL",
         mask=lambda table: values.without_secrets(table["endpoint"]),
     )
-    protocol: str | None = setting(
+    protocol: str | None = _sending(
         None,
         values.one_of("grpc", "http/protobuf", http="http/protobuf"),
         "grpc or http/protobuf. By default, gRPC for port 4317 and HTTP for any other",
-        "NAME",
-        SENDING,
     )
-    compression: str = setting("gzip", values.one_of("gzip", "none"), "gzip or none", "NAME", SENDING)
-    header: tuple[tuple[str, str], ...] = setting(
+    compression: str = _sending("gzip", values.one_of("gzip", "none"), "gzip or none")
+    header: tuple[tuple[str, str], ...] = _sending(
         (),
         values.header,
         "A header for the backend. Give a secret one in BATCHPROC_HEADER or the TOML file",
-        "NAME=VALUE",
-        SENDING,
-        many=True,
-        mask=lambda pair: f"{pair[0]}=***",
+        mask=_name_only,
     )
-    certificate_file: str | None = setting(
-        None, values.path, "Authorities to trust for the backend", "FILE", SENDING
+    certificate_file: str | None = _sending(None, values.path, "Authorities to trust for the backend")
+    client_certificate_file: str | None = _sending(
+        None, values.path, "Our certificate, for mutual TLS with the backend"
     )
-    client_certificate_file: str | None = setting(
-        None, values.path, "Our certificate, for mutual TLS with the backend", "FILE", SENDING
-    )
-    client_key_file: str | None = setting(None, values.path, "That certificate's key", "FILE", SENDING)
-    backlog_name: str | None = setting(
+    client_key_file: str | None = _sending(None, values.path, "That certificate's key")
+    backlog_name: str | None = _sending(
         None,
         values.text,
         "Names the destination's backlog, so that it is still sent after the URL or credentials change",
-        "NAME",
-        SENDING,
     )
-    forward_header: tuple[str, ...] = setting(
-        (), values.header_name, "A client's header that travels with its data", "NAME", SENDING, many=True
+    forward_header: tuple[str, ...] = _sending(
+        (), values.header_name, "A client's header that travels with its data"
     )
 
-    grpc: Address | None = setting(
-        Address("localhost", 4317), values.address, "Where to receive gRPC, or off", "HOST:PORT", RECEIVING
+    grpc: Address | None = _receiving(Address("localhost", 4317), address, "Where to receive gRPC, or off")
+    http: Address | None = _receiving(Address("localhost", 4318), address, "Where to receive HTTP, or off")
+    admin: Address | None = _receiving(
+        Address("localhost", 13133), address, "Where health, metrics and status are served, or off"
     )
-    http: Address | None = setting(
-        Address("localhost", 4318), values.address, "Where to receive HTTP, or off", "HOST:PORT", RECEIVING
+    tls_certificate_file: str | None = _receiving(None, values.path, "Receive over TLS with this certificate")
+    tls_key_file: str | None = _receiving(None, values.path, "That certificate's key")
+    tls_client_ca_file: str | None = _receiving(
+        None, values.path, "Require a client certificate from these authorities"
     )
-    admin: Address | None = setting(
-        Address("localhost", 13133),
-        values.address,
-        "Where health, metrics and status are served, or off",
-        "HOST:PORT",
-        RECEIVING,
-    )
-    tls_certificate_file: str | None = setting(
-        None, values.path, "Receive over TLS with this certificate", "FILE", RECEIVING
-    )
-    tls_key_file: str | None = setting(None, values.path, "That certificate's key", "FILE", RECEIVING)
-    tls_client_ca_file: str | None = setting(
-        None, values.path, "Require a client certificate from these authorities", "FILE", RECEIVING
-    )
-    token: str | None = setting(
+    token: str | None = _receiving(
         None,
         values.text,
         "Require this bearer token. Prefer BATCHPROC_TOKEN or --token-file",
-        "TEXT",
-        RECEIVING,
+        form="TEXT",
         mask=lambda _: "***",
     )
-    token_file: str | None = setting(
-        None, values.path, "Require the bearer token in this file", "FILE", RECEIVING
+    token_file: str | None = _receiving(None, values.path, "Require the bearer token in this file")
+    max_request_bytes: int = _receiving(64 << 20, size, "Largest request, decompressed")
+    max_reading_bytes: int = _receiving(
+        256 << 20, size, "Most memory for requests being read, and for decoding one"
     )
-    max_request_bytes: int = setting(64 << 20, size, "Largest request, decompressed", "SIZE", RECEIVING)
-    max_reading_bytes: int = setting(
-        256 << 20, size, "Most memory for requests being read, and for decoding one", "SIZE", RECEIVING
-    )
-    max_connections: int = setting(1024, count, "Most connections to each receiver", "COUNT", RECEIVING)
-    read_timeout_millis: float = setting(
-        30_000.0, positive_millis, "Longest time for a client to send one request", "MILLIS", RECEIVING
+    max_connections: int = _receiving(1024, count, "Most connections to each receiver")
+    read_timeout_millis: float = _receiving(
+        30_000.0, positive_millis, "Longest time for a client to send one request"
     )
 
-    store: str | None = setting(
+    store: str | None = _storing(
         None,
         values.store,
         "Where accepted data waits: a folder, memory, or a redis:// or postgresql:// URL. "
         "By default, in the user's state folder",
-        "FOLDER",
-        KEEPING,
+        form="FOLDER",
         mask=values.without_secrets,
     )
-    sync: str = setting(
+    sync: str = _storing(
         "always",
         values.one_of("always", "interval"),
         "always: acknowledge after an fsync. interval: acknowledge at once, and fsync every second",
-        "WHEN",
-        KEEPING,
+        form="WHEN",
     )
 
-    lease_margin_millis: float = setting(
-        10_000.0, positive_millis, "How long a lease outlasts the export timeout", "MILLIS", FLEET
+    lease_margin_millis: float = _fleet(
+        10_000.0, positive_millis, "How long a lease outlasts the export timeout"
     )
-    kafka: str | None = setting(
-        None, values.brokers, "Consume OTLP from these brokers", "HOST:PORT,...", FLEET
+    kafka: str | None = _fleet(None, values.brokers, "Consume OTLP from these brokers", form="HOST:PORT,...")
+    kafka_group: str | None = _fleet(
+        None, values.text, "The consumer group. By default, one for each set of destinations"
     )
-    kafka_group: str | None = setting(
-        None, values.text, "The consumer group. By default, one for each set of destinations", "NAME", FLEET
-    )
-    kafka_topic: tuple[tuple[str, str], ...] = setting(
+    kafka_topic: tuple[tuple[str, str], ...] = _fleet(
         (),
         values.topic,
         "A topic, or off, in place of traces=otlp_spans, logs=otlp_logs or metrics=otlp_metrics",
-        "SIGNAL=TOPIC",
-        FLEET,
-        many=True,
+        form="SIGNAL=TOPIC",
         mask="=".join,
     )
-    kafka_option: tuple[tuple[str, str], ...] = setting(
+    kafka_option: tuple[tuple[str, str], ...] = _fleet(
         (),
         values.pair,
         "A librdkafka property. Give a secret one in BATCHPROC_KAFKA_OPTION or the TOML file",
-        "NAME=VALUE",
-        FLEET,
-        many=True,
-        mask=lambda pair: f"{pair[0]}=***",
+        mask=_name_only,
     )
 
     options: Options = field(default_factory=Options)
-    """The pipelines', from the settings named in `PIPELINE`."""
+    """The options of every pipeline, filled from the settings in `PIPELINE`."""
     sources: Mapping[str, str] = field(default_factory=dict)
     """The flag, variable or file that gave each setting that is not at its default."""
 
@@ -196,9 +171,8 @@ PER_DESTINATION = (
     "backlog_name",
 )
 
-_FORMS = {"bytes": "SIZE", "millis": "MILLIS"}
 PIPELINE = {
-    name: about._replace(form=_FORMS.get(name.rpartition("_")[2], "COUNT"), group=KEEPING, **about.daemon)
+    name: about._replace(group=STORING, **about.daemon)
     for name, about in OPTIONS.items()
     if about.daemon is not None
 }
@@ -256,7 +230,7 @@ def _parse(name: str, given: Any, source: str) -> Any:
 def _read(path: str, source: str) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         import tomllib
-    else:  # a dependency of the daemon alone, whereas the library reads the declarations here
+    else:  # imported late: the library loads this module too, and only the daemon extra has tomli
         import tomli as tomllib
     try:
         table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
@@ -268,7 +242,7 @@ def _read(path: str, source: str) -> dict[str, Any]:
 
 
 def _known(table: Mapping[str, Any], names: list[str], place: str) -> dict[str, Any]:
-    """The table with its keys spelled as the settings' names."""
+    """The table with its keys normalised to *names*. An unknown or repeated key raises."""
     known = {}
     for key, value in table.items():
         name = key.strip().lower().replace("-", "_")

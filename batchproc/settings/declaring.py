@@ -10,19 +10,22 @@ from batchproc.settings.values import size
 class Setting(NamedTuple):
     default: Any
     parse: Callable[[Any], Any]
-    """It takes a value or its text."""
+    """Takes a value or its text, and raises ValueError if it is invalid."""
     meaning: str
     form: str = ""
-    """What stands for the value in the daemon's help."""
+    """The placeholder for the value in `--help`, if not the usual one for its parser."""
     group: str | None = None
-    many: bool = False
-    """The flag repeats, the variable is a comma-separated list, and the value is a tuple."""
     mask: Callable[[Any], str] | None = None
-    """Shows a value that may hold a secret."""
+    """Formats a value that may hold a secret, with the secret hidden."""
     stock: str = ""
-    """The end of the name of the SDK's variable for the same thing."""
+    """The suffix of the SDK's equivalent variable, such as SCHEDULE_DELAY in OTEL_BSP_SCHEDULE_DELAY."""
     daemon: dict[str, Any] | None = None
-    """For an option that the daemon takes too, the fields that differ there."""
+    """None for a library-only option. Otherwise, the fields above that the daemon overrides."""
+
+    @property
+    def many(self) -> bool:
+        """Whether the flag repeats, the variable is a comma-separated list, and the value is a tuple."""
+        return bool(self.default == ())
 
     def shown(self, value: Any) -> str:
         if self.many:

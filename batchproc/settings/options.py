@@ -1,4 +1,4 @@
-"""The pipeline's options. The daemon takes those that say how they differ there."""
+"""The pipeline's options. Those declared with `daemon=` are also settings of the daemon."""
 # ruff: noqa: RUF009
 
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from batchproc.settings.values import count, millis, positive_millis, size
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Options:
-    """As they were given. `Limits` fills in the defaults that depend on the destination."""
+    """The options as the user gave them. `Limits` fills in the defaults that depend on the destination."""
 
     max_queue_size: int | None = setting(None, count, "Most items waiting in memory", stock="MAX_QUEUE_SIZE")
     schedule_delay_millis: float = setting(

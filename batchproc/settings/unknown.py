@@ -1,4 +1,4 @@
-"""Warning of a `BATCHPROC_*` variable that nothing reads."""
+"""Warns of `BATCHPROC_*` variables that name no setting."""
 
 import os
 import re
@@ -13,18 +13,17 @@ _PREFIX = variable("")
 
 
 def warn_of_unknown_variables() -> None:
+    options = set(map(variable, OPTIONS))
     for key in list(os.environ):
         name = key[len(_PREFIX) :].lower()
-        if key.upper().startswith(_PREFIX) and not (
-            key in map(variable, OPTIONS) or re.fullmatch(_SERVICE_LINK, name)
-        ):
-            from difflib import get_close_matches
+        if not key.upper().startswith(_PREFIX) or key in options or re.fullmatch(_SERVICE_LINK, name):
+            continue
+        from difflib import get_close_matches
 
-            from batchproc.settings.daemon import DECLARED
+        from batchproc.settings.daemon import DECLARED
 
-            if key not in map(
-                variable, known := [*OPTIONS, *DECLARED, "distro"]
-            ):  # the last is the zero-code start's
-                close = get_close_matches(name, known, 1)
-                advice = f"did you mean {variable(close[0])}?" if close else "batchproc has no such setting"
-                warn_once(f"ignoring {printable(key)}; {advice}")
+        known = [*OPTIONS, *DECLARED, "distro"]  # zero-code instrumentation reads BATCHPROC_DISTRO
+        if key not in map(variable, known):
+            close = get_close_matches(name, known, 1)
+            advice = f"did you mean {variable(close[0])}?" if close else "batchproc has no such setting"
+            warn_once(f"ignoring {printable(key)}; {advice}")

@@ -1,4 +1,4 @@
-"""Parsers for the settings' values. Each takes text or a TOML value, and its errors repeat neither."""
+"""Parsers for the settings' values. Each takes text or a TOML value. No error quotes it: it may be secret."""
 
 import math
 import os
@@ -117,7 +117,7 @@ def address(value: object) -> Address | None:
 
 
 def is_url(store: str) -> bool:
-    """As against a folder."""
+    """Whether the store is a server's URL, rather than a folder."""
     return "://" in store
 
 

@@ -16,7 +16,7 @@ each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 
 
 def problem(*arguments, env=None):
-    """The one finding, for traces."""
+    """Run `check` for traces alone, and return what it found."""
     result = run("check", "--json", "--signal", "traces", *arguments, env=env)
     (found,) = result.json["destinations"]
     assert result.code == (3 if found["problem"] else 0)
