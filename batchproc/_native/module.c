@@ -1,30 +1,30 @@
-/* The module batchproc._native. */
-#include "native.h"
+/* The module batchproc._native. __init__.pyi documents its types and functions, file by file. */
+#include "queue/checksum.h"
+
+extern PyTypeObject ChunkType, ClaimType, CodecType, CountersType, DeferredCommitType, IntakeType, NotifierType,
+    ProcessorBaseType, ResourceScopeType, RingType;
+extern PyMethodDef deferred_functions[], frames_functions[], gc_functions[], json_functions[], processor_functions[],
+    repair_functions[], requests_functions[], resources_functions[], schema_functions[];
+
+/* These files also set up process-wide state, so they add their own functions. -1 with an exception set. */
+int files_init(PyObject *module);
+int sigterm_init(PyObject *module);
+int threads_init(PyObject *module);
 
 static int exec_module(PyObject *module)
 {
-    int (*const parts[])(PyObject *) = {
-        counters_init,
-        files_init,
-        frames_init,
-        gc_init,
-        intake_init,
-        json_init,
-        deferred_init,
-        processor_init,
-        repair_init,
-        requests_init,
-        resources_init,
-        ring_init,
-        codec_init,
-        schema_init,
-        sigterm_init,
-        threads_init,
-    };
-    for (size_t i = 0; i < Py_ARRAY_LENGTH(parts); i++)
-        if (parts[i](module) < 0)
+    PyTypeObject *types[] = {&ChunkType, &ClaimType, &CodecType, &CountersType, &DeferredCommitType, &IntakeType,
+                             &NotifierType, &ProcessorBaseType, &ResourceScopeType, &RingType};
+    PyMethodDef *tables[] = {deferred_functions, frames_functions, gc_functions, json_functions, processor_functions,
+                             repair_functions, requests_functions, resources_functions, schema_functions};
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(types); i++)
+        if (PyModule_AddType(module, types[i]) < 0)
             return -1;
-    return 0;
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(tables); i++)
+        if (PyModule_AddFunctions(module, tables[i]) < 0)
+            return -1;
+    checksum_init();
+    return files_init(module) < 0 || sigterm_init(module) < 0 ? -1 : threads_init(module);
 }
 
 static PyModuleDef_Slot slots[] = {

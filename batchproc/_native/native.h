@@ -1,6 +1,5 @@
 /* What every file of the extension shares. */
-#ifndef BATCHPROC_NATIVE_H
-#define BATCHPROC_NATIVE_H
+#pragma once
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -17,25 +16,39 @@
 /* Casts a function of any calling convention for a PyMethodDef. */
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
+/* Begins the PyTypeObject for a struct, whose name is also that of the Python class. */
+#define TYPE_HEAD(name, flags) \
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native." #name, .tp_basicsize = sizeof(name), \
+    .tp_flags = Py_TPFLAGS_DEFAULT | (flags)
+
 enum { SIGNAL_TRACES, SIGNAL_LOGS, SIGNAL_METRICS };
 enum { PRIORITY_HIGH, PRIORITY_NORMAL, PRIORITY_LOW, PRIORITIES };
 
-/* Each adds its file's names to the module. Returns -1 with an exception set on failure. */
-int codec_init(PyObject *module);
-int counters_init(PyObject *module);
-int files_init(PyObject *module);
-int frames_init(PyObject *module);
-int gc_init(PyObject *module);
-int intake_init(PyObject *module);
-int json_init(PyObject *module);
-int deferred_init(PyObject *module);
-int processor_init(PyObject *module);
-int repair_init(PyObject *module);
-int requests_init(PyObject *module);
-int resources_init(PyObject *module);
-int ring_init(PyObject *module);
-int schema_init(PyObject *module);
-int sigterm_init(PyObject *module);
-int threads_init(PyObject *module);
+/* Appends an item and consumes the reference, which may be the NULL of a failed call. -1 with an exception set. */
+static inline int list_append_new(PyObject *list, PyObject *item)
+{
+    int status = item ? PyList_Append(list, item) : -1;
+    Py_XDECREF(item);
+    return status;
+}
 
-#endif
+/* Consumes the result of a call that was made only for its effect. -1 if the call failed. */
+static inline int discard_result(PyObject *result)
+{
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+static inline int release_reference(PyObject *object, void *Py_UNUSED(arg))
+{
+    Py_DECREF(object);
+    return 0;
+}
+
+/* The tp_dealloc of a type that owns nothing but the references that its tp_traverse visits. */
+static inline void dealloc_by_traversal(PyObject *object)
+{
+    PyObject_GC_UnTrack(object);
+    Py_TYPE(object)->tp_traverse(object, release_reference, NULL);
+    Py_TYPE(object)->tp_free(object);
+}

@@ -24,7 +24,7 @@ int codec_source(Codec *codec, PyObject *record, PyObject **resource, PyObject *
     return -1;
 }
 
-/* Holds the output to its exact limit, and keeps OverflowError for that alone. */
+/* Enforces the buffer's exact limit, and raises OverflowError for no other cause. */
 static int encode(Codec *codec, WritePart write, PyObject *object, Buffer *out)
 {
     out->full = false;
@@ -176,26 +176,11 @@ static int Codec_traverse(Codec *codec, visitproc visit, void *arg)
     return 0;
 }
 
-static int release(PyObject *object, void *Py_UNUSED(arg))
-{
-    Py_DECREF(object);
-    return 0;
-}
-
-static void Codec_dealloc(Codec *codec)
-{
-    PyObject_GC_UnTrack(codec);
-    Codec_traverse(codec, release, NULL);
-    Py_TYPE(codec)->tp_free(codec);
-}
-
 PyTypeObject CodecType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.Codec",
-    .tp_basicsize = sizeof(Codec),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    TYPE_HEAD(Codec, Py_TPFLAGS_HAVE_GC),
     .tp_new = Codec_new,
     .tp_traverse = (traverseproc)Codec_traverse,
-    .tp_dealloc = (destructor)Codec_dealloc,
+    .tp_dealloc = dealloc_by_traversal,
     .tp_methods = (PyMethodDef[]){
         {"resource", METHOD(Codec_resource), METH_O, NULL},
         {"scope", METHOD(Codec_scope), METH_O, NULL},
@@ -207,8 +192,3 @@ PyTypeObject CodecType = {
         {0},
     },
 };
-
-int codec_init(PyObject *module)
-{
-    return PyModule_AddType(module, &CodecType);
-}

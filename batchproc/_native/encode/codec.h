@@ -1,6 +1,5 @@
 /* Reading the SDK's records. Any of these functions may run Python code: hold no lock. */
-#ifndef BATCHPROC_CODEC_H
-#define BATCHPROC_CODEC_H
+#pragma once
 
 #include "proto/wire.h"
 
@@ -20,5 +19,3 @@ int codec_source(Codec *codec, PyObject *record, PyObject **resource, PyObject *
 /* Appends the fields of the Span or LogRecord message, with no tag or length before them.
  * -1 with an exception set: OverflowError if, and only if, the buffer's limit was the cause. */
 int codec_encode(Codec *codec, PyObject *record, Buffer *out);
-
-#endif

@@ -1,14 +1,13 @@
 /* The one place in C that knows where the SDK's objects keep their fields. Private to the encoder.
  *
- * An object of exactly a type that layout.py vouches for is read through its private fields.
- * Any other is read through the public properties that the stock encoder uses.
+ * A shape is an SDK class whose private fields internals/layout.py has checked. Its instances are read through them.
+ * Any other object, even of a subclass, is read through the public properties that the stock encoder uses.
  * Throughout the encoder, NULL and -1 mean that an exception is set, and objects returned are new references. */
-#ifndef BATCHPROC_FIELDS_H
-#define BATCHPROC_FIELDS_H
+#pragma once
 
 #include "encode/codec.h"
 
-/* The types that layout.py may vouch for, by class name. */
+/* The classes that can be shapes, by name. */
 #define EACH_SHAPE(X) \
     X(ReadableSpan) X(Event) X(Link) X(Status) X(SpanContext) X(TraceFlags) X(TraceState) \
     X(BoundedAttributes) X(BoundedList) X(ReadWriteLogRecord) X(ReadableLogRecord)
@@ -34,7 +33,7 @@ typedef enum { EACH_NAME(X) NAMES } Name;
 #undef X
 
 typedef struct {
-    PyObject *type;      /* NULL unless layout.py vouches for it */
+    PyObject *type;      /* NULL unless layout.py has checked it */
     PyObject *accessors; /* what the type's public names were bound to at that time */
     PyObject *blank;     /* the empty instance that most records share, or None */
     /* The type's version tag when it was last found unpatched. Any thread may set it. */
@@ -136,5 +135,3 @@ PyObject *Codec_collection(Codec *codec, PyObject *args);
 /* envelopes.c: fields 1 and 3 of a message such as ResourceSpans, and of one such as ScopeSpans. */
 int write_resource(Codec *codec, Buffer *out, PyObject *resource);
 int write_scope(Codec *codec, Buffer *out, PyObject *scope);
-
-#endif

@@ -93,12 +93,12 @@ typedef struct {
     size_t limit;      /* on what one node may add, apart from its children */
     Py_ssize_t points; /* in the buffer */
     Py_ssize_t unencodable, too_large;
-    int kind;         /* of the current metric */
-    PyObject *name;   /* of the current metric, or NULL */
-    PyObject *blamed; /* the name, as a str, when a point was last found unencodable; or NULL */
+    int kind;          /* of the current metric */
+    PyObject *name;    /* of the current metric, or NULL */
+    PyObject *culprit; /* the name, as a str, when a point was last found unencodable; or NULL */
 } Walk;
 
-/* What writing a node comes to. The worse is the greater, and FATAL has an exception set. */
+/* The result of writing a node, from best to worst. FATAL has an exception set. */
 typedef enum { WRITTEN, UNENCODABLE, TOO_LARGE, FATAL } Outcome;
 typedef Outcome (*WriteNode)(Walk *walk, FieldReader node);
 
@@ -108,7 +108,7 @@ static inline Outcome outcome_of(Walk *walk, bool failed)
         return WRITTEN;
     bool full = walk->out.full;
     walk->out.full = false;
-    return !walk->out.data || !forgive() ? FATAL : full ? TOO_LARGE : UNENCODABLE;
+    return !walk->out.data || !clear_ordinary_exception() ? FATAL : full ? TOO_LARGE : UNENCODABLE;
 }
 
 static inline Outcome worse(Outcome one, Outcome other)
@@ -148,13 +148,13 @@ static inline Outcome write_node(Walk *walk, uint8_t tag, PyObject *node, WriteN
     walk->points = before;
     *(outcome == TOO_LARGE ? &walk->too_large : &walk->unencodable) += points;
     if (outcome == UNENCODABLE && points && walk->name) {
-        Py_XSETREF(walk->blamed, text_of(walk->name));
-        return walk->blamed ? WRITTEN : FATAL;
+        Py_XSETREF(walk->culprit, text_of(walk->name));
+        return walk->culprit ? WRITTEN : FATAL;
     }
     return WRITTEN;
 }
 
-/* Follows the parent's own fields, which came to `outcome`. Returns the parent's outcome. */
+/* Writes a node's children, given the `outcome` of its own fields. Returns the outcome of the whole node. */
 static inline Outcome write_children(Walk *walk, Outcome outcome, FieldReader parent, Name name, uint8_t tag,
                                      WriteNode write)
 {
@@ -270,11 +270,11 @@ PyObject *Codec_collection(Codec *codec, PyObject *args)
                                      write_resource_metrics);
     if (outcome == WRITTEN)
         result = Py_BuildValue("NnnnO", buffer_finish(&walk.out), walk.points, walk.unencodable, walk.too_large,
-                               walk.blamed ? walk.blamed : Py_None);
+                               walk.culprit ? walk.culprit : Py_None);
     else if (outcome != FATAL)
         PyErr_Format(PyExc_TypeError, "%s is not a collection of metrics", Py_TYPE(data)->tp_name);
     Py_XDECREF(walk.name);
-    Py_XDECREF(walk.blamed);
+    Py_XDECREF(walk.culprit);
     buffer_free(&walk.out);
     return result;
 }

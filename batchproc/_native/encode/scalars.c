@@ -9,7 +9,7 @@
 /* A __str__ that logs its own object would otherwise stack encodings until little stack was left. */
 #define MAX_NESTED_STRS 32
 
-bool forgive(void)
+bool clear_ordinary_exception(void)
 {
     if (!PyErr_ExceptionMatches(PyExc_Exception))
         return false;
@@ -17,33 +17,28 @@ bool forgive(void)
     return true;
 }
 
-/* Appends the decimal digits of a natural number to the list, a chunk at a time, lowest first. */
-static int split_digits(PyObject *natural, PyObject *chunks)
+/* The decimal digits of a natural number. They are made a chunk at a time, lowest first, since str() has a limit. */
+static PyObject *decimal_digits(PyObject *natural)
 {
     char power[CHUNK_DIGITS + 2] = "1";
     memset(power + 1, '0', CHUNK_DIGITS);
     PyObject *base = PyLong_FromString(power, NULL, 10), *rest = Py_NewRef(natural);
-    int more = base ? 1 : -1;
-    while (more > 0) {
+    PyObject *text = base ? PyUnicode_New(0, 0) : NULL;
+    for (bool more = true; text && more;) {
         PyObject *pair = PyNumber_Divmod(rest, base);
-        if (!pair) {
-            more = -1;
-            break;
+        PyObject *digits = pair ? PyObject_Str(PyTuple_GET_ITEM(pair, 1)) : NULL;
+        if (digits) {
+            Py_SETREF(rest, Py_NewRef(PyTuple_GET_ITEM(pair, 0)));
+            more = PyObject_IsTrue(rest);
         }
-        Py_SETREF(rest, Py_NewRef(PyTuple_GET_ITEM(pair, 0)));
-        more = PyObject_IsTrue(rest);
-        PyObject *digits = PyObject_Str(PyTuple_GET_ITEM(pair, 1));
         const char *padding = digits && more ? power + 1 + PyUnicode_GET_LENGTH(digits) : "";
-        PyObject *chunk = digits ? PyUnicode_FromFormat("%s%U", padding, digits) : NULL;
-        if (!chunk || PyList_Append(chunks, chunk) < 0)
-            more = -1;
-        Py_XDECREF(chunk);
+        Py_SETREF(text, digits ? PyUnicode_FromFormat("%s%U%U", padding, digits, text) : NULL);
         Py_XDECREF(digits);
-        Py_DECREF(pair);
+        Py_XDECREF(pair);
     }
     Py_XDECREF(base);
     Py_DECREF(rest);
-    return more;
+    return text;
 }
 
 static PyObject *integer_text(PyObject *integer)
@@ -51,15 +46,10 @@ static PyObject *integer_text(PyObject *integer)
     if ((size_t)_PyLong_NumBits(integer) > MAX_DECIMAL_BITS)
         return PyNumber_ToBase(integer, 16);
     PyObject *natural = PyLong_Type.tp_as_number->nb_absolute(integer);
-    PyObject *chunks = natural ? PyList_New(0) : NULL, *empty = chunks ? PyUnicode_New(0, 0) : NULL;
-    PyObject *text = NULL;
-    if (empty && split_digits(natural, chunks) == 0 && PyList_Reverse(chunks) == 0)
-        text = PyUnicode_Join(empty, chunks);
+    PyObject *text = natural ? decimal_digits(natural) : NULL;
     int overflow;
     if (text && (PyLong_AsLongLongAndOverflow(integer, &overflow) < 0 && overflow <= 0))
         Py_SETREF(text, PyUnicode_FromFormat("-%U", text));
-    Py_XDECREF(empty);
-    Py_XDECREF(chunks);
     Py_XDECREF(natural);
     return text;
 }
@@ -76,11 +66,11 @@ PyObject *text_of(PyObject *object)
     if (nested < MAX_NESTED_STRS) {
         nested++;
         text = overflow ? integer_text(object) : PyObject_Str(object);
-        if (!text && forgive())
+        if (!text && clear_ordinary_exception())
             text = PyObject_Repr(object);
         nested--;
     }
-    if (!text && (!PyErr_Occurred() || forgive()))
+    if (!text && (!PyErr_Occurred() || clear_ordinary_exception()))
         text = PyUnicode_FromFormat("<unprintable %s>", Py_TYPE(object)->tp_name);
     if (text && ready_text(text) < 0)
         Py_CLEAR(text);
@@ -324,7 +314,7 @@ int take_enum(Codec *codec, PyObject *members, PyObject *member)
     if (!PyLong_Check(member))
         Py_SETREF(member, read_field(public_reader(codec, member), NAME_value));
     if (!member)
-        return forgive() ? 0 : -1;
+        return clear_ordinary_exception() ? 0 : -1;
     int overflow;
     long value = PyLong_Check(member) ? PyLong_AsLongAndOverflow(member, &overflow) : 0;
     Py_DECREF(member);

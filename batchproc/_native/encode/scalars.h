@@ -2,15 +2,14 @@
  *
  * Each take_ function consumes a reference to its object, and fails if that is NULL, so that it can be handed
  * the result of a read. None and zero are left out, as protobuf leaves out defaults. */
-#ifndef BATCHPROC_SCALARS_H
-#define BATCHPROC_SCALARS_H
+#pragma once
 
 #include "encode/fields.h"
 
 /* Clears the exception, unless it is one such as KeyboardInterrupt or SystemExit that must reach the caller. */
-bool forgive(void);
+bool clear_ordinary_exception(void);
 
-/* A ready str for any object: its own, if it has one that works. */
+/* A ready str for any object: its str(), else its repr(), else a placeholder. */
 PyObject *text_of(PyObject *object);
 
 int take_text(Buffer *out, uint8_t tag, PyObject *text);
@@ -58,5 +57,3 @@ static inline int index_of(PyObject *members, PyObject *member)
             return i;
     return -1;
 }
-
-#endif

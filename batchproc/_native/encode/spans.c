@@ -4,7 +4,7 @@
 
 enum { FLAG_SAMPLED = 1, FLAG_HAS_IS_REMOTE = 0x100, FLAG_IS_REMOTE = 0x200 };
 
-/* A SpanContext of our shape is a tuple that is not empty, so it needs no test of truth. */
+/* The SDK's own SpanContext is a tuple that is not empty, so it is always true. */
 static int is_present(FieldReader context)
 {
     return context.direct ? 1 : PyObject_IsTrue(context.object);
@@ -54,16 +54,9 @@ int span_priority(Codec *codec, PyObject *span)
 static int append_text_of(Buffer *out, PyObject *object, char after)
 {
     PyObject *text = text_of(object);
-    if (!text)
-        return -1;
-    size_t size = text_size(text);
-    uint8_t *at = buffer_reserve(out, size + 1);
-    if (at) {
-        at = put_text(at, text, size);
-        *at++ = (uint8_t)after;
-    }
-    Py_DECREF(text);
-    return at ? buffer_commit(out, at) : -1;
+    bool appended = text && append_text(out, text) && append(out, &after, 1);
+    Py_XDECREF(text);
+    return appended ? 0 : -1;
 }
 
 /* Writes a tuple of pairs as "key=value,key=value". */
@@ -138,7 +131,8 @@ static int write_link(Codec *codec, Buffer *out, PyObject *object)
 }
 
 /* Writes the events or links as field `number`, and the count of dropped ones as the next. */
-static inline int write_counted_parts(FieldReader span, Name name, Name dropped, Buffer *out, int number, WritePart write)
+static inline int write_counted_parts(FieldReader span, Name name, Name dropped, Buffer *out, int number,
+                                      WritePart write)
 {
     PyObject *container = read_field(span, name);
     if (!container)
@@ -183,7 +177,7 @@ static int write_identity(FieldReader span, Buffer *out)
     return result < 0 ? -1 : flags | FLAG_HAS_IS_REMOTE | result;
 }
 
-/* On the wire, zero is for a kind that is not specified. */
+/* OTLP numbers the kinds from 1, and keeps zero for one that is not specified. */
 static int take_kind(Codec *codec, Buffer *out, PyObject *kind)
 {
     if (!kind)

@@ -42,7 +42,7 @@ static inline int write_text_item(Buffer *out, uint8_t tag, PyObject *key, PyObj
 {
     if (ready_text(key) < 0 || ready_text(value) < 0)
         return -1;
-    /* To size a brief text that is not ASCII takes nearly as long as to convert it. */
+    /* Measuring a short text that is not ASCII takes nearly as long as converting it, so convert it first. */
     uint8_t brief[4 * 64];
     bool is_brief = !PyUnicode_IS_ASCII(value) && PyUnicode_GET_LENGTH(value) <= 64;
     size_t key_size = text_size(key);
@@ -167,11 +167,11 @@ static int write_elements(const Nest *nest, PyObject *sequence)
     return 0;
 }
 
-/* Ends a container whose iteration raised with a note of that, keeping what was read.
+/* After iterating a container has raised, keeps what was read and adds a note in place of the rest.
  * Only a lack of room can stop the writing in the middle of an item. */
 static int write_cut_short(const Nest *nest, int field)
 {
-    if (nest->out->full || PyErr_ExceptionMatches(PyExc_MemoryError) || !forgive())
+    if (nest->out->full || PyErr_ExceptionMatches(PyExc_MemoryError) || !clear_ordinary_exception())
         return -1;
     PyObject *note = PyUnicode_FromFormat("<unreadable %s>", Py_TYPE(nest->container)->tp_name);
     int result = !note          ? -1
@@ -226,7 +226,7 @@ static int classify(Codec *codec, PyObject *value)
         int found = PyObject_IsInstance(value, choices[i].type);
         if (found > 0)
             return choices[i].field;
-        if (found < 0 && !forgive())
+        if (found < 0 && !clear_ordinary_exception())
             return -1;
     }
     return STRING;
@@ -244,7 +244,7 @@ static PyObject *unwrap(PyObject *value, int field)
     if (plain && (PyLong_Check(plain) || PyFloat_Check(plain) || PyBytes_Check(plain)))
         return plain;
     Py_XDECREF(plain);
-    return PyErr_Occurred() && !forgive() ? NULL : text_of(value);
+    return PyErr_Occurred() && !clear_ordinary_exception() ? NULL : text_of(value);
 }
 
 static int write_other(const Nest *nest, PyObject *value);
@@ -303,9 +303,10 @@ int take_value(Codec *codec, Buffer *out, uint8_t tag, PyObject *value)
     return result;
 }
 
-static int write_attributes(Codec *codec, Buffer *out, uint8_t tag, PyObject *attributes)
+int take_attributes(Codec *codec, Buffer *out, uint8_t tag, PyObject *attributes)
 {
-    PyObject *mapping = read_contents(codec, attributes, SHAPE_BoundedAttributes);
+    PyObject *mapping = attributes ? read_contents(codec, attributes, SHAPE_BoundedAttributes) : NULL;
+    Py_XDECREF(attributes);
     if (!mapping)
         return -1;
     Nest top = {.codec = codec, .out = out, .levels = codec->signal == SIGNAL_METRICS ? EXEMPLAR_LEVELS : 0};
@@ -319,19 +320,12 @@ static int write_attributes(Codec *codec, Buffer *out, uint8_t tag, PyObject *at
     return result;
 }
 
-int take_attributes(Codec *codec, Buffer *out, uint8_t tag, PyObject *attributes)
-{
-    int result = attributes ? write_attributes(codec, out, tag, attributes) : -1;
-    Py_XDECREF(attributes);
-    return result;
-}
-
 int write_counted_attributes(FieldReader owner, FieldReader holder, Buffer *out, int number)
 {
     PyObject *attributes = read_field(holder, NAME_attributes);
     if (!attributes)
         return -1;
-    int result = write_attributes(owner.codec, out, DELIMITED(number), attributes);
+    int result = take_attributes(owner.codec, out, DELIMITED(number), Py_NewRef(attributes));
     if (result == 0)
         result = take_count(out, VARINT(number + 1),
                             read_dropped(owner, NAME_dropped_attributes, attributes, SHAPE_BoundedAttributes));

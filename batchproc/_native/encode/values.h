@@ -1,7 +1,6 @@
 /* The fields that nest or repeat: OTLP's AnyValue and KeyValue, and lists of messages.
  * The take_ functions consume a reference, like those of scalars.h. */
-#ifndef BATCHPROC_VALUES_H
-#define BATCHPROC_VALUES_H
+#pragma once
 
 #include "encode/scalars.h"
 
@@ -19,5 +18,3 @@ typedef int (*WritePart)(Codec *codec, Buffer *out, PyObject *part);
 
 /* Writes a message field for each item of a sequence, which may be None. */
 int take_parts(Codec *codec, Buffer *out, uint8_t tag, PyObject *parts, WritePart write);
-
-#endif

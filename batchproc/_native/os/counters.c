@@ -20,14 +20,13 @@ typedef struct {
 #define STORE(value, new) __atomic_store_n(value, (uint64_t)(new), __ATOMIC_SEQ_CST)
 #endif
 
-/* Parses (index, number), and returns that counter. NULL with an exception set. */
-static uint64_t *select_counter(Counters *counters, PyObject *args, long long *number)
+/* Parses (index, number), and returns that counter. NULL with an exception set.
+ * The number wraps around, since an overwritten file can need a correction of any size. */
+static uint64_t *select_counter(Counters *counters, PyObject *args, unsigned long long *number)
 {
     int index;
-    unsigned long long wrapped; /* an overwritten file can need a correction of any size */
-    if (!PyArg_ParseTuple(args, "iK", &index, &wrapped))
+    if (!PyArg_ParseTuple(args, "iK", &index, number))
         return NULL;
-    *number = (long long)wrapped;
     if (index < 0 || index >= COUNT) {
         PyErr_SetString(PyExc_IndexError, "no such counter");
         return NULL;
@@ -40,14 +39,14 @@ static uint64_t *select_counter(Counters *counters, PyObject *args, long long *n
 
 static PyObject *Counters_add(Counters *counters, PyObject *args)
 {
-    long long change;
+    unsigned long long change;
     uint64_t *value = select_counter(counters, args, &change);
     return value ? PyLong_FromLongLong((long long)ADD(value, change)) : NULL;
 }
 
 static PyObject *Counters_set(Counters *counters, PyObject *args)
 {
-    long long new;
+    unsigned long long new;
     uint64_t *value = select_counter(counters, args, &new);
     if (!value)
         return NULL;
@@ -82,10 +81,8 @@ static void Counters_dealloc(Counters *counters)
     Py_TYPE(counters)->tp_free(counters);
 }
 
-static PyTypeObject CountersType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.Counters",
-    .tp_basicsize = sizeof(Counters),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+PyTypeObject CountersType = {
+    TYPE_HEAD(Counters, 0),
     .tp_new = Counters_new,
     .tp_dealloc = (destructor)Counters_dealloc,
     .tp_getset = (PyGetSetDef[]){{"shared", (getter)Counters_shared, NULL, NULL, NULL}, {0}},
@@ -95,8 +92,3 @@ static PyTypeObject CountersType = {
         {0},
     },
 };
-
-int counters_init(PyObject *module)
-{
-    return PyModule_AddType(module, &CountersType);
-}

@@ -1,59 +1,11 @@
-#include "os/files.h"
-#include "os/threads.h"
+/* File locks, and opening files on descriptors that the application is unlikely to reuse. */
+#include "os/mappings.h"
 
 #include <errno.h>
 #include <fcntl.h>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#include <sys/resource.h>
-#include <sys/vfs.h>
-
-enum { EXT = 0xEF53, XFS = 0x58465342, TMPFS = 0x01021994, OVERLAY = 0x794C7630, PROBE = 1 << 16 };
-
-/* Copy-on-write and network filesystems need new space for every write, whatever was reserved, so a mapping
- * there would fault whenever the disk filled. Only these qualify. */
-static bool overwrites_in_place(int fd)
-{
-    struct statfs system;
-    if (fstatfs(fd, &system) < 0)
-        return false;
-    if (system.f_type != OVERLAY)
-        return system.f_type == EXT || system.f_type == XFS || system.f_type == TMPFS;
-    /* An overlay hides what lies under it, but btrfs and ZFS cannot collapse a range. */
-    struct rlimit limit;
-    return getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur >= 2 * PROBE && ftruncate(fd, 2 * PROBE) == 0 &&
-           fallocate(fd, FALLOC_FL_COLLAPSE_RANGE, 0, PROBE) == 0 && ftruncate(fd, 0) == 0;
-}
-
-Mapping *file_map(int fd, size_t size, uint8_t **data)
-{
-    if (!overwrites_in_place(fd)) {
-        errno = ENOTSUP;
-        return NULL;
-    }
-    return fallocate(fd, 0, 0, (off_t)size) < 0 ? NULL : mapping_open(fd, size, data);
-}
-
-int file_sync(uint8_t *data, size_t size)
-{
-    return msync(data, size, MS_SYNC);
-}
-#else
-/* No filesystem elsewhere is known to overwrite in place, so nothing is ever mapped. */
-Mapping *file_map(int Py_UNUSED(fd), size_t Py_UNUSED(size), uint8_t **Py_UNUSED(data))
-{
-    errno = ENOTSUP;
-    return NULL;
-}
-
-int file_sync(uint8_t *Py_UNUSED(data), size_t Py_UNUSED(size))
-{
-    Py_UNREACHABLE();
-}
-#endif
-
-/* A Claim is an exclusive lock on a file, which the system drops when its holder dies. */
+/* A Claim is an exclusive lock on a file, which the system drops when its holder dies.
+ * On POSIX, claims_mutex guards its fields. On Windows only one thread at a time may use it. */
 typedef struct Claim {
     PyObject_HEAD
     struct Claim *next;
@@ -249,11 +201,11 @@ static int claim_take(Claim *claim, PyObject *path, bool create, bool lasting)
     unlock_claims();
     Py_END_ALLOW_THREADS
     Py_DECREF(name);
-    if (error) {
-        errno = error;
-        PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, path);
-    }
-    return error ? -1 : 0;
+    if (!error)
+        return 0;
+    errno = error;
+    PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, path);
+    return -1;
 }
 
 static void claim_drop(Claim *claim)
@@ -308,10 +260,8 @@ static void Claim_dealloc(Claim *claim)
     Py_TYPE(claim)->tp_free(claim);
 }
 
-static PyTypeObject ClaimType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.Claim",
-    .tp_basicsize = sizeof(Claim),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+PyTypeObject ClaimType = {
+    TYPE_HEAD(Claim, 0),
     .tp_new = Claim_new,
     .tp_dealloc = (destructor)Claim_dealloc,
     .tp_getset = (PyGetSetDef[]){{"held", (getter)Claim_held, NULL, NULL, NULL}, {0}},
@@ -332,8 +282,9 @@ int files_init(PyObject *module)
         {"list_folder", list_folder, METH_O, NULL},
         {0},
     };
-    if (PyModule_AddFunctions(module, functions) < 0)
-        return -1;
+    return PyModule_AddFunctions(module, functions);
+#else
+    (void)module;
+    return 0;
 #endif
-    return PyModule_AddType(module, &ClaimType);
 }

@@ -4,14 +4,15 @@
 #include <errno.h>
 
 #ifdef __linux__
-#include <signal.h>
+#include <fcntl.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
-#include <time.h>
+#include <sys/resource.h>
+#include <sys/vfs.h>
 
 enum { RECHECK_NANOSECONDS = 100 * 1000, MAX_REPEATED_FAULTS = 64 };
 
-/* The signal handler walks the list without a lock, so entries are reused and never freed. */
+/* The signal handler walks the list without a lock, so entries are atomic, and are reused but never freed. */
 struct Mapping {
     Mapping *next;
     atomic_bool in_use, faulted;
@@ -85,26 +86,15 @@ static void on_sigbus(int number, siginfo_t *info, void *context)
     errno = saved;
 }
 
-/* The kernel kills a process whose thread faults with SIGBUS blocked, whatever the handler. */
-static void unblock_sigbus(void)
-{
-    sigset_t bus;
-    sigemptyset(&bus);
-    sigaddset(&bus, SIGBUS);
-    pthread_sigmask(SIG_UNBLOCK, &bus, NULL);
-}
-
 /* Nothing tells us when a handler or a mask changes, and a system call for every record would cost too much. */
 void mappings_guard(void)
 {
     static _Atomic int64_t checked_at;
     static _Thread_local int64_t unblocked_at;
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    int64_t now = (int64_t)time.tv_sec * 1000000000 + time.tv_nsec, before = checked_at;
+    int64_t now = monotonic_nanos(), before = checked_at;
     if (now - unblocked_at >= RECHECK_NANOSECONDS) {
         unblocked_at = now;
-        unblock_sigbus();
+        unblock_signal(SIGBUS); /* a fault with it blocked kills the process, whatever the handler */
     }
     if (now - before < RECHECK_NANOSECONDS || !atomic_compare_exchange_strong(&checked_at, &before, now))
         return;
@@ -162,11 +152,53 @@ bool mapping_faulted(Mapping *mapping)
     atomic_signal_fence(memory_order_seq_cst); /* the caller's writes may be what faults */
     return mapping->faulted;
 }
+
+enum { EXT = 0xEF53, XFS = 0x58465342, TMPFS = 0x01021994, OVERLAY = 0x794C7630, PROBE = 1 << 16 };
+
+/* Copy-on-write and network filesystems need new space for every write, whatever was reserved, so a mapping
+ * there would fault whenever the disk filled. Only these qualify. */
+static bool overwrites_in_place(int fd)
+{
+    struct statfs system;
+    if (fstatfs(fd, &system) < 0)
+        return false;
+    if (system.f_type != OVERLAY)
+        return system.f_type == EXT || system.f_type == XFS || system.f_type == TMPFS;
+    /* An overlay hides what lies under it, but btrfs and ZFS cannot collapse a range. */
+    struct rlimit limit;
+    return getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur >= 2 * PROBE && ftruncate(fd, 2 * PROBE) == 0 &&
+           fallocate(fd, FALLOC_FL_COLLAPSE_RANGE, 0, PROBE) == 0 && ftruncate(fd, 0) == 0;
+}
+
+Mapping *mapping_create(int fd, size_t size, uint8_t **data)
+{
+    if (!overwrites_in_place(fd)) {
+        errno = ENOTSUP;
+        return NULL;
+    }
+    return fallocate(fd, 0, 0, (off_t)size) < 0 ? NULL : mapping_open(fd, size, data);
+}
+
+int mapping_sync(uint8_t *data, size_t size)
+{
+    return msync(data, size, MS_SYNC);
+}
 #else
+/* No filesystem elsewhere is known to overwrite in place, so nothing is ever mapped. */
 Mapping *mapping_open(int Py_UNUSED(fd), size_t Py_UNUSED(size), uint8_t **Py_UNUSED(data))
 {
     errno = ENOTSUP;
     return NULL;
+}
+
+Mapping *mapping_create(int fd, size_t size, uint8_t **data)
+{
+    return mapping_open(fd, size, data);
+}
+
+int mapping_sync(uint8_t *Py_UNUSED(data), size_t Py_UNUSED(size))
+{
+    Py_UNREACHABLE();
 }
 
 void mapping_close(Mapping *Py_UNUSED(mapping))

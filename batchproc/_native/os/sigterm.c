@@ -1,4 +1,4 @@
-/* The layer in front of Python's SIGTERM handler.
+/* A C handler for SIGTERM, which runs before Python's.
  *
  * Python runs a handler only when the main thread is next between two bytecodes, which may be never. So the
  * signal itself starts the clock and wakes the watcher, a thread that never needs the GIL. The watcher starts
@@ -20,7 +20,6 @@ static PyObject *nothing(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 
 #include <errno.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <time.h>
 #include <unistd.h>
@@ -47,19 +46,13 @@ static _Atomic int64_t kill_at = UNWATCHED; /* once positive, a time on the mono
 static _Atomic int64_t drain_nanos;
 static _Atomic pid_t watched_pid;
 static _Atomic unsigned long watched_generation;
-static _Atomic(Handler) beneath; /* Python's C handler, or NULL if the layer stands alone */
+static _Atomic(Handler) chained_handler; /* Python's C handler, or NULL if Python has none to chain to */
 
-/* The module's critical section guards these. The watcher only reads them. */
-static Handler pythons_handler;
+static Handler pythons_handler; /* only the main thread sets it */
+static PyObject *signal_module; /* set at import */
+/* The module's critical section guards these. `on_signal` is set once, before the watcher that reads it starts. */
 static pthread_t watcher;
-static PyObject *on_signal, *signal_module;
-
-static int64_t now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (int64_t)time.tv_sec * NANOS + time.tv_nsec;
-}
+static PyObject *on_signal;
 
 static Handler disposition(void)
 {
@@ -77,11 +70,8 @@ static void set_disposition(Handler handler, int flags)
 
 static void die(void)
 {
-    sigset_t term;
-    sigemptyset(&term);
-    sigaddset(&term, SIGTERM);
     set_disposition(SIG_DFL, 0);
-    pthread_sigmask(SIG_UNBLOCK, &term, NULL);
+    unblock_signal(SIGTERM);
     raise(SIGTERM);
 }
 
@@ -91,23 +81,23 @@ static int64_t state(void)
     return watched_pid == getpid() && watched_generation == fork_generation ? kill_at : UNWATCHED;
 }
 
-/* Only the first call sets the time. With no watcher there is nothing to drain, so it does not return. */
+/* Only the first call sets the time. With no watcher there is nothing to drain, so it kills the process. */
 static void start_clock(void)
 {
     int64_t seen = state();
-    if (seen == WATCHING && atomic_compare_exchange_strong(&kill_at, &seen, now() + drain_nanos))
+    if (seen == WATCHING && atomic_compare_exchange_strong(&kill_at, &seen, monotonic_nanos() + drain_nanos))
         WAKEUP_POST();
     else if (seen == UNWATCHED)
         die();
 }
 
-static void layer(int number)
+static void native_handler(int number)
 {
     int saved = errno;
     /* The default action spares PID 1, and a C handler that chains to us decides for itself. */
-    if (getpid() != 1 && disposition() == layer) {
+    if (getpid() != 1 && disposition() == native_handler) {
         start_clock();
-        Handler next = beneath;
+        Handler next = chained_handler;
         if (next)
             next(number);
     }
@@ -136,7 +126,7 @@ static void *watch(void *Py_UNUSED(argument))
         if (pthread_create(&starter, NULL, start_drain, NULL) == 0)
             pthread_detach(starter);
     } while (end == WATCHING);
-    for (int64_t left; (left = end - now()) > 0;)
+    for (int64_t left; (left = end - monotonic_nanos()) > 0;)
         nanosleep(&(struct timespec){left / NANOS, left % NANOS}, NULL);
     die();
     return NULL;
@@ -188,7 +178,7 @@ static PyObject *sigterm_watch(PyObject *module, PyObject *args)
     Py_RETURN_NONE;
 }
 
-/* These two call C functions that keep the GIL, so no thread can change the handler between a look and a change. */
+/* These two call C functions that keep the GIL, so no thread can change the handler between reading and setting it. */
 static bool python_has(PyObject *handler)
 {
     PyObject *current = PyObject_CallMethod(signal_module, "getsignal", "i", SIGTERM);
@@ -206,38 +196,35 @@ static bool python_set(PyObject *handler)
     return previous != NULL;
 }
 
-static PyObject *sigterm_take(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *sigterm_take(PyObject *Py_UNUSED(module), PyObject *handler)
 {
-    PyObject *handler;
-    if (!PyArg_ParseTuple(args, "O", &handler))
-        return NULL;
     Handler found = may_handle() ? disposition() : SIG_IGN;
     bool unfinished = false;
-    if (found == SIG_DFL || (found == layer && !beneath)) {
+    if (found == SIG_DFL || (found == native_handler && !chained_handler)) {
         if (python_set(handler))
             pythons_handler = disposition();
         else if ((unfinished = found == SIG_DFL)) {
-            beneath = NULL;
-            set_disposition(layer, SA_RESTART);
+            chained_handler = NULL;
+            set_disposition(native_handler, SA_RESTART);
         }
     }
     if (!PyErr_Occurred() && pythons_handler && disposition() == pythons_handler && python_has(handler)) {
-        beneath = pythons_handler;
-        set_disposition(layer, 0);
+        chained_handler = pythons_handler;
+        set_disposition(native_handler, 0);
     }
     return PyErr_Occurred() ? NULL : PyBool_FromLong(unfinished);
 }
 
-static PyObject *sigterm_give_back(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *sigterm_give_back(PyObject *Py_UNUSED(module), PyObject *handler)
 {
-    PyObject *handler, *by_default;
-    if (!PyArg_ParseTuple(args, "O", &handler) || !(by_default = PyObject_GetAttrString(signal_module, "SIG_DFL")))
+    PyObject *by_default = PyObject_GetAttrString(signal_module, "SIG_DFL");
+    if (!by_default)
         return NULL;
     Handler found = may_handle() && state() <= WATCHING ? disposition() : SIG_IGN;
     bool unfinished = false;
-    if (found == layer && !beneath)
+    if (found == native_handler && !chained_handler)
         set_disposition(SIG_DFL, 0);
-    else if ((found == layer || found == pythons_handler) && python_has(handler))
+    else if ((found == native_handler || found == pythons_handler) && python_has(handler))
         unfinished = !python_set(by_default);
     Py_DECREF(by_default);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(unfinished);
@@ -253,7 +240,7 @@ static PyObject *sigterm_start_clock(PyObject *Py_UNUSED(module), PyObject *Py_U
 static PyObject *sigterm_seconds_left(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     int64_t end = state();
-    return end > WATCHING ? PyFloat_FromDouble((double)(end - now()) / NANOS) : Py_NewRef(Py_None);
+    return end > WATCHING ? PyFloat_FromDouble((double)(end - monotonic_nanos()) / NANOS) : Py_NewRef(Py_None);
 }
 
 static PyObject *sigterm_die(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
@@ -267,8 +254,8 @@ static PyObject *sigterm_die(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ar
 int sigterm_init(PyObject *module)
 {
     static PyMethodDef functions[] = {
-        {"sigterm_take", IF_POSIX(sigterm_take), METH_VARARGS, NULL},
-        {"sigterm_give_back", IF_POSIX(sigterm_give_back), METH_VARARGS, NULL},
+        {"sigterm_take", IF_POSIX(sigterm_take), METH_O, NULL},
+        {"sigterm_give_back", IF_POSIX(sigterm_give_back), METH_O, NULL},
         {"sigterm_watch", IF_POSIX(sigterm_watch), METH_VARARGS, NULL},
         {"sigterm_start_clock", IF_POSIX(sigterm_start_clock), METH_NOARGS, NULL},
         {"sigterm_seconds_left", IF_POSIX(sigterm_seconds_left), METH_NOARGS, NULL},

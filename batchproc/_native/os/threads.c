@@ -3,6 +3,7 @@
 #ifndef _WIN32
 #include <pthread.h>
 #include <sys/stat.h>
+#include <time.h>
 #endif
 #ifdef __linux__
 #include <sys/prctl.h>
@@ -14,8 +15,8 @@
 
 struct Notifier {
     PyObject_HEAD
-    PyThread_type_lock lock; /* used as a semaphore: free exactly when a ring awaits a waiter */
-    int pending;
+    PyThread_type_lock lock; /* used as a semaphore: unlocked exactly while a notification is pending */
+    int pending;             /* guarded by the GIL, or atomic where there is none */
 };
 
 /* Returns the old value. It takes no critical section: waiting for one would let go of the ring's, which
@@ -85,9 +86,7 @@ static void Notifier_dealloc(Notifier *notifier)
 }
 
 PyTypeObject NotifierType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.Notifier",
-    .tp_basicsize = sizeof(Notifier),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    TYPE_HEAD(Notifier, 0),
     .tp_new = Notifier_new,
     .tp_dealloc = (destructor)Notifier_dealloc,
     .tp_methods = (PyMethodDef[]){
@@ -121,7 +120,7 @@ void name_thread(const char *name)
 
 typedef struct {
     PyInterpreterState *interpreter;
-    PyObject *function; /* an own thread takes over a reference, and a guest borrows one */
+    PyObject *function; /* our own threads take over a reference, and a guest thread borrows one */
     const char *name;
     bool own;
     PyThread_type_lock known; /* released once the interpreter knows of the thread */
@@ -137,17 +136,15 @@ static void run_thread(void *argument)
     if (!state)
         return;
     PyEval_RestoreThread(state);
-    PyObject *result = PyObject_CallNoArgs(start.function);
-    if (!result)
+    if (discard_result(PyObject_CallNoArgs(start.function)) < 0)
         PyErr_WriteUnraisable(start.function);
-    Py_XDECREF(result);
     if (start.own)
         Py_DECREF(start.function);
     PyThreadState_Clear(state);
     PyThreadState_DeleteCurrent();
 }
 
-/* Waits only for the system to run the thread, lest the interpreter be torn down beneath it. */
+/* Waits until the thread has its thread state, so that the interpreter cannot be finalized before then. */
 static bool launch(Start start, bool release_gil)
 {
     if (!(start.known = PyThread_allocate_lock()))
@@ -190,10 +187,9 @@ static PyObject *start_thread(PyObject *Py_UNUSED(module), PyObject *args)
 
 static int call_pending(void *function)
 {
-    PyObject *result = PyObject_CallNoArgs(function);
+    int status = discard_result(PyObject_CallNoArgs(function));
     Py_DECREF((PyObject *)function);
-    Py_XDECREF(result);
-    return result ? 0 : -1;
+    return status;
 }
 
 static PyObject *call_on_main_thread(PyObject *Py_UNUSED(module), PyObject *function)
@@ -251,6 +247,21 @@ static PyObject *py_time_ns(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ign
 }
 
 #ifndef _WIN32
+int64_t monotonic_nanos(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+void unblock_signal(int number)
+{
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, number);
+    pthread_sigmask(SIG_UNBLOCK, &set, NULL);
+}
+
 static void after_fork(void)
 {
     fork_generation++;
@@ -280,5 +291,5 @@ int threads_init(PyObject *module)
         return -1;
     if (PyModule_AddObjectRef(module, "own_greenlet", own_greenlet) < 0)
         return -1;
-    return PyModule_AddType(module, &NotifierType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+    return PyModule_AddFunctions(module, functions);
 }

@@ -1,10 +1,9 @@
-/* Operating-system threads and wake-ups, which no monkey-patching can turn green. */
-#ifndef BATCHPROC_THREADS_H
-#define BATCHPROC_THREADS_H
+/* Operating-system threads and wake-ups, which gevent and eventlet cannot replace with greenlets. */
+#pragma once
 
 #include "native.h"
 
-/* Wakes one waiter. A ring that nobody is waiting for is kept for the next wait. */
+/* Wakes one waiter. A notification that nobody is waiting for is kept for the next wait. Any thread may notify. */
 typedef struct Notifier Notifier;
 extern PyTypeObject NotifierType;
 
@@ -24,4 +23,10 @@ void start_guest_thread(PyObject *function, const char *name);
 /* Names the calling thread, for debuggers and ps. */
 void name_thread(const char *name);
 
+#ifndef _WIN32
+#include <signal.h>
+
+/* Both are safe in a signal handler, and need no GIL. */
+int64_t monotonic_nanos(void);
+void unblock_signal(int number); /* in the calling thread */
 #endif

@@ -2,14 +2,14 @@
  *
  * A message is an object with slots, and its plan is a list with an entry for each slot.
  * The usual spellings of the usual types are written here. Any other value goes to its field's encoder
- * in Python, which repairs it or words the error. A value that is beyond repair is written with the wrong
+ * in Python, which repairs it or describes the error. A value that is beyond repair is written with the wrong
  * wire type, so that repair.c rejects its record as it would in a protobuf request.
  * Only the caller can reach the document, and a plan never changes, so borrowed references are safe. */
 #include "proto/wire.h"
 
 #include <structmember.h>
 
-/* As in from_json.py. SMALL is any varint that holds 31 bits. */
+/* The fast paths, as in from_json.py. SMALL is any varint that holds 31 bits. */
 enum {
     QUICK_TEXT = 1,
     QUICK_SPAN_ID,
@@ -24,7 +24,7 @@ enum { PLAN_KEY, PLAN_TAG, PLAN_ENCODER, PLAN_STRUCT, PLAN_MEMBERS, PLAN_REPEATE
 
 typedef struct {
     Buffer out;
-    PyObject *fault; /* the first one's cause, and then the names that lead to it, innermost first */
+    PyObject *fault; /* a list: the first fault's cause, then the names that lead to it, innermost first */
     bool faulty;
     int most_depth;
 } Walk;
@@ -71,7 +71,7 @@ static bool read_id(PyObject *value, uint8_t *id, Py_ssize_t size)
     return true;
 }
 
-/* The writers take a tag's last byte, which this returns. Fields past 15 have more, which it writes. */
+/* Writes all but the last byte of the field's tag, and returns that byte for a writer of wire.h. -1 on failure. */
 static inline int begin_tag(Buffer *out, PyObject *field)
 {
     PyObject *tag = PyTuple_GET_ITEM(field, PLAN_TAG);
@@ -79,18 +79,10 @@ static inline int begin_tag(Buffer *out, PyObject *field)
     return lead && !append(out, PyBytes_AS_STRING(tag), lead) ? -1 : (uint8_t)PyBytes_AS_STRING(tag)[lead];
 }
 
-/* Consumes the reference. */
-static int add_to_fault(Walk *walk, PyObject *text)
-{
-    int result = text ? PyList_Append(walk->fault, text) : -1;
-    Py_XDECREF(text);
-    return result;
-}
-
-/* Writes the field with a wire type that it cannot have. Consumes `cause`, whose str words the fault. */
+/* Writes the field with a wire type that it cannot have. Consumes `cause`, whose str describes the fault. */
 static int take_fault(Walk *walk, PyObject *field, PyObject *cause)
 {
-    bool failed = !cause || (!walk->faulty && add_to_fault(walk, PyObject_Str(cause)) < 0);
+    bool failed = !cause || (!walk->faulty && list_append_new(walk->fault, PyObject_Str(cause)) < 0);
     Py_XDECREF(cause);
     if (failed)
         return -1;
@@ -178,11 +170,12 @@ static inline int write_member(Walk *walk, PyObject *field, PyObject *value, int
         if ((repeated ? take_fault(walk, field, PyUnicode_FromString("expected an array"))
                       : write_value(walk, field, value, depth)) < 0)
             return -1;
-        return walk->faulty == was_faulty ? 0 : add_to_fault(walk, Py_NewRef(key));
+        return walk->faulty == was_faulty ? 0 : list_append_new(walk->fault, Py_NewRef(key));
     }
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(value); i++, was_faulty = walk->faulty)
         if (write_value(walk, field, PyList_GET_ITEM(value, i), depth) < 0
-            || (walk->faulty != was_faulty && add_to_fault(walk, PyUnicode_FromFormat("%S[%zd]", key, i)) < 0))
+            || (walk->faulty != was_faulty
+                && list_append_new(walk->fault, PyUnicode_FromFormat("%S[%zd]", key, i)) < 0))
             return -1;
     return 0;
 }
@@ -228,11 +221,7 @@ static PyObject *encode_document(PyObject *Py_UNUSED(module), PyObject *args)
     return request;
 }
 
-int json_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"encode_document", encode_document, METH_VARARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef json_functions[] = {
+    {"encode_document", encode_document, METH_VARARGS, NULL},
+    {0},
+};

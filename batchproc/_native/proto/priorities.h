@@ -1,6 +1,5 @@
 /* A record's default priority, by OTLP's numbers. */
-#ifndef BATCHPROC_PRIORITIES_H
-#define BATCHPROC_PRIORITIES_H
+#pragma once
 
 #include "native.h"
 
@@ -18,5 +17,3 @@ static inline int priority_by_severity(int severity)
         return PRIORITY_HIGH;
     return severity >= SEVERITY_TRACE && severity < SEVERITY_INFO ? PRIORITY_LOW : PRIORITY_NORMAL;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Reading protobuf's wire format. Every read is checked against the end of its message. */
-#ifndef BATCHPROC_READER_H
-#define BATCHPROC_READER_H
+#pragma once
 
 #include "native.h"
 
@@ -17,8 +16,8 @@ typedef struct {
 typedef struct {
     const uint8_t *start; /* of its tag */
     uint32_t number, type;
-    uint64_t value; /* a varint's value, or else the size of the body */
-    WireReader body;    /* empty for a varint */
+    uint64_t value;  /* a varint's value, or else the size of the body */
+    WireReader body; /* empty for a varint */
 } WireField;
 
 static inline WireReader whole(const Py_buffer *payload)
@@ -84,5 +83,3 @@ static inline void restore_gil(PyThreadState *state)
     if (state)
         PyEval_RestoreThread(state);
 }
-
-#endif

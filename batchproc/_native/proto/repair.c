@@ -75,12 +75,9 @@ static bool append_repaired(Buffer *out, WireReader text)
         bool is_last = length == text.end - text.at;
         Py_ssize_t *consumed = is_last ? NULL : &length; /* a piece may end within a character */
         PyObject *piece = PyUnicode_DecodeUTF8Stateful((const char *)text.at, length, "replace", consumed);
-        size_t size = piece ? text_size(piece) : 0;
-        uint8_t *at = piece ? buffer_reserve(out, size) : NULL;
-        if (at)
-            buffer_commit(out, put_text(at, piece, size));
+        bool appended = piece && append_text(out, piece);
         Py_XDECREF(piece);
-        if (!at)
+        if (!appended)
             return false;
         text.at += length;
         if (!is_last)
@@ -104,16 +101,13 @@ static const char *copy_fields(Repair *repair, WireReader message, size_t row, i
 
 static const char *copy_message(Repair *repair, const WireField *field, unsigned rule, int depth)
 {
-    if (field->type != READ_DELIMITED)
-        return WRONG_TYPE;
-    if (depth == MAX_NESTING)
-        return TOO_DEEP;
-    if (rule - RULE_MESSAGE >= repair->rows)
-        return NO_SUCH_ROW;
+    const char *fault = check_nested(field, rule, depth, repair->rows);
+    if (fault)
+        return fault;
     Py_ssize_t start = open_copy(&repair->out, field);
     if (start < 0)
         return RAISED;
-    const char *fault = copy_fields(repair, field->body, rule - RULE_MESSAGE, depth + 1);
+    fault = copy_fields(repair, field->body, rule - RULE_MESSAGE, depth + 1);
     return fault ? fault : close_field(&repair->out, start) < 0 ? RAISED : NULL;
 }
 
@@ -194,11 +188,7 @@ static PyObject *repair_request(PyObject *Py_UNUSED(module), PyObject *args)
     return result;
 }
 
-int repair_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"repair_request", repair_request, METH_VARARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef repair_functions[] = {
+    {"repair_request", repair_request, METH_VARARGS, NULL},
+    {0},
+};

@@ -79,7 +79,9 @@ static int priority_of(Walk *walk, WireReader record)
                 code = read_enum(walk, field.body, STATUS_CODE, code);
         return priority_by_status(code);
     }
-    return walk->signal == SIGNAL_LOGS ? priority_by_severity(read_enum(walk, record, LOG_SEVERITY, 0)) : PRIORITY_NORMAL;
+    if (walk->signal == SIGNAL_LOGS)
+        return priority_by_severity(read_enum(walk, record, LOG_SEVERITY, 0));
+    return PRIORITY_NORMAL;
 }
 
 static void count_records(Walk *walk, WireReader message, int depth, Py_ssize_t counts[PRIORITIES])
@@ -98,7 +100,7 @@ static void count_records(Walk *walk, WireReader message, int depth, Py_ssize_t 
         else
             count_records(walk, field.body, depth + 1, counts);
     }
-    if (retired.start && !children && !walk->fault) /* they would pass for no records, and be lost */
+    if (retired.start && !children && !walk->fault) /* the request would look empty, and they would be lost */
         fail(walk, &retired, "the records are in a retired instrumentation_library field");
 }
 
@@ -137,7 +139,7 @@ typedef struct {
     uint8_t tag;
     size_t original_size;
     WireReader head; /* the envelope before its first child */
-    Buffer tail; /* the rest of the envelope, gathered once however many pieces repeat it */
+    Buffer tail;     /* the rest of the envelope, gathered once however many pieces repeat it */
     /* While it is open in the piece: */
     size_t start;    /* where its body begins */
     size_t children; /* bytes of its finished children */
@@ -145,7 +147,7 @@ typedef struct {
 
 /* Which records a split keeps. */
 typedef struct {
-    int priorities;         /* a mask */
+    int priorities;    /* a mask */
     Py_ssize_t record; /* the index of a record that is left out, or -1 */
     bool inverted;     /* that record is the only one kept */
 } Filter;
@@ -224,12 +226,7 @@ static bool finish_piece(Splitter *splitter)
             return false;
     Py_ssize_t size = (Py_ssize_t)splitter->piece.size, items = (Py_ssize_t)splitter->items;
     splitter->piece.size = splitter->items = 0;
-    if (!items)
-        return true;
-    PyObject *pair = Py_BuildValue("y#n", splitter->piece.data, size, items);
-    bool ok = pair && PyList_Append(splitter->pieces, pair) == 0;
-    Py_XDECREF(pair);
-    return ok;
+    return !items || list_append_new(splitter->pieces, Py_BuildValue("y#n", splitter->piece.data, size, items)) == 0;
 }
 
 static bool has_room(const Splitter *splitter, int levels, size_t size)
@@ -237,8 +234,8 @@ static bool has_room(const Splitter *splitter, int levels, size_t size)
     size_t grown = wrapped_size(splitter, levels, size, true);
     if (grown <= splitter->max_bytes)
         return true;
-    /* A cut repeats the open envelopes. If they are large, output stays linear only when the piece
-     * before the cut, or the one after it, carries as much again. */
+    /* Each new piece repeats the open envelopes. If they are large, the output stays linear in size only when
+     * the piece before the cut, or the one after it, has at least as many bytes of records as of envelopes. */
     size_t repeated = wrapped_size(splitter, splitter->open, 0, false);
     size_t before = wrapped_size(splitter, splitter->open, 0, true) - repeated;
     size_t after = grown - repeated - before;
@@ -376,12 +373,8 @@ static PyObject *py_split(PyObject *Py_UNUSED(module), PyObject *args, PyObject 
     return pieces;
 }
 
-int requests_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"split", METHOD(py_split), METH_VARARGS | METH_KEYWORDS, NULL},
-        {"survey", py_survey, METH_VARARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef requests_functions[] = {
+    {"split", METHOD(py_split), METH_VARARGS | METH_KEYWORDS, NULL},
+    {"survey", py_survey, METH_VARARGS, NULL},
+    {0},
+};

@@ -31,13 +31,6 @@ static WireReader first_body(WireReader message, uint32_t number)
     return next_numbered(&message, number, &field) ? field.body : (WireReader){message.end, message.end};
 }
 
-static bool append_new(PyObject *list, PyObject *item)
-{
-    bool appended = item && PyList_Append(list, item) == 0;
-    Py_XDECREF(item);
-    return appended;
-}
-
 static PyObject *py_resources(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Py_buffer payload;
@@ -49,7 +42,7 @@ static PyObject *py_resources(PyObject *Py_UNUSED(module), PyObject *args)
     for (WireField entry; entries && most-- > 0 && next_numbered(&request, REQUEST_ENTRY, &entry);) {
         WireReader resource = first_body(entry.body, ENTRY_RESOURCE);
         Py_ssize_t size = resource.end - resource.at, end = request.at - (const uint8_t *)payload.buf;
-        if (!append_new(entries, Py_BuildValue("y#n", resource.at, size, end)))
+        if (list_append_new(entries, Py_BuildValue("y#n", resource.at, size, end)) < 0)
             Py_CLEAR(entries);
     }
     PyBuffer_Release(&payload);
@@ -74,7 +67,7 @@ static bool add_series(PyObject *hashes, WireReader metric)
             uint64_t hash = name; /* a sum, so that the attributes' order does not matter */
             for (WireField attribute; next_numbered(&point.body, attributes, &attribute);)
                 hash += hash_of(attribute.body);
-            if (!append_new(hashes, PyLong_FromUnsignedLongLong(hash)))
+            if (list_append_new(hashes, PyLong_FromUnsignedLongLong(hash)) < 0)
                 return false;
         }
     }
@@ -97,12 +90,8 @@ static PyObject *py_series(PyObject *Py_UNUSED(module), PyObject *args)
     return hashes;
 }
 
-int resources_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"resources", py_resources, METH_VARARGS, NULL},
-        {"series", py_series, METH_VARARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef resources_functions[] = {
+    {"resources", py_resources, METH_VARARGS, NULL},
+    {"series", py_series, METH_VARARGS, NULL},
+    {0},
+};

@@ -41,13 +41,7 @@ static const char *check_message(Check *check, WireReader message, size_t row, i
         unsigned rule = rule_of(rules, field.number);
         if (rule < RULE_MESSAGE)
             fault = check_scalar(&field, rule);
-        else if (field.type != READ_DELIMITED)
-            fault = WRONG_TYPE;
-        else if (depth == MAX_NESTING)
-            fault = TOO_DEEP;
-        else if (rule - RULE_MESSAGE >= check->rows)
-            fault = NO_SUCH_ROW;
-        else
+        else if (!(fault = check_nested(&field, rule, depth, check->rows)))
             fault = check_message(check, field.body, rule - RULE_MESSAGE, depth + 1);
         if (fault) {
             note_step(&check->path, (WireReader){start, field.start}, field.number);
@@ -74,11 +68,7 @@ static PyObject *find_fault(PyObject *Py_UNUSED(module), PyObject *args)
     return fault ? describe_fault(&check.path, fault) : Py_NewRef(Py_None);
 }
 
-int schema_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"find_fault", find_fault, METH_VARARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef schema_functions[] = {
+    {"find_fault", find_fault, METH_VARARGS, NULL},
+    {0},
+};

@@ -3,8 +3,7 @@
  * The schema is a table that batchproc.otlp.requests derives from protobuf's descriptors: a row for
  * each message type, the first for the outermost, and in it one byte, a rule, for each field number.
  * The retired field's rule takes the place of field 0, which cannot exist. */
-#ifndef BATCHPROC_SCHEMA_H
-#define BATCHPROC_SCHEMA_H
+#pragma once
 
 #include "proto/reader.h"
 
@@ -65,10 +64,8 @@ static bool is_utf8(const uint8_t *at, const uint8_t *end)
 }
 
 #define WRONG_TYPE "wrong wire type"
-#define TOO_DEEP "messages are nested more than 100 deep"
-#define NO_SUCH_ROW "the schema has no such message"
 
-/* A repeated number comes packed or singly. */
+/* The check_ functions return NULL, or what is wrong. A repeated number comes packed or singly. */
 static const char *check_numbers(const WireField *field, uint32_t type)
 {
     if (field->type != READ_DELIMITED)
@@ -113,6 +110,16 @@ static inline const char *check_scalar(const WireField *field, unsigned rule)
     return NULL;
 }
 
+/* Checks that a message field can be entered, from `depth` and in a schema of this many rows. */
+static inline const char *check_nested(const WireField *field, unsigned rule, int depth, size_t rows)
+{
+    if (field->type != READ_DELIMITED)
+        return WRONG_TYPE;
+    if (depth == MAX_NESTING)
+        return "messages are nested more than 100 deep";
+    return rule - RULE_MESSAGE < rows ? NULL : "the schema has no such message";
+}
+
 static inline unsigned rule_of(const uint8_t *row, uint32_t number)
 {
     return number < ROW_SIZE ? row[number] : number == RETIRED_FIELD ? row[0] : RULE_UNKNOWN;
@@ -132,5 +139,3 @@ void note_step(FaultPath *path, WireReader before, uint32_t number);
 
 /* The cause, and a list of (number, index) steps, outermost first. */
 PyObject *describe_fault(const FaultPath *path, const char *cause);
-
-#endif

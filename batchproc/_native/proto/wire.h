@@ -1,6 +1,5 @@
 /* Writing protobuf's wire format. */
-#ifndef BATCHPROC_WIRE_H
-#define BATCHPROC_WIRE_H
+#pragma once
 
 #include "native.h"
 
@@ -9,7 +8,7 @@ typedef struct {
     uint8_t *data;
     size_t size, capacity;
     size_t limit;   /* growing past it fails with OverflowError */
-    bool full;      /* it has failed so */
+    bool full;      /* that has happened */
     PyObject *heap; /* the bytes object that `data` is in, once `first` is outgrown */
     uint8_t first[4096];
 } Buffer;
@@ -181,6 +180,12 @@ static inline int ready_text(PyObject *text)
 #endif
 }
 
-int write_text(Buffer *out, uint8_t tag, PyObject *text);
+/* Appends a ready str, with no tag or length. False with an exception set. */
+static inline bool append_text(Buffer *out, PyObject *text)
+{
+    size_t size = text_size(text);
+    uint8_t *at = buffer_reserve(out, size);
+    return at && buffer_commit(out, put_text(at, text, size)) == 0;
+}
 
-#endif
+int write_text(Buffer *out, uint8_t tag, PyObject *text);

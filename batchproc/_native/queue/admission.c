@@ -74,8 +74,8 @@ static bool has_room(Ring *ring, size_t cost, size_t count)
            (items + count <= ring->max_items || items == 0);
 }
 
-/* Locked. Only the builder can shed encoded data, and we may not wait for it. So a full ring takes a
- * little more on credit, and a lot more if the newcomer outranks something that can be shed. */
+/* Locked. Only the builder can drop encoded data to make room, and a producer must not wait for it. So a full ring
+ * may go a little over its limits, and much further if the new record outranks one that the builder can drop. */
 static bool has_credit(Ring *ring, size_t cost, size_t count, int priority)
 {
     bool outranks = priority < ring->store_priority;
@@ -116,7 +116,7 @@ static bool admit(Ring *ring, size_t size, size_t count, int priority, int flags
     return false;
 }
 
-/* Calls `start`. 1 if the ring has a builder, 0 if no thread can be had, -1 with an exception set. */
+/* Calls `start`. 1 if the ring has a builder, 0 if no thread can be started, -1 with an exception set. */
 static int start_builder(Ring *ring)
 {
     PyObject *started = ring->start ? PyObject_CallNoArgs(ring->start) : Py_NewRef(Py_False);
@@ -125,9 +125,9 @@ static int start_builder(Ring *ring)
     return result;
 }
 
-Push ring_push(Ring *ring, ResourceScope *resource_scope, const uint8_t *body, size_t size, size_t count, int priority, int flags)
+Push ring_push(Ring *ring, ResourceScope *rs, const uint8_t *body, size_t size, size_t count, int priority, int flags)
 {
-    if (resource_scope->ring_id != ring->id || size > INT32_MAX || count >= 1 << 30) {
+    if (rs->ring_id != ring->id || size > INT32_MAX || count >= 1 << 30) {
         PyErr_SetString(PyExc_ValueError, "the record is too large, or its ResourceScope is another ring's");
         return PUSH_FAILED;
     }
@@ -141,9 +141,10 @@ Push ring_push(Ring *ring, ResourceScope *resource_scope, const uint8_t *body, s
         Py_BEGIN_CRITICAL_SECTION(ring);
         needs_builder = may_start && !ring->has_builder;
         if (!needs_builder && admit(ring, size, count, priority, flags, &result)) {
-            Entry entry = {.resource_scope = resource_scope, .size = (uint32_t)size, .count = (uint32_t)count, .priority = (uint32_t)priority};
+            Entry entry = {.resource_scope = rs, .size = (uint32_t)size, .count = (uint32_t)count,
+                           .priority = (uint32_t)priority};
             if (queue_reserve(&ring->encoded) && segment_write(ring, &entry, body, crc, heap)) {
-                Py_INCREF(resource_scope);
+                Py_INCREF(rs);
                 *queue_at(&ring->encoded, ring->encoded.length++) = entry;
                 ring->waiting_bytes += size;
                 ring->used_bytes += entry_cost(size);
@@ -164,7 +165,7 @@ Push ring_push(Ring *ring, ResourceScope *resource_scope, const uint8_t *body, s
         }
         if (finished)
             return result;
-        PyObject *grew = PyObject_CallFunction(ring->grow, "On", ring, (Py_ssize_t)segment_need(resource_scope, size));
+        PyObject *grew = PyObject_CallFunction(ring->grow, "On", ring, (Py_ssize_t)segment_need(rs, size));
         if (!grew)
             return PUSH_FAILED;
         heap = grew != Py_True;
@@ -194,10 +195,11 @@ int oldest_priority(Ring *ring)
 
 size_t object_count(Ring *ring)
 {
-    return ring->objects[PRIORITY_HIGH].length + ring->objects[PRIORITY_NORMAL].length + ring->objects[PRIORITY_LOW].length;
+    Queue *queues = ring->objects;
+    return queues[PRIORITY_HIGH].length + queues[PRIORITY_NORMAL].length + queues[PRIORITY_LOW].length;
 }
 
-/* Locked. Queues the object or counts its loss, unless another must make way first: that one is returned. */
+/* Locked. Queues the object or counts its loss, unless another must be dropped first: that one is returned. */
 static PyObject *offer_object(Ring *ring, PyObject *object, size_t size, int priority, int flags, Push *result)
 {
     bool over_budget = size && ring->used_bytes + ring->store_bytes + size > ring->max_bytes;
@@ -250,7 +252,7 @@ Push ring_push_object(Ring *ring, PyObject *object, size_t size, int priority, i
     return result;
 }
 
-PyObject *ring_unhold(Ring *ring, size_t keep, int *priority)
+PyObject *ring_pop_held(Ring *ring, size_t keep, int *priority)
 {
     PyObject *object = NULL;
     Py_BEGIN_CRITICAL_SECTION(ring);

@@ -1,5 +1,4 @@
-#ifndef BATCHPROC_CHECKSUM_H
-#define BATCHPROC_CHECKSUM_H
+#pragma once
 
 #include "native.h"
 
@@ -7,5 +6,3 @@
 extern uint32_t (*crc32c)(uint32_t crc, const uint8_t *data, size_t size);
 
 void checksum_init(void);
-
-#endif

@@ -1,8 +1,10 @@
 /* A Chunk is the oldest encoded records, taken from the ring and grouped by ResourceScope. Python lays out
- * the requests; the records are copied once, straight into them. Their room stays taken until released. */
+ * the requests; the records are copied once, straight into them. Their space in the ring is freed on release. */
+#include "proto/wire.h"
 #include "queue/frames.h"
 #include "queue/ring.h"
-#include "proto/wire.h"
+
+#include <structmember.h>
 
 enum {
     RECORD_TAG = 2 << 3 | 2, /* ScopeSpans.spans and ScopeLogs.log_records */
@@ -16,26 +18,27 @@ typedef struct {
     bool released;
 } Group;
 
+/* Once it is shared, only `released` changes, under the chunk's critical section. */
 typedef struct {
     PyObject_HEAD
     Ring *ring;
     Entry *entries;
     Group *groups;
     size_t length, group_count;
-    size_t damaged; /* records that were discarded because their file had been truncated or overwritten */
+    Py_ssize_t damaged; /* records that were discarded because their file had been truncated or overwritten */
     bool mapped;
 } Chunk;
 
-static size_t wire_size(ResourceScope *resource_scope, size_t size)
+static size_t wire_size(ResourceScope *rs, size_t size)
 {
-    return resource_scope->scope == Py_None ? size : 1 + varint_size(size) + size;
+    return rs->scope == Py_None ? size : 1 + varint_size(size) + size;
 }
 
-static size_t envelope_size(ResourceScope *resource_scope)
+static size_t envelope_size(ResourceScope *rs)
 {
-    if (resource_scope->scope == Py_None)
+    if (rs->scope == Py_None)
         return 0;
-    return (size_t)(PyBytes_GET_SIZE(resource_scope->head) + PyBytes_GET_SIZE(resource_scope->scope)) + ENVELOPE_BYTES;
+    return (size_t)(PyBytes_GET_SIZE(rs->head) + PyBytes_GET_SIZE(rs->scope)) + ENVELOPE_BYTES;
 }
 
 /* Locked. Removes the oldest record from the ring's queue and from its counts. */
@@ -62,28 +65,28 @@ static bool fill(Chunk *chunk, Ring *ring, size_t max_items, size_t max_bytes, b
     ring->takes++;
     while (chunk->length < most) {
         Entry *next = queue_at(&ring->encoded, 0);
-        ResourceScope *resource_scope = next->resource_scope;
-        if (resource_scope->take != ring->takes) {
-            resource_scope->take = ring->takes;
-            memset(resource_scope->group, 0xFF, sizeof resource_scope->group);
+        ResourceScope *rs = next->resource_scope;
+        if (rs->take != ring->takes) {
+            rs->take = ring->takes;
+            memset(rs->group, 0xFF, sizeof rs->group);
         }
-        uint32_t *index = &resource_scope->group[by_priority ? next->priority : 0];
-        size_t size = wire_size(resource_scope, next->size);
+        uint32_t *index = &rs->group[by_priority ? next->priority : 0];
+        size_t size = wire_size(rs, next->size);
         bool mapped = segment_is_durable(next->segment);
-        bytes += size + (*index == UINT32_MAX ? envelope_size(resource_scope) : 0);
+        bytes += size + (*index == UINT32_MAX ? envelope_size(rs) : 0);
         if (chunk->length && (bytes > max_bytes || items + next->count > max_items || mapped != chunk->mapped))
             break;
         chunk->mapped = mapped;
         if (*index == UINT32_MAX) {
             *index = (uint32_t)chunk->group_count++;
-            chunk->groups[*index] = (Group){.resource_scope = (ResourceScope *)Py_NewRef(resource_scope), .priority = next->priority};
+            chunk->groups[*index] = (Group){.resource_scope = (ResourceScope *)Py_NewRef(rs), .priority = next->priority};
         }
         Group *group = &chunk->groups[*index];
         group->count += next->count;
         group->size += size;
         group->priority = Py_MAX(group->priority, (int)next->priority);
         items += next->count;
-        /* From here its batch is charged for it. */
+        /* From now on the record counts against the store's share of the budget. */
         ring->store_bytes += entry_cost(next->size);
         ring->store_priority = Py_MAX(ring->store_priority, (int)next->priority);
         chunk->entries[chunk->length] = pop_record(ring);
@@ -120,11 +123,10 @@ static PyObject *Chunk_groups(Chunk *chunk, PyObject *Py_UNUSED(ignored))
     PyObject *groups = PyList_New(0);
     for (size_t i = 0; groups && i < chunk->group_count; i++) {
         Group *group = &chunk->groups[i];
-        PyObject *item = Py_BuildValue("OOinn", group->resource_scope->head, group->resource_scope->scope, group->priority,
-                                       (Py_ssize_t)group->count, (Py_ssize_t)group->size);
-        if (!item || PyList_Append(groups, item) < 0)
+        ResourceScope *rs = group->resource_scope;
+        if (list_append_new(groups, Py_BuildValue("OOinn", rs->head, rs->scope, group->priority,
+                                                  (Py_ssize_t)group->count, (Py_ssize_t)group->size)) < 0)
             Py_CLEAR(groups);
-        Py_XDECREF(item);
     }
     return groups;
 }
@@ -181,10 +183,8 @@ static PyObject *Chunk_render(Chunk *chunk, PyObject *layout)
         Entry *entry = &chunk->entries[i];
         if (!(at = cursors[entry->group]))
             continue;
-        if (chunk->groups[entry->group].resource_scope->scope != Py_None) {
-            *at++ = RECORD_TAG;
-            at = put_varint(at, entry->size);
-        }
+        if (chunk->groups[entry->group].resource_scope->scope != Py_None)
+            at = put_header(at, RECORD_TAG, entry->size);
         memcpy(at, entry->body, entry->size);
         cursors[entry->group] = at + entry->size;
     }
@@ -250,16 +250,6 @@ static PyObject *Chunk_discard_damaged(Chunk *chunk, PyObject *Py_UNUSED(ignored
     return PyBool_FromLong(kept < length);
 }
 
-static PyObject *Chunk_mapped(Chunk *chunk, void *Py_UNUSED(closure))
-{
-    return PyBool_FromLong(chunk->mapped);
-}
-
-static PyObject *Chunk_damaged(Chunk *chunk, void *Py_UNUSED(closure))
-{
-    return PyLong_FromSize_t(chunk->damaged);
-}
-
 static int Chunk_traverse(Chunk *chunk, visitproc visit, void *arg)
 {
     Py_VISIT(chunk->ring);
@@ -279,14 +269,12 @@ static void Chunk_dealloc(Chunk *chunk)
 }
 
 PyTypeObject ChunkType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.Chunk",
-    .tp_basicsize = sizeof(Chunk),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    TYPE_HEAD(Chunk, Py_TPFLAGS_HAVE_GC),
     .tp_dealloc = (destructor)Chunk_dealloc,
     .tp_traverse = (traverseproc)Chunk_traverse,
-    .tp_getset = (PyGetSetDef[]){
-        {"mapped", (getter)Chunk_mapped, NULL, NULL, NULL},
-        {"damaged", (getter)Chunk_damaged, NULL, NULL, NULL},
+    .tp_members = (PyMemberDef[]){
+        {"mapped", T_BOOL, offsetof(Chunk, mapped), READONLY, NULL},
+        {"damaged", T_PYSSIZET, offsetof(Chunk, damaged), READONLY, NULL},
         {0},
     },
     .tp_methods = (PyMethodDef[]){
@@ -305,25 +293,23 @@ PyObject *Ring_resource_scope(Ring *ring, PyObject *args)
         return NULL;
     if (!PyBytes_CheckExact(head) || !(scope == Py_None || PyBytes_CheckExact(scope)))
         return PyErr_Format(PyExc_TypeError, "a ResourceScope is made of bytes");
-    ResourceScope *resource_scope = (ResourceScope *)ResourceScopeType.tp_alloc(&ResourceScopeType, 0);
-    if (resource_scope) {
-        resource_scope->head = Py_NewRef(head);
-        resource_scope->scope = Py_NewRef(scope);
-        resource_scope->ring_id = ring->id;
+    ResourceScope *rs = (ResourceScope *)ResourceScopeType.tp_alloc(&ResourceScopeType, 0);
+    if (rs) {
+        rs->head = Py_NewRef(head);
+        rs->scope = Py_NewRef(scope);
+        rs->ring_id = ring->id;
     }
-    return (PyObject *)resource_scope;
+    return (PyObject *)rs;
 }
 
-static void ResourceScope_dealloc(ResourceScope *resource_scope)
+static void ResourceScope_dealloc(ResourceScope *rs)
 {
-    Py_DECREF(resource_scope->head);
-    Py_DECREF(resource_scope->scope);
-    Py_TYPE(resource_scope)->tp_free(resource_scope);
+    Py_DECREF(rs->head);
+    Py_DECREF(rs->scope);
+    Py_TYPE(rs)->tp_free(rs);
 }
 
 PyTypeObject ResourceScopeType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.ResourceScope",
-    .tp_basicsize = sizeof(ResourceScope),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    TYPE_HEAD(ResourceScope, 0),
     .tp_dealloc = (destructor)ResourceScope_dealloc,
 };

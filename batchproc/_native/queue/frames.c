@@ -1,4 +1,5 @@
 #include "queue/frames.h"
+#include "proto/wire.h"
 
 #include <time.h>
 
@@ -6,7 +7,7 @@
 #include <intrin.h>
 #define KEEP_ORDER() _ReadWriteBarrier()
 #else
-/* A killed process's stores all land, so only the compiler needs holding to their order. */
+/* Every store that a killed process made reaches the file, so only the compiler could reorder them. */
 #define KEEP_ORDER() __atomic_signal_fence(__ATOMIC_SEQ_CST)
 #endif
 
@@ -15,8 +16,7 @@ enum { SETTLED = 0xD5, PRIORITY_BITS = 7 };
 
 static void put32(uint8_t *at, uint32_t value)
 {
-    for (int i = 0; i < 4; i++)
-        at[i] = (uint8_t)(value >> 8 * i);
+    put_little_endian(at, value, 4);
 }
 
 static uint32_t get32(const uint8_t *at)
@@ -24,7 +24,7 @@ static uint32_t get32(const uint8_t *at)
     return at[0] | at[1] << 8 | at[2] << 16 | (uint32_t)at[3] << 24;
 }
 
-/* Lets a reader that is hunting for the next frame pass over most bytes without a checksum. */
+/* Lets a reader that is searching for the next frame pass over most bytes without a checksum. */
 static uint32_t head_check(size_t offset, size_t size)
 {
     return (uint32_t)((uint32_t)(offset + size + 1) * 0x9E3779B1u) >> 16;
@@ -72,8 +72,7 @@ size_t frame_begun(uint8_t *file, size_t offset)
     timespec_get(&now, TIME_UTC);
     uint64_t nanoseconds = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
     uint8_t body[8];
-    put32(body, (uint32_t)nanoseconds);
-    put32(body + 4, (uint32_t)(nanoseconds >> 32));
+    put_little_endian(body, nanoseconds, sizeof body);
     frame_write(file, offset, FRAME_BEGUN, 0, 0, body, sizeof body, crc32c(0, body, sizeof body));
     return FRAME_BEGUN_SIZE;
 }
@@ -135,13 +134,11 @@ static PyObject *read_frames(PyObject *Py_UNUSED(module), PyObject *data)
             continue;
         }
         uint32_t body = get32(frame + AT_LENGTH), link = get32(frame + AT_LINK);
-        if (frame[AT_STATE] != SETTLED) {
-            PyObject *item = Py_BuildValue("niIIy#", (Py_ssize_t)offset, frame[AT_KIND], link & ~(uint32_t)PRIORITY_BITS,
-                                           link & PRIORITY_BITS, frame + FRAME_HEAD, (Py_ssize_t)body);
-            if (!item || PyList_Append(frames, item) < 0)
-                Py_CLEAR(frames);
-            Py_XDECREF(item);
-        }
+        uint32_t parent = link & ~(uint32_t)PRIORITY_BITS;
+        if (frame[AT_STATE] != SETTLED &&
+            list_append_new(frames, Py_BuildValue("niIIy#", (Py_ssize_t)offset, frame[AT_KIND], parent,
+                                                  link & PRIORITY_BITS, frame + FRAME_HEAD, (Py_ssize_t)body)) < 0)
+            Py_CLEAR(frames);
         damaged += offset - end;
         end = offset += frame_size(body);
     }
@@ -163,20 +160,20 @@ static PyObject *write_frames(PyObject *Py_UNUSED(module), PyObject *frames)
     for (int pass = 0; pass < 2; pass++) {
         size_t offset = 0, previous = 0;
         for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(frames); i++) {
-            PyObject *frame = PyTuple_GET_ITEM(frames, i), *body, *kind, *priority;
-            if (!PyTuple_Check(frame) ||
-                !PyArg_ParseTuple(frame, "O!O!S", &PyLong_Type, &kind, &PyLong_Type, &priority, &body)) {
+            PyObject *frame = PyTuple_GET_ITEM(frames, i), *body;
+            unsigned long kind, priority;
+            if (!PyTuple_Check(frame) || !PyArg_ParseTuple(frame, "kkS", &kind, &priority, &body)) {
                 Py_XDECREF(file);
                 return PyErr_Format(PyExc_TypeError, "a frame is a kind, a priority and bytes");
             }
             const uint8_t *bytes = (const uint8_t *)PyBytes_AS_STRING(body);
             size_t size = (size_t)PyBytes_GET_SIZE(body);
-            int code = (int)(PyLong_AsUnsignedLongMask(kind) & 0xFF);
+            int code = (int)(kind & 0xFF);
             if (file) {
                 uint8_t *out = (uint8_t *)PyBytes_AS_STRING(file);
                 memset(out + offset + frame_size(size) - 8, 0, 8);
-                frame_write(out, offset, code, previous, (int)(PyLong_AsUnsignedLongMask(priority) & PRIORITY_BITS), bytes,
-                            size, crc32c(0, bytes, size));
+                frame_write(out, offset, code, previous, (int)(priority & PRIORITY_BITS), bytes, size,
+                            crc32c(0, bytes, size));
             }
             previous = code == FRAME_TENANT ? offset : 0;
             offset += frame_size(size);
@@ -189,13 +186,8 @@ static PyObject *write_frames(PyObject *Py_UNUSED(module), PyObject *frames)
     return file;
 }
 
-int frames_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"read_frames", read_frames, METH_O, NULL},
-        {"write_frames", write_frames, METH_O, NULL},
-        {0},
-    };
-    checksum_init();
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef frames_functions[] = {
+    {"read_frames", read_frames, METH_O, NULL},
+    {"write_frames", write_frames, METH_O, NULL},
+    {0},
+};

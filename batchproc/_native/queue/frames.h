@@ -1,6 +1,5 @@
 /* The checksummed frames that make up every spool file. docs/stored-formats.md is the specification. */
-#ifndef BATCHPROC_FRAMES_H
-#define BATCHPROC_FRAMES_H
+#pragma once
 
 #include "queue/checksum.h"
 
@@ -31,5 +30,3 @@ bool frame_is_intact(const uint8_t *file, const uint8_t *body, size_t size);
 
 /* Zeroes a run of frames so that a process that dies part-way leaves nothing that looks damaged. */
 void frames_wipe(uint8_t *first, size_t size);
-
-#endif

@@ -27,15 +27,16 @@ static PyObject *Ring_take_objects(Ring *ring, PyObject *args)
 
 static PyObject *Ring_append(Ring *ring, PyObject *args)
 {
-    ResourceScope *resource_scope;
+    ResourceScope *rs;
     const char *body;
     Py_ssize_t size, count;
     int priority, reserved;
-    if (!PyArg_ParseTuple(args, "O!y#nip", &ResourceScopeType, &resource_scope, &body, &size, &count, &priority, &reserved))
+    if (!PyArg_ParseTuple(args, "O!y#nip", &ResourceScopeType, &rs, &body, &size, &count, &priority, &reserved))
         return NULL;
     if (count < 1 || priority < 0 || priority >= PRIORITIES)
         return PyErr_Format(PyExc_ValueError, "bad count or priority");
-    Push result = ring_push(ring, resource_scope, (const uint8_t *)body, (size_t)size, (size_t)count, priority, reserved ? RESERVED : 0);
+    int flags = reserved ? RESERVED : 0;
+    Push result = ring_push(ring, rs, (const uint8_t *)body, (size_t)size, (size_t)count, priority, flags);
     return result == PUSH_FAILED ? NULL : PyBool_FromLong(result == PUSH_DONE);
 }
 
@@ -164,8 +165,8 @@ static PyObject *Ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     PyObject *notifier, *grow = Py_None, *start = Py_None;
     int encodes = true, blocks = false;
     Py_ssize_t max_bytes = 0, max_items = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!|$ppnnOO", names, &NotifierType, &notifier, &encodes, &blocks, &max_bytes,
-                                     &max_items, &grow, &start))
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!|$ppnnOO", names, &NotifierType, &notifier, &encodes, &blocks,
+                                     &max_bytes, &max_items, &grow, &start))
         return NULL;
     if (max_bytes < 1 || max_items < 1)
         return PyErr_Format(PyExc_ValueError, "a ring's limits must be positive");
@@ -206,10 +207,8 @@ static int Ring_clear(Ring *ring)
         return 0;
     Py_CLEAR(ring->grow);
     Py_CLEAR(ring->start);
-    for (int priority; (priority = oldest_priority(ring)) >= 0;) {
-        PyObject *object = pop_object(ring, priority);
-        Py_DECREF(object);
-    }
+    for (int priority; (priority = oldest_priority(ring)) >= 0;)
+        Py_DECREF(pop_object(ring, priority));
     return 0;
 }
 
@@ -230,9 +229,7 @@ static void Ring_dealloc(Ring *ring)
 }
 
 PyTypeObject RingType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.Ring",
-    .tp_basicsize = sizeof(Ring),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    TYPE_HEAD(Ring, Py_TPFLAGS_HAVE_GC),
     .tp_new = Ring_new,
     .tp_dealloc = (destructor)Ring_dealloc,
     .tp_traverse = (traverseproc)Ring_traverse,
@@ -259,11 +256,3 @@ PyTypeObject RingType = {
         {0},
     },
 };
-
-int ring_init(PyObject *module)
-{
-    return PyModule_AddType(module, &RingType) < 0 || PyModule_AddType(module, &ResourceScopeType) < 0 ||
-                   PyModule_AddType(module, &ChunkType) < 0
-               ? -1
-               : 0;
-}

@@ -1,12 +1,11 @@
 /* The bounded queue between the application's threads and the builder.
  *
  * Encoded records lie in segments, which are mapped files or heap blocks, and a circular index
- * keeps their order. SDK objects wait in one circular queue a priority. A ring for OTLP uses both: there,
+ * keeps their order. SDK objects wait in one circular queue per priority. A ring for OTLP uses both: there,
  * objects are records that cannot be encoded yet.
  *
  * Every mutable field is guarded by the ring's critical section. "Locked" means that the caller is in it. */
-#ifndef BATCHPROC_RING_H
-#define BATCHPROC_RING_H
+#pragma once
 
 #include "os/mappings.h"
 #include "os/threads.h"
@@ -25,23 +24,23 @@ typedef struct Segment {
     bool disowned; /* its file has been deleted or has failed, so it takes no more records */
 } Segment;
 
-/* What a run of records shares. It belongs to one ring, whose critical section guards it. */
+/* The encoded resource and scope that many records share. It belongs to one ring, whose critical section guards it. */
 typedef struct {
     PyObject_HEAD
     PyObject *head;  /* bytes: the resource, or the tenant of whole requests */
     PyObject *scope; /* bytes, or None for whole requests */
     uint64_t ring_id;
-    uint64_t epoch; /* `frame` holds while this equals the ring's */
-    size_t frame;
-    uint64_t take; /* `group` holds while this equals the ring's */
-    uint32_t group[PRIORITIES];
+    uint64_t epoch; /* `frame` is valid while this equals the ring's `epoch` */
+    size_t frame;   /* the offset of its frame in the active segment */
+    uint64_t take;  /* `group` is valid while this equals the ring's `takes` */
+    uint32_t group[PRIORITIES]; /* its groups in the chunk that is being filled */
 } ResourceScope;
 
 typedef struct {
     union {
-        ResourceScope *resource_scope;   /* owned, while an encoded record is in the ring */
-        PyObject *object; /* owned */
-        uint32_t group;   /* in a chunk */
+        ResourceScope *resource_scope; /* owned, while an encoded record is in the ring */
+        PyObject *object;              /* owned */
+        uint32_t group;                /* in a chunk */
     };
     union {
         uint8_t *body;
@@ -76,7 +75,7 @@ static inline size_t entry_cost(size_t size)
     return size + sizeof(Entry);
 }
 
-/* The order is that of Ring.counts() and of ledger.py. */
+/* The order is that of Ring.counts() and of pipeline/ledger.py. */
 typedef enum { DROP_QUEUE_FULL, DROP_TOO_LARGE, DROP_UNENCODABLE, DROP_SHUT_DOWN, DROP_REASONS } Drop;
 
 struct Ring {
@@ -87,7 +86,7 @@ struct Ring {
     bool encodes, blocks;
     size_t max_bytes, max_items;
     Notifier *notifier;
-    PyObject *grow; /* called for a mapped segment; NULL if there are none to be had */
+    PyObject *grow;  /* called to add a mapped segment; NULL if the ring uses only the heap */
     PyObject *start; /* called to start a builder thread, before a record joins a ring that has none */
 
     bool closed;
@@ -95,8 +94,8 @@ struct Ring {
     Queue encoded, objects[PRIORITIES];
     uint64_t records_taken, objects_added, takes;
     size_t items, priority_items[PRIORITIES], waiting_bytes; /* of what has not been taken */
-    size_t in_transit;                              /* objects that were removed to be encoded */
-    size_t used_bytes;                              /* what those records are charged */
+    size_t in_transit; /* objects that were removed to be encoded */
+    size_t used_bytes; /* what the records that have not been taken are charged */
     size_t store_bytes, store_items;
     int store_priority; /* the lowest priority that the store could shed */
     size_t wake_items, wake_bytes;
@@ -104,7 +103,7 @@ struct Ring {
     uint64_t received, dropped[DROP_REASONS];
 
     size_t details_bytes; /* of the last span whose details estimate.c measured */
-    uint32_t alike, dice; /* how many in a row were about that size, and the state of the sampling */
+    uint32_t similar_spans, random; /* how many in a row were about that size, and the sampler's generator */
 
     Segment *segments, *active;
     uint64_t epoch; /* changes whenever ResourceScopes must be written again */
@@ -124,13 +123,13 @@ typedef enum {
 } Push;
 
 enum {
-    COUNTED = 1,  /* it came from ring_unhold, so it was received then, even if the ring has since closed */
-    NO_WAIT = 2,  /* drop it rather than answer PUSH_WAIT */
+    COUNTED = 1,  /* it came from ring_pop_held, so it was received then, even if the ring has since closed */
+    NO_WAIT = 2,  /* drop it rather than return PUSH_WAIT */
     RESERVED = 4, /* the caller has checked for room */
 };
 
 /* May call `start` and `grow`, and so run Python code. */
-Push ring_push(Ring *ring, ResourceScope *resource_scope, const uint8_t *body, size_t size, size_t count, int priority, int flags);
+Push ring_push(Ring *ring, ResourceScope *rs, const uint8_t *body, size_t size, size_t count, int priority, int flags);
 
 /* Queues a new reference to the object, charged as `size` bytes. May call `start` or free other objects,
  * and so run Python code. */
@@ -138,7 +137,7 @@ Push ring_push_object(Ring *ring, PyObject *object, size_t size, int priority, i
 
 /* Removes the oldest object if more than `keep` wait, else returns NULL. The caller owns it, and must
  * push or drop it as COUNTED and then call ring_transit_done. */
-PyObject *ring_unhold(Ring *ring, size_t keep, int *priority);
+PyObject *ring_pop_held(Ring *ring, size_t keep, int *priority);
 void ring_transit_done(Ring *ring);
 
 void ring_drop(Ring *ring, Drop reason, int flags);
@@ -149,7 +148,7 @@ void wake_if_due(Ring *ring);
 
 /* Locked. */
 size_t object_count(Ring *ring);
-int oldest_priority(Ring *ring);                 /* of the object that has waited longest, or -1 */
+int oldest_priority(Ring *ring);                /* of the object that has waited longest, or -1 */
 PyObject *pop_object(Ring *ring, int priority); /* the caller owns the result */
 
 /* sdk/estimate.c */
@@ -160,7 +159,7 @@ Py_ssize_t estimate_record(Ring *ring, struct Codec *codec, PyObject *record);
 /* segments.c */
 
 /* Locked. The room that a record could need in a mapped segment. */
-size_t segment_need(ResourceScope *resource_scope, size_t size);
+size_t segment_need(ResourceScope *rs, size_t size);
 
 /* Locked. Copies a record into a segment, and fills in the entry's body and segment. Returns false if that
  * takes a new segment and either `heap` is false or memory has run out. `crc` is the body's. */
@@ -182,5 +181,3 @@ PyObject *Ring_sync(Ring *ring, PyObject *ignored);
 
 PyObject *Ring_take(Ring *ring, PyObject *args);
 PyObject *Ring_resource_scope(Ring *ring, PyObject *args);
-
-#endif

@@ -1,5 +1,4 @@
 /* The ring's memory: mapped files that outlive the process, or else heap blocks. */
-#include "os/files.h"
 #include "queue/frames.h"
 #include "queue/ring.h"
 
@@ -17,15 +16,16 @@ static PyObjectArenaAllocator page_allocator(void)
     return pages;
 }
 
-size_t segment_need(ResourceScope *resource_scope, size_t size)
+size_t segment_need(ResourceScope *rs, size_t size)
 {
-    size_t scope = resource_scope->scope == Py_None ? 0 : (size_t)PyBytes_GET_SIZE(resource_scope->scope);
-    return FRAME_BEGUN_SIZE + frame_size((size_t)PyBytes_GET_SIZE(resource_scope->head)) + frame_size(scope) + frame_size(size);
+    size_t scope = rs->scope == Py_None ? 0 : (size_t)PyBytes_GET_SIZE(rs->scope);
+    return FRAME_BEGUN_SIZE + frame_size((size_t)PyBytes_GET_SIZE(rs->head)) + frame_size(scope) + frame_size(size);
 }
 
 static bool fits(Segment *segment, Entry *entry)
 {
-    return segment->size - segment->used >= (segment->path ? segment_need(entry->resource_scope, entry->size) : entry->size);
+    size_t need = segment->path ? segment_need(entry->resource_scope, entry->size) : entry->size;
+    return segment->size - segment->used >= need;
 }
 
 static void begin_epoch(Ring *ring)
@@ -87,18 +87,18 @@ static size_t write_bytes(Segment *segment, int kind, size_t parent, PyObject *b
     return offset;
 }
 
-static void write_resource_scope(Ring *ring, ResourceScope *resource_scope)
+static void write_resource_scope(Ring *ring, ResourceScope *rs)
 {
-    resource_scope->epoch = ring->epoch;
-    if (resource_scope->scope == Py_None) {
-        resource_scope->frame = PyBytes_GET_SIZE(resource_scope->head) ? write_bytes(ring->active, FRAME_TENANT, 0, resource_scope->head) : 0;
+    rs->epoch = ring->epoch;
+    if (rs->scope == Py_None) {
+        rs->frame = PyBytes_GET_SIZE(rs->head) ? write_bytes(ring->active, FRAME_TENANT, 0, rs->head) : 0;
         return;
     }
-    if (ring->written_head != resource_scope->head) {
-        ring->written_head_frame = write_bytes(ring->active, FRAME_RESOURCE, 0, resource_scope->head);
-        Py_XSETREF(ring->written_head, Py_NewRef(resource_scope->head));
+    if (ring->written_head != rs->head) {
+        ring->written_head_frame = write_bytes(ring->active, FRAME_RESOURCE, 0, rs->head);
+        Py_XSETREF(ring->written_head, Py_NewRef(rs->head));
     }
-    resource_scope->frame = write_bytes(ring->active, FRAME_SCOPE, ring->written_head_frame, resource_scope->scope);
+    rs->frame = write_bytes(ring->active, FRAME_SCOPE, ring->written_head_frame, rs->scope);
 }
 
 bool segment_write(Ring *ring, Entry *entry, const uint8_t *body, uint32_t crc, bool heap)
@@ -112,19 +112,19 @@ bool segment_write(Ring *ring, Entry *entry, const uint8_t *body, uint32_t crc, 
         segment->used += entry->size;
         return true;
     }
-    ResourceScope *resource_scope = entry->resource_scope;
+    ResourceScope *rs = entry->resource_scope;
     mappings_guard();
     if (segment->used == segment->start)
         segment->used += frame_begun(segment->data, segment->used);
     if (segment->used - ring->epoch_start > EPOCH_BYTES)
         begin_epoch(ring);
-    if (resource_scope->epoch != ring->epoch) {
+    if (rs->epoch != ring->epoch) {
         size_t before = segment->used;
-        write_resource_scope(ring, resource_scope);
+        write_resource_scope(ring, rs);
         ring->epoch_start += segment->used - before; /* or a large resource would be written for every record */
     }
-    int kind = resource_scope->scope == Py_None ? FRAME_REQUEST : FRAME_RECORD;
-    frame_write(segment->data, segment->used, kind, resource_scope->frame, entry->priority, body, entry->size, crc);
+    int kind = rs->scope == Py_None ? FRAME_REQUEST : FRAME_RECORD;
+    frame_write(segment->data, segment->used, kind, rs->frame, entry->priority, body, entry->size, crc);
     entry->body = segment->data + segment->used + FRAME_HEAD;
     segment->used += frame_size(entry->size);
     segment->unsynced = true;
@@ -188,7 +188,7 @@ PyObject *Ring_add_segment(Ring *ring, PyObject *args)
     uint8_t *data;
     Mapping *mapping;
     Py_BEGIN_ALLOW_THREADS
-    if ((mapping = file_map(fd, (size_t)size, &data))) {
+    if ((mapping = mapping_create(fd, (size_t)size, &data))) {
         mappings_guard();
         memcpy(data, header, (size_t)start);
         if (mapping_faulted(mapping)) {
@@ -257,7 +257,7 @@ PyObject *Ring_sync(Ring *ring, PyObject *Py_UNUSED(ignored))
     bool all_mapped = true;
     Segment *segment;
     Py_BEGIN_CRITICAL_SECTION(ring);
-    segment = ring->segments; /* others only ever add in front of this one */
+    segment = ring->segments; /* other threads only add segments at the head of the list */
     Py_END_CRITICAL_SECTION();
     for (; segment; segment = segment->next) {
         size_t size = 0;
@@ -270,7 +270,7 @@ PyObject *Ring_sync(Ring *ring, PyObject *Py_UNUSED(ignored))
         Py_END_CRITICAL_SECTION();
         if (size) {
             Py_BEGIN_ALLOW_THREADS
-            status = file_sync(segment->data, size);
+            status = mapping_sync(segment->data, size);
             Py_END_ALLOW_THREADS
         }
         if (status < 0) {

@@ -11,7 +11,7 @@ struct DeferredCommit {
     PyObject *by_record, *chain, *record, *key;
     /* The deferred commit's critical section guards these two. */
     PyObject *waiting; /* a list of (queue, record) */
-    bool over;
+    bool ended;
 };
 
 /* A new reference to the dict's value. NULL if there is none, or with an exception set. */
@@ -31,14 +31,14 @@ int deferred_add(DeferredCommit *deferred, PyObject *queue, PyObject *record)
     PyObject *entry = PyTuple_Pack(2, queue, record);
     if (!entry)
         return -1;
-    bool over;
+    bool ended;
     int status = 0;
     Py_BEGIN_CRITICAL_SECTION(deferred);
-    if (!(over = deferred->over))
+    if (!(ended = deferred->ended))
         status = PyList_Append(deferred->waiting, entry);
     Py_END_CRITICAL_SECTION();
     Py_DECREF(entry);
-    return status < 0 ? -1 : !over;
+    return status < 0 ? -1 : !ended;
 }
 
 /* Calls `queue(record)` when the deferred commit ends, or now if it has. -1 with an exception set. */
@@ -47,12 +47,10 @@ static int deferred_then(DeferredCommit *deferred, PyObject *queue, PyObject *re
     int added = deferred_add(deferred, queue, record);
     if (added)
         return added < 0 ? -1 : 0;
-    PyObject *result = PyObject_CallOneArg(queue, record);
-    Py_XDECREF(result);
-    return result ? 0 : -1;
+    return discard_result(PyObject_CallOneArg(queue, record));
 }
 
-/* Gives the caller all that waits, and leaves nothing. NULL with an exception set. */
+/* Removes and returns the list of waiting commits. NULL with an exception set. */
 static PyObject *take(DeferredCommit *deferred, bool ending)
 {
     PyObject *waiting, *empty = PyList_New(0);
@@ -61,7 +59,7 @@ static PyObject *take(DeferredCommit *deferred, bool ending)
     Py_BEGIN_CRITICAL_SECTION(deferred);
     waiting = deferred->waiting;
     deferred->waiting = empty;
-    deferred->over |= ending;
+    deferred->ended |= ending;
     Py_END_CRITICAL_SECTION();
     return waiting;
 }
@@ -95,18 +93,14 @@ static int end(DeferredCommit *deferred, DeferredCommit *outer)
 
 static DeferredCommit *deferred_new(PyObject *by_record, PyObject *chain, PyObject *record)
 {
-    PyObject *key = PyLong_FromVoidPtr(record), *waiting = key ? PyList_New(0) : NULL;
-    DeferredCommit *deferred = waiting ? (DeferredCommit *)DeferredCommitType.tp_alloc(&DeferredCommitType, 0) : NULL;
-    if (!deferred) {
-        Py_XDECREF(key);
-        Py_XDECREF(waiting);
+    DeferredCommit *deferred = (DeferredCommit *)DeferredCommitType.tp_alloc(&DeferredCommitType, 0);
+    if (!deferred)
         return NULL;
-    }
     deferred->by_record = Py_NewRef(by_record);
     deferred->chain = Py_NewRef(chain);
     deferred->record = Py_NewRef(record);
-    deferred->key = key;
-    deferred->waiting = waiting;
+    if (!(deferred->key = PyLong_FromVoidPtr(record)) || !(deferred->waiting = PyList_New(0)))
+        Py_CLEAR(deferred);
     return deferred;
 }
 
@@ -116,13 +110,13 @@ static PyObject *find(PyObject *by_record, PyObject *current, PyObject *key)
     PyObject *found = look_up(by_record, key);
     if (!found && (PyErr_Occurred() || PyContextVar_Get(current, Py_None, &found) < 0))
         return NULL;
-    bool over = true;
+    bool ended = true;
     if (Py_IS_TYPE(found, &DeferredCommitType)) {
         Py_BEGIN_CRITICAL_SECTION(found);
-        over = ((DeferredCommit *)found)->over;
+        ended = ((DeferredCommit *)found)->ended;
         Py_END_CRITICAL_SECTION();
     }
-    if (over)
+    if (ended)
         Py_SETREF(found, Py_NewRef(Py_None));
     return found;
 }
@@ -153,11 +147,11 @@ static PyObject *run_deferred(PyObject *Py_UNUSED(module), PyObject *const *args
         if (PyDict_SetDefault(args[0], deferred->key, (PyObject *)deferred) &&
             (token = PyContextVar_Set(current, (PyObject *)deferred)))
             result = PyObject_Call(method, positional, keywords);
-        /* A later processor that raises does not cost the record. */
+        /* The record is committed even if a later processor has raised. */
         PyObject *type, *value, *traceback;
         PyErr_Fetch(&type, &value, &traceback);
         if (token && PyContextVar_Reset(current, token) < 0)
-            PyErr_Clear(); /* the deferred commit stays current, but is over */
+            PyErr_Clear(); /* the deferred commit stays current, but has ended */
         if (end(deferred, outer == Py_None ? NULL : (DeferredCommit *)outer) == 0)
             PyErr_Restore(type, value, traceback);
         else {
@@ -205,27 +199,15 @@ static int Deferred_traverse(DeferredCommit *deferred, visitproc visit, void *ar
     Py_VISIT(deferred->by_record);
     Py_VISIT(deferred->chain);
     Py_VISIT(deferred->record);
+    Py_VISIT(deferred->key);
     Py_VISIT(deferred->waiting);
     return 0;
 }
 
-static void Deferred_dealloc(DeferredCommit *deferred)
-{
-    PyObject_GC_UnTrack(deferred);
-    Py_DECREF(deferred->by_record);
-    Py_DECREF(deferred->chain);
-    Py_DECREF(deferred->record);
-    Py_DECREF(deferred->key);
-    Py_DECREF(deferred->waiting);
-    Py_TYPE(deferred)->tp_free(deferred);
-}
-
 PyTypeObject DeferredCommitType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.DeferredCommit",
-    .tp_basicsize = sizeof(DeferredCommit),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    TYPE_HEAD(DeferredCommit, Py_TPFLAGS_HAVE_GC),
     .tp_new = Deferred_new,
-    .tp_dealloc = (destructor)Deferred_dealloc,
+    .tp_dealloc = dealloc_by_traversal,
     .tp_traverse = (traverseproc)Deferred_traverse,
     .tp_members = (PyMemberDef[]){{"chain", T_OBJECT_EX, offsetof(DeferredCommit, chain), READONLY, NULL}, {0}},
     .tp_methods = (PyMethodDef[]){
@@ -236,12 +218,8 @@ PyTypeObject DeferredCommitType = {
     },
 };
 
-int deferred_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"find_deferred", METHOD(find_deferred), METH_FASTCALL, NULL},
-        {"run_deferred", METHOD(run_deferred), METH_FASTCALL, NULL},
-        {0},
-    };
-    return PyModule_AddType(module, &DeferredCommitType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
-}
+PyMethodDef deferred_functions[] = {
+    {"find_deferred", METHOD(find_deferred), METH_FASTCALL, NULL},
+    {"run_deferred", METHOD(run_deferred), METH_FASTCALL, NULL},
+    {0},
+};

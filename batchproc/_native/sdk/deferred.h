@@ -1,6 +1,5 @@
 /* The commits that wait for one call of a provider's chain of processors to return. */
-#ifndef BATCHPROC_DEFERRED_H
-#define BATCHPROC_DEFERRED_H
+#pragma once
 
 #include "native.h"
 
@@ -9,5 +8,3 @@ extern PyTypeObject DeferredCommitType;
 
 /* 1 if `queue(record)` will be called when the deferred commit ends, 0 if it has ended, -1 with an exception set. */
 int deferred_add(DeferredCommit *deferred, PyObject *queue, PyObject *record);
-
-#endif

@@ -1,5 +1,5 @@
 /* Estimates the memory that an SDK record keeps alive, for exporters that take objects. */
-#include "encode/fields.h"
+#include "encode/scalars.h"
 #include "queue/ring.h"
 
 /* Bytes that CPython and the SDK spend on each of these, beside its text. */
@@ -7,7 +7,7 @@ enum { SPAN_BYTES = 2000, LOG_BYTES = 1000, EVENT_BYTES = 500, VALUE_BYTES = 40 
 /* These bound the work that a cyclic or enormous value can cause. */
 enum { MAX_DEPTH = 8, MAX_VALUES = 1 << 16 };
 /* After this many spans in a row whose details differ by little, only one in 16 is measured. */
-enum { ALIKE_TO_SAMPLE = 256, ALIKE_BYTES = 2048 };
+enum { SIMILAR_TO_SAMPLE = 256, SIMILAR_BYTES = 2048 };
 
 typedef struct {
     size_t bytes, values;
@@ -115,8 +115,8 @@ static int add_span(Estimate *estimate, Ring *ring, FieldReader span)
     bool measure;
     size_t last;
     Py_BEGIN_CRITICAL_SECTION(ring);
-    ring->dice = ring->dice * 1664525 + 1013904223; /* a fixed stride could fall in step with the traffic */
-    measure = ring->alike < ALIKE_TO_SAMPLE || ring->dice >> 28 == 0;
+    ring->random = ring->random * 1664525 + 1013904223; /* a fixed stride could fall in step with the traffic */
+    measure = ring->similar_spans < SIMILAR_TO_SAMPLE || ring->random >> 28 == 0;
     last = ring->details_bytes;
     Py_END_CRITICAL_SECTION();
     Estimate details = {measure ? 0 : last, 0};
@@ -124,7 +124,7 @@ static int add_span(Estimate *estimate, Ring *ring, FieldReader span)
     if (measure) {
         size_t least = Py_MIN(last, details.bytes), most = Py_MAX(last, details.bytes);
         Py_BEGIN_CRITICAL_SECTION(ring);
-        ring->alike = most - least > ALIKE_BYTES + least / 4 ? 0 : ring->alike + 1;
+        ring->similar_spans = most - least > SIMILAR_BYTES + least / 4 ? 0 : ring->similar_spans + 1;
         ring->details_bytes = details.bytes;
         Py_END_CRITICAL_SECTION();
     }
@@ -145,12 +145,10 @@ static int add_log(Estimate *estimate, Codec *codec, PyObject *record)
 Py_ssize_t estimate_record(Ring *ring, Codec *codec, PyObject *record)
 {
     Estimate estimate = {0, 0};
-    int status = codec->signal == SIGNAL_TRACES ? add_span(&estimate, ring, reader_of(codec, record, SHAPE_ReadableSpan))
-                                                : add_log(&estimate, codec, record);
-    if (status < 0) {
-        if (!PyErr_ExceptionMatches(PyExc_Exception))
-            return -1;
-        PyErr_Clear(); /* the exporter may be able to read what we cannot */
-    }
+    int status = codec->signal == SIGNAL_TRACES
+                     ? add_span(&estimate, ring, reader_of(codec, record, SHAPE_ReadableSpan))
+                     : add_log(&estimate, codec, record);
+    if (status < 0 && !clear_ordinary_exception()) /* the exporter may be able to read what we cannot */
+        return -1;
     return (Py_ssize_t)Py_MIN(estimate.bytes, (size_t)INT32_MAX);
 }

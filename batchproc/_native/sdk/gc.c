@@ -3,7 +3,7 @@
 
 static _Thread_local bool in_collector;
 
-/* In Python, this would run pending signal handlers inside the collector, which swallows what they raise. */
+/* Written in Python, this callback would run pending signal handlers inside the collector, which swallows what they raise. */
 static PyObject *note_collection(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
     in_collector = count > 0 && PyUnicode_Check(args[0]) && PyUnicode_CompareWithASCIIString(args[0], "start") == 0;
@@ -15,12 +15,8 @@ static PyObject *collecting(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ign
     return PyBool_FromLong(in_collector);
 }
 
-int gc_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"note_collection", METHOD(note_collection), METH_FASTCALL, NULL},
-        {"collecting", collecting, METH_NOARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef gc_functions[] = {
+    {"note_collection", METHOD(note_collection), METH_FASTCALL, NULL},
+    {"collecting", collecting, METH_NOARGS, NULL},
+    {0},
+};

@@ -1,15 +1,15 @@
 /* The hot path: from on_end or on_emit to the ring.
  *
- * An Intake remembers what to do with each pair of resource and scope. All that is rare is left to the
- * `resolver`, in sdk/intake.py. */
+ * An Intake caches a "source" for each pair of resource and scope: their encoding, and the timing, which says whether
+ * records are encoded at once or after the other processors have run. The `resolver`, in sdk/intake.py, sets both. */
 #include "sdk/intake.h"
 #include "encode/codec.h"
-#include "sdk/deferred.h"
 #include "queue/ring.h"
+#include "sdk/deferred.h"
 
 enum {
     SLOTS = 2048,   /* in the table of sources, which is emptied when half full */
-    MAX_HELD = 1024 /* objects waiting to be encoded; beyond this the oldest are long past any processor */
+    MAX_HELD = 1024 /* objects waiting to be encoded; every processor has long finished with any older ones */
 };
 
 /* A source is a tuple of these. */
@@ -18,6 +18,7 @@ enum { TIMING_UNKNOWN, TIMING_NOW, TIMING_HOLD, TIMING_LATER, TIMING_IGNORE };
 
 struct Intake {
     PyObject_HEAD
+    PyObject *arguments; /* the constructor's tuple, from which the fields on the next three lines are borrowed */
     Ring *ring;
     Codec *codec;
     PyObject *resolver, *deferred_of, *prioritize, *snapshot, *encode; /* the last three may be None */
@@ -37,7 +38,7 @@ static PyObject **find_slot(Intake *intake, PyObject *resource, PyObject *scope)
     }
 }
 
-static void forget_sources(Intake *intake)
+static int forget_sources(Intake *intake)
 {
     PyObject **sources;
     Py_BEGIN_CRITICAL_SECTION(intake);
@@ -48,6 +49,7 @@ static void forget_sources(Intake *intake)
     for (size_t i = 0; sources && i < SLOTS; i++)
         Py_XDECREF(sources[i]);
     PyMem_RawFree(sources);
+    return 0;
 }
 
 static void remember_source(Intake *intake, PyObject *source)
@@ -141,7 +143,14 @@ int report_fault(PyObject *source)
     return 0;
 }
 
-/* Counts a record that the current exception has cost, and clears the exception. One that is not an
+/* Tells the resolver of a lost record: the type of the exception that caused it, or None after a shutdown. */
+static int note_loss(Intake *intake, PyObject *cause)
+{
+    int status = discard_result(PyObject_CallMethod(intake->resolver, "note_loss", "O", cause));
+    return status < 0 ? report_fault(intake->resolver) : 0;
+}
+
+/* Counts a record as lost to the current exception, and clears the exception. One that is not an
  * Exception, such as KeyboardInterrupt, is the application's: it stays set, and the result is -1. */
 static int lose(Intake *intake, Drop reason, int flags)
 {
@@ -150,10 +159,9 @@ static int lose(Intake *intake, Drop reason, int flags)
         return -1;
     PyObject *type = Py_NewRef(PyErr_Occurred());
     PyErr_Clear();
-    PyObject *result = PyObject_CallMethod(intake->resolver, "note_loss", "O", type);
+    int status = note_loss(intake, type);
     Py_DECREF(type);
-    Py_XDECREF(result);
-    return result ? 0 : report_fault(intake->resolver);
+    return status;
 }
 
 /* As codec_encode, but through the intake's `encode` function if it has one. */
@@ -164,28 +172,28 @@ static int encode_record(Intake *intake, PyObject *record, Buffer *out)
     PyObject *body = PyObject_CallOneArg(intake->encode, record);
     Py_ssize_t size = body ? PyBytes_Size(body) : -1;
     int status = size < 0 ? -1 : (size_t)size > out->limit ? buffer_overflow(out) : 0;
-    uint8_t *at = status < 0 ? NULL : buffer_reserve(out, (size_t)size);
-    status = at ? buffer_commit(out, (uint8_t *)memcpy(at, PyBytes_AS_STRING(body), (size_t)size) + size) : -1;
+    if (status == 0 && !append(out, PyBytes_AS_STRING(body), (size_t)size))
+        status = -1;
     Py_XDECREF(body);
     return status;
 }
 
-/* Pushes the object itself if `resource_scope` is NULL, else its encoding. Returns as `lose` does. */
-static int push(Intake *intake, PyObject *record, ResourceScope *resource_scope, int priority, int flags)
+/* Pushes the object itself if `rs` is NULL, else its encoding. Returns as `lose` does. */
+static int push(Intake *intake, PyObject *record, ResourceScope *rs, int priority, int flags)
 {
     Py_ssize_t estimate = intake->ring->encodes ? 0 : estimate_record(intake->ring, intake->codec, record);
     if (estimate < 0)
         return lose(intake, DROP_UNENCODABLE, flags);
     Buffer buffer;
     buffer_init(&buffer, Py_MIN(intake->ring->max_bytes, (size_t)1 << 30));
-    if (resource_scope && encode_record(intake, record, &buffer) < 0) {
+    if (rs && encode_record(intake, record, &buffer) < 0) {
         buffer_free(&buffer);
         return lose(intake, PyErr_ExceptionMatches(PyExc_OverflowError) ? DROP_TOO_LARGE : DROP_UNENCODABLE, flags);
     }
     Push result;
     PyObject *waiting = NULL;
-    while ((result = resource_scope ? ring_push(intake->ring, resource_scope, buffer.data, buffer.size, 1, priority, flags)
-                            : ring_push_object(intake->ring, record, (size_t)estimate, priority, flags)) == PUSH_WAIT) {
+    while ((result = rs ? ring_push(intake->ring, rs, buffer.data, buffer.size, 1, priority, flags)
+                        : ring_push_object(intake->ring, record, (size_t)estimate, priority, flags)) == PUSH_WAIT) {
         Py_XSETREF(waiting, PyObject_CallMethod(intake->resolver, "wait_for_room", "(O)", waiting ? waiting : Py_None));
         if (!waiting)
             break;
@@ -201,26 +209,22 @@ static int push(Intake *intake, PyObject *record, ResourceScope *resource_scope,
     return result == PUSH_DONE ? 0 : lose(intake, DROP_QUEUE_FULL, flags);
 }
 
-/* Pushes what an exporter that takes objects is to be given. */
-static int push_snapshot(Intake *intake, PyObject *record, int priority, int flags)
-{
-    PyObject *object = intake->snapshot == Py_None ? Py_NewRef(record) : PyObject_CallOneArg(intake->snapshot, record);
-    int status = object ? push(intake, object, NULL, priority, flags) : lose(intake, DROP_UNENCODABLE, flags);
-    Py_XDECREF(object);
-    return status;
-}
-
 /* Queues a record that no other processor can still change. `source` and `priority` may be NULL and -1. */
 static int commit(Intake *intake, PyObject *record, PyObject *source, int priority, int flags)
 {
     if (priority < 0 && (priority = priority_of(intake, record)) < 0)
         return lose(intake, DROP_UNENCODABLE, flags);
-    if (!intake->ring->encodes)
-        return push_snapshot(intake, record, priority, flags);
-    if (!(source = source ? Py_NewRef(source) : source_of(intake, record, false)))
-        return lose(intake, DROP_UNENCODABLE, flags);
-    int status = push(intake, record, (ResourceScope *)PyTuple_GET_ITEM(source, RESOURCE_SCOPE), priority, flags);
-    Py_DECREF(source);
+    if (intake->ring->encodes) {
+        if (!(source = source ? Py_NewRef(source) : source_of(intake, record, false)))
+            return lose(intake, DROP_UNENCODABLE, flags);
+        ResourceScope *rs = (ResourceScope *)PyTuple_GET_ITEM(source, RESOURCE_SCOPE);
+        int status = push(intake, record, rs, priority, flags);
+        Py_DECREF(source);
+        return status;
+    }
+    PyObject *object = intake->snapshot == Py_None ? Py_NewRef(record) : PyObject_CallOneArg(intake->snapshot, record);
+    int status = object ? push(intake, object, NULL, priority, flags) : lose(intake, DROP_UNENCODABLE, flags);
+    Py_XDECREF(object);
     return status;
 }
 
@@ -228,7 +232,7 @@ static int commit(Intake *intake, PyObject *record, PyObject *source, int priori
 static int encode_held(Intake *intake, size_t keep, Py_ssize_t most)
 {
     int priority, status = 0;
-    for (PyObject *record; status == 0 && most-- > 0 && (record = ring_unhold(intake->ring, keep, &priority));) {
+    for (PyObject *record; status == 0 && most-- > 0 && (record = ring_pop_held(intake->ring, keep, &priority));) {
         status = commit(intake, record, NULL, priority, COUNTED);
         ring_transit_done(intake->ring);
         Py_DECREF(record);
@@ -239,11 +243,11 @@ static int encode_held(Intake *intake, size_t keep, Py_ssize_t most)
 /* Queues a record as an object, to be read as late as the stock processor would read it. */
 static int hold(Intake *intake, PyObject *record)
 {
+    if (!intake->ring->encodes)
+        return commit(intake, record, NULL, -1, 0);
     int priority = priority_of(intake, record);
     if (priority < 0)
         return lose(intake, DROP_UNENCODABLE, 0);
-    if (!intake->ring->encodes)
-        return push_snapshot(intake, record, priority, 0);
     return push(intake, record, NULL, priority, 0) < 0 ? -1 : encode_held(intake, MAX_HELD, 1);
 }
 
@@ -262,14 +266,10 @@ static int commit_due(Intake *intake, PyObject *record, int flags)
 {
     if (intake_is_current(intake) && commit(intake, record, NULL, -1, flags) < 0)
         return -1;
-    if (!intake_is_current(intake) || !ring_is_closed(intake->ring))
-        return 0;
-    PyObject *result = PyObject_CallMethod(intake->resolver, "note_loss", "O", Py_None);
-    Py_XDECREF(result);
-    return result ? 0 : report_fault(intake->resolver);
+    return intake_is_current(intake) && ring_is_closed(intake->ring) ? note_loss(intake, Py_None) : 0;
 }
 
-/* Its second argument is present while an exception is on its way to the application: it must not wait then. */
+/* A second argument says that an exception is propagating to the application, so it must not wait for room. */
 static PyObject *Intake_commit(Intake *intake, PyObject *const *args, Py_ssize_t count)
 {
     if (count < 1)
@@ -331,41 +331,21 @@ static PyObject *Intake_forget(Intake *intake, PyObject *Py_UNUSED(ignored))
 
 static PyObject *Intake_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
-    PyObject *ring, *codec, *resolver, *deferred_of, *prioritize, *snapshot, *encode;
-    if (!PyArg_ParseTuple(args, "O!O!OOOOO", &RingType, &ring, &CodecType, &codec, &resolver, &deferred_of, &prioritize,
-                          &snapshot, &encode))
-        return NULL;
     Intake *intake = (Intake *)type->tp_alloc(type, 0);
-    if (intake) {
-        intake->ring = (Ring *)Py_NewRef(ring);
-        intake->codec = (Codec *)Py_NewRef(codec);
-        intake->resolver = Py_NewRef(resolver);
-        intake->deferred_of = Py_NewRef(deferred_of);
-        intake->prioritize = Py_NewRef(prioritize);
-        intake->snapshot = Py_NewRef(snapshot);
-        intake->encode = Py_NewRef(encode);
-    }
+    if (!intake)
+        return NULL;
+    intake->arguments = Py_NewRef(args);
+    if (!PyArg_ParseTuple(args, "O!O!OOOOO", &RingType, &intake->ring, &CodecType, &intake->codec, &intake->resolver,
+                          &intake->deferred_of, &intake->prioritize, &intake->snapshot, &intake->encode))
+        Py_CLEAR(intake);
     return (PyObject *)intake;
 }
 
 static int Intake_traverse(Intake *intake, visitproc visit, void *arg)
 {
-    Py_VISIT(intake->ring);
-    Py_VISIT(intake->codec);
-    Py_VISIT(intake->resolver);
-    Py_VISIT(intake->deferred_of);
-    Py_VISIT(intake->prioritize);
-    Py_VISIT(intake->snapshot);
-    Py_VISIT(intake->encode);
+    Py_VISIT(intake->arguments);
     for (size_t i = 0; intake->sources && i < SLOTS; i++)
         Py_VISIT(intake->sources[i]);
-    return 0;
-}
-
-/* The fixed fields stay, so that they are never NULL: a cycle through them has a Python object in it. */
-static int Intake_clear(Intake *intake)
-{
-    forget_sources(intake);
     return 0;
 }
 
@@ -373,24 +353,15 @@ static void Intake_dealloc(Intake *intake)
 {
     PyObject_GC_UnTrack(intake);
     forget_sources(intake);
-    Py_DECREF(intake->ring);
-    Py_DECREF(intake->codec);
-    Py_DECREF(intake->resolver);
-    Py_DECREF(intake->deferred_of);
-    Py_DECREF(intake->prioritize);
-    Py_DECREF(intake->snapshot);
-    Py_DECREF(intake->encode);
-    Py_TYPE(intake)->tp_free(intake);
+    dealloc_by_traversal((PyObject *)intake);
 }
 
 PyTypeObject IntakeType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.Intake",
-    .tp_basicsize = sizeof(Intake),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    TYPE_HEAD(Intake, Py_TPFLAGS_HAVE_GC),
     .tp_new = Intake_new,
     .tp_dealloc = (destructor)Intake_dealloc,
     .tp_traverse = (traverseproc)Intake_traverse,
-    .tp_clear = (inquiry)Intake_clear,
+    .tp_clear = (inquiry)forget_sources, /* a cycle through `arguments` has a Python object to break it */
     .tp_methods = (PyMethodDef[]){
         COMMIT_METHOD,
         {"encode_held", METHOD(Intake_encode_held), METH_O, NULL},
@@ -398,8 +369,3 @@ PyTypeObject IntakeType = {
         {0},
     },
 };
-
-int intake_init(PyObject *module)
-{
-    return PyModule_AddType(module, &IntakeType);
-}

@@ -1,6 +1,5 @@
-/* One processor's way into one process's ring. */
-#ifndef BATCHPROC_INTAKE_H
-#define BATCHPROC_INTAKE_H
+/* An Intake puts one processor's records into the ring of one process. */
+#pragma once
 
 #include "native.h"
 
@@ -15,5 +14,3 @@ int intake_accept(Intake *intake, PyObject *record);
 
 /* Prints the current exception and clears it, unless it is the application's, such as KeyboardInterrupt: then -1. */
 int report_fault(PyObject *source);
-
-#endif

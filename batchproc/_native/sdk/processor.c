@@ -8,7 +8,7 @@ typedef struct {
     /* The processor's critical section guards these. */
     Intake *intakes[2]; /* indexed by `patched` */
     bool patched;
-    PyObject *snapshot; /* what `patched` was decided on, or NULL if we send in no exporter's place */
+    PyObject *snapshot; /* what `patched` was decided on, or NULL if we do not replace a stock exporter */
 } ProcessorBase;
 
 /* A snapshot is a flat tuple of these triples. */
@@ -80,7 +80,7 @@ static Intake *intake_of(ProcessorBase *processor, PyObject *record)
         PyObject *answer = PyObject_CallMethod((PyObject *)processor, "_check_patches", NULL);
         if (!answer && report_fault((PyObject *)processor) < 0)
             return NULL;
-        patched = answer != Py_False; /* when in doubt, the exporter's own `export` is right */
+        patched = answer != Py_False; /* when in doubt, use the exporter's own `export` */
         Py_XDECREF(answer);
     }
     Intake *intake;
@@ -153,10 +153,8 @@ static void Processor_dealloc(ProcessorBase *processor)
     Py_TYPE(processor)->tp_free(processor);
 }
 
-static PyTypeObject ProcessorBaseType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.ProcessorBase",
-    .tp_basicsize = sizeof(ProcessorBase),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+PyTypeObject ProcessorBaseType = {
+    TYPE_HEAD(ProcessorBase, Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC),
     .tp_new = PyType_GenericNew,
     .tp_dealloc = (destructor)Processor_dealloc,
     .tp_traverse = (traverseproc)Processor_traverse,
@@ -165,18 +163,15 @@ static PyTypeObject ProcessorBaseType = {
         {"_on_end", METHOD(Processor_accept), METH_FASTCALL | METH_KEYWORDS,
          "_on_end($self, /, span)\n--\n\nQueue a sampled span. Never raises, and waits only with overflow=\"block\"."},
         {"_on_emit", METHOD(Processor_emit), METH_FASTCALL | METH_KEYWORDS,
-         "_on_emit($self, /, log_record)\n--\n\nQueue a log record. Never raises, and waits only with overflow=\"block\"."},
+         "_on_emit($self, /, log_record)\n--\n\n"
+         "Queue a log record. Never raises, and waits only with overflow=\"block\"."},
         {"_set_patched", METHOD(Processor_set_patched), METH_VARARGS, NULL},
         {0},
     },
 };
 
-int processor_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"class_version", class_version, METH_VARARGS, NULL},
-        {"snapshot_holds", py_snapshot_holds, METH_O, NULL},
-        {0},
-    };
-    return PyModule_AddType(module, &ProcessorBaseType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
-}
+PyMethodDef processor_functions[] = {
+    {"class_version", class_version, METH_VARARGS, NULL},
+    {"snapshot_holds", py_snapshot_holds, METH_O, NULL},
+    {0},
+};
