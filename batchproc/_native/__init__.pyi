@@ -10,7 +10,7 @@ from typing_extensions import disjoint_base
 
 @final
 class Notifier:
-    """Wakes one waiter. A ring that nobody is waiting for is kept for the next wait."""
+    """Wakes one waiter. A notification that nobody is waiting for is kept for the next wait."""
 
     def notify(self) -> None: ...
     def wait(self, seconds: float, /) -> bool:
@@ -18,7 +18,7 @@ class Notifier:
 
 def start_thread(function: Callable[[], object], name: str, /) -> None: ...
 def call_on_main_thread(function: Callable[[], object], /) -> None:
-    """When that thread next runs Python code, unless the interpreter's short queue is full."""
+    """Call it when that thread next runs Python code. It is skipped if CPython's queue of calls is full."""
 
 own_greenlet: ContextVar[bool]
 """True in a greenlet that makes a call for one of our threads. `on_own_thread` is then true as well."""
@@ -87,16 +87,16 @@ def split(
 ) -> list[tuple[_Payload | bytes, int]]:
     """Cut a request into standalone requests, in order, each with its record count.
 
-    *priorities* is a mask of the records to keep. *record* is the index of one to leave out or, if *inverted*,
-    of the only one to keep. Every piece has a record, so there may be no pieces.
-    A payload that fits is returned itself. A piece passes *max_bytes* only if it has one record, or
-    if its envelope takes over half of *max_bytes*: it then carries about as much again, so only a
-    lower *max_items* is sure to make it smaller. A resource, scope or metric without records
+    *priorities* is a mask of the records to keep. *record* is the index of one to leave out or, if
+    *inverted*, of the only one to keep. Every piece has a record, so there may be no pieces.
+    A payload that fits is returned itself. A piece exceeds *max_bytes* only if it has one record, or if
+    its resource and scope take over half of *max_bytes*. It then holds about as many bytes of records,
+    so only a lower *max_items* is sure to make it smaller. A resource, scope or metric without records
     goes with the normal priority, where a piece has room for it.
     """
 
 def find_fault(schema: bytes, payload: ReadableBuffer, /) -> tuple[str, list[tuple[int, int]]] | None:
-    """The first breach of a table of rules (schema.h), and the (field number, index) steps to it."""
+    """The first violation of the schema (see proto/schema.h), and the (field number, index) steps to it."""
 
 # proto/repair.c
 
@@ -127,9 +127,9 @@ def series(payload: ReadableBuffer, /) -> list[int]:
 # os/sigterm.c
 
 def sigterm_take(handler: Callable[..., object], /) -> bool:
-    """Install *handler* if SIGTERM has its default action, and put the native layer in front of it.
+    """Install *handler* if SIGTERM has its default action, with a C handler that runs before it.
 
-    True if the main thread should repeat the call. Until it does, the layer stands alone.
+    True if the main thread should repeat the call. Until it does, only the C handler is installed.
     """
 
 def sigterm_give_back(handler: Callable[..., object], /) -> bool:
@@ -143,21 +143,23 @@ def sigterm_watch(on_signal: Callable[[], object], seconds: float, /) -> None:
     """
 
 def sigterm_start_clock() -> None:
-    """Do as the native layer does when the signal arrives. It does nothing as PID 1."""
+    """Start the countdown, as the C handler does when the signal arrives. It does nothing as PID 1."""
 
 def sigterm_seconds_left() -> float | None:
-    """Until the kill, if the clock has started."""
+    """Until the process is killed, if the countdown has started."""
 
 def sigterm_die() -> None: ...
 
-# queue/ring.c
+# queue/ring.c, admission.c, segments.c and chunk.c
 
 @final
 class ResourceScope:
-    """What a run of records shares: a resource and scope, or the tenant of whole requests."""
+    """The encoded resource and scope that many records share or, for whole requests, their tenant."""
 
 @final
 class Ring:
+    """The bounded queue between producers and the builder. Its own critical section guards it."""
+
     def __new__(
         cls,
         notifier: Notifier,
@@ -172,7 +174,7 @@ class Ring:
         """A producer calls *start* before it adds to a ring with no builder. False means that none starts."""
 
     def claim_builder(self) -> bool:
-        """Note that a builder thread is on its way. False if that was noted already."""
+        """Record that a builder thread is being started. False if one is already starting or running."""
 
     def release_builder(self) -> None: ...
     def resource_scope(self, head: bytes, scope: bytes | None, /) -> ResourceScope: ...
@@ -190,7 +192,7 @@ class Ring:
         """At least one of the oldest objects, if there is any, and their estimated size."""
 
     def state(self) -> tuple[int, int, int, int, int, int, int, bool, int]:
-        """The fields of `builder.State`."""
+        """The fields of `pipeline.builder.RingState`."""
 
     def counts(self) -> tuple[int, tuple[int, int, int, int]]:
         """Records received, and dropped by reason."""
@@ -199,10 +201,10 @@ class Ring:
         """Say how much of the budget the store is using."""
 
     def arm(self, items: int, size: int, /) -> None:
-        """Ring the notifier, once, when either is reached."""
+        """Wake the notifier, once, when this many records or bytes are waiting."""
 
     def watch_for_loss(self) -> None:
-        """Ring the notifier at the next drop."""
+        """Wake the notifier at the next drop."""
 
     def close(self) -> None: ...
     def add_segment(self, fd: int, path: str, header: bytes, size: int, /) -> None:
@@ -215,11 +217,14 @@ class Ring:
         """Give up idle segments, and return their files. It must not run during `sync`."""
 
     def sync(self) -> bool:
-        """Wait until mapped records are on the device. False if there are others. For the builder alone."""
+        """Wait until mapped records are on the device. False if any are not mapped. Builder thread only."""
 
 @final
 class Chunk:
-    """A layout is literal bytes, and the indexes of groups whose records go between them."""
+    """Records taken from a ring, in groups by resource and scope.
+
+    A *layout* describes one request: literal bytes, and the indexes of groups whose records go between them.
+    """
 
     @property
     def damaged(self) -> int:
@@ -228,7 +233,7 @@ class Chunk:
     @property
     def mapped(self) -> bool: ...
     def groups(self) -> list[tuple[bytes, bytes | None, int, int, int]]:
-        """Each group's head, scope, lowest priority, record count and size on the wire."""
+        """Each group's head, scope, lowest priority, record count and encoded size."""
 
     def discard_damaged(self) -> bool:
         """Leave out the records whose file has changed. If there are any, earlier layouts are void."""
@@ -240,7 +245,7 @@ class Chunk:
 
 @final
 class DeferredCommit:
-    """One record's trip down a chain. As it ends, it takes itself out of *by_record*."""
+    """The commits that wait for a chain of processors to return. As it ends, it leaves *by_record*."""
 
     def __new__(
         cls, by_record: dict[int, DeferredCommit], chain: object, record: object, /
@@ -251,14 +256,14 @@ class DeferredCommit:
         """Call `queue(record)` when the deferred commit ends, or now if it has."""
 
     def take(self) -> list[tuple[Callable[[Any], object], object]]:
-        """Remove what `then` was given."""
+        """Remove and return the calls that `then` has queued."""
 
     def end(self) -> None: ...
 
 def find_deferred(
     by_record: dict[int, DeferredCommit], current: ContextVar[DeferredCommit | None], record: object, /
 ) -> DeferredCommit | None:
-    """The record's own or else the current one, unless that has ended."""
+    """The record's deferred commit, or else the context's. None if there is none, or it has ended."""
 
 def run_deferred(
     by_record: dict[int, DeferredCommit],
@@ -269,7 +274,7 @@ def run_deferred(
     kwargs: dict[str, object],
     /,
 ) -> object:
-    """Call the chain's *method*, with its first argument in a new deferred commit that ends as the call does."""
+    """Call the chain's *method*. Commits of its first argument, the record, wait until it returns."""
 
 # sdk/intake.c
 
@@ -320,7 +325,7 @@ def write_frames(frames: tuple[tuple[int, int, bytes], ...], /) -> bytes:
     """A file of (kind, priority, body) frames. A tenant's frame is the parent of the next."""
 
 def read_frames(file: bytes, /) -> tuple[list[tuple[int, int, int, int, bytes]], int]:
-    """The sound, unsettled frames as (offset, kind, parent, priority, body), and how many bytes are damaged."""
+    """The intact, unsettled frames as (offset, kind, parent, priority, body), and the bytes of damage."""
 
 # os/files.c
 

@@ -1,1 +1,1 @@
-"""The protocol: signals, destinations, senders and their answers."""
+"""The protocol: signals, destinations, senders and their results."""

@@ -1,4 +1,7 @@
-"""OTLP over gRPC, by grpcio with raw bytes. Each worker has its own channel."""
+"""OTLP over gRPC, by grpcio with raw bytes. Each worker has its own channel.
+
+"The core" is grpcio's C library. forks.py explains why no channel may be open during a fork.
+"""
 
 import base64
 import re
@@ -14,7 +17,7 @@ from batchproc.internals.grpcio import ALLOWS_PRECOMPRESSED, expect_precompresse
 from batchproc.otlp import results
 from batchproc.otlp.forks import gate, poll
 from batchproc.otlp.headers import Headers
-from batchproc.otlp.sender import ExportResult, Outcome
+from batchproc.otlp.sender import ExportResult
 from batchproc.otlp.streams import SocketStream
 from batchproc.otlp.target import USER_AGENT, ConnectionExpiry, OtlpTarget, Transport
 
@@ -25,19 +28,19 @@ _DEFAULTS = {
     "grpc.enable_channelz": 0,
 }
 _DIRECT = {"grpc.enable_http_proxy": 0}
-_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"  # how any HTTP/2 client begins
+_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"  # how any HTTP/2 client begins
 _FRESH_SECONDS = 1.0
 _BROKEN = re.compile("Socket closed|Connection reset|Broken pipe|Stream removed|GOAWAY|failed to connect")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Channels:
-    """Makes a target's transports. *credentials* serve if the target has no certificate files."""
+    """Makes a target's transports. *credentials* are used if the target has no certificate files."""
 
     credentials: grpc.ChannelCredentials | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     address: str | None = None
-    """Given when grpcio must find the way by itself."""
+    """Set when grpcio must resolve the address and choose a proxy by itself."""
     borrowed: Any = None
     """Someone else's channel, which cannot be opened again. Only `cancel` closes it."""
 
@@ -52,7 +55,7 @@ class Channels:
         }
         if not (address := self.address):
             address = str(url) if url.scheme == "unix" else f"dns:///{(proxy or url).address}"
-            options |= _DIRECT  # the target has already weighed the variables
+            options |= _DIRECT  # the target has already applied the proxy variables
             if proxy:
                 options |= {"grpc.http_connect_server": url.address, "grpc.default_authority": url.address}
             if proxy and proxy.login:
@@ -64,6 +67,11 @@ class Channels:
 
 
 class _ChannelTransport:
+    """The worker opens the channel, and a short-lived thread closes it. Any thread may ask for that.
+
+    `_mutex` guards replacing `_released`, so that one close runs at a time. No call starts until it is done.
+    """
+
     def __init__(self, target: OtlpTarget, channels: Channels) -> None:
         # An unfamiliar channel option may change the algorithm that the core announces.
         self.compresses = not ALLOWS_PRECOMPRESSED or bool(target.routing or channels.borrowed)
@@ -72,7 +80,7 @@ class _ChannelTransport:
         self._raw_stream = SocketStream()
         self._channel: Any = None
         self._export: Callable[..., bytes]
-        self._heard = -_FRESH_SECONDS  # when the backend last showed that it is there
+        self._reached_at = -_FRESH_SECONDS  # when the backend last responded
         self._cancelled = Latch()
         self._mutex = Mutex()
         self.idle = self._released = Latch()
@@ -89,9 +97,9 @@ class _ChannelTransport:
                 raise TimeoutError
             if not gate.is_open or not self._released.is_set:
                 self._cancelled.wait(now + 0.002, exclusive=True)
-            elif self._channel is None and now > self._heard + _FRESH_SECONDS:
+            elif self._channel is None and now > self._reached_at + _FRESH_SECONDS:
                 self._probe(deadline)
-            elif result := self._enter(metadata, bytes(body), deadline):
+            elif result := self._call_inside_gate(metadata, bytes(body), deadline):
                 return result
         return results.CANCELLED
 
@@ -136,7 +144,7 @@ class _ChannelTransport:
         return self.idle.wait(clock.monotonic() + 1, exclusive=True)
 
     def _probe(self, deadline: float) -> None:
-        """See that the backend is there before the core tries to connect.
+        """Check that the backend is reachable before the core tries to connect.
 
         The core cannot abandon a connect, even for a fork, and it reports failed handshakes on stderr.
         """
@@ -148,16 +156,16 @@ class _ChannelTransport:
                 stream: Any = self._raw_stream.connect(target.proxy or target.url)
                 if not target.proxy and (certificates or target.url.scheme != "https"):
                     stream = certificates.wrap(stream, target.url.host) if certificates else stream
-                    stream.sendall(_GREETING)
+                    stream.sendall(_PREFACE)
                     if not (reply := stream.makefile("rb").read(4)):
                         raise ConnectionResetError("the connection was closed; is this an HTTP or TLS port?")
                     if reply[3:] != b"\4":  # a server begins with its settings
                         raise results.ProtocolError("the peer does not speak gRPC; is this an HTTP port?")
             finally:
                 self._raw_stream.disconnect()
-        self._heard = clock.monotonic()
+        self._reached_at = clock.monotonic()
 
-    def _enter(self, metadata: Any, body: bytes, deadline: float) -> ExportResult | None:
+    def _call_inside_gate(self, metadata: Any, body: bytes, deadline: float) -> ExportResult | None:
         self.idle = Latch()
         gate.holders.add(self)
         try:
@@ -169,11 +177,11 @@ class _ChannelTransport:
     def _call(self, metadata: Any, body: bytes, deadline: float) -> ExportResult | None:
         """None means that the call should be made again, on a new channel."""
         if reused := (channel := self._channel) is not None:
-            quiet = clock.monotonic() > self._heard + _FRESH_SECONDS
+            quiet = clock.monotonic() > self._reached_at + _FRESH_SECONDS
             if not self._channels.borrowed and not (
-                self._expiry.trusted() and (not quiet or is_ready(channel))
+                self._expiry.is_usable() and (not quiet or is_ready(channel))
             ):
-                return self._drop()
+                return self._discard_channel()
         else:
             certificates = self._expiry.renew()
             gate.opening(self)
@@ -189,31 +197,31 @@ class _ChannelTransport:
             response = self._export(body, deadline - clock.monotonic(), metadata)
         except ValueError:
             if self._channel is not channel:
-                return self._drop()
-            return ExportResult(Outcome.UNREACHABLE, "gRPC does not allow one of the headers", "HeaderError")
+                return self._discard_channel()
+            return results.header_error("gRPC does not allow one of the headers")
         except grpc.RpcError as error:
-            return self._judge(error, channel, reused)
-        self._heard = self._expiry.used = clock.monotonic()
+            return self._classify(error, channel, reused)
+        self._reached_at = self._expiry.used = clock.monotonic()
         return results.from_grpc("OK", "", {}, response, ()) if response else results.GRPC_OK
 
-    def _judge(self, error: Any, channel: Any, reused: bool) -> ExportResult | None:
+    def _classify(self, error: Any, channel: Any, reused: bool) -> ExportResult | None:
         code, message = error.code().name, error.details() or ""
         if code == "CANCELLED" and self._channel is not channel:
-            return self._drop()
+            return self._discard_channel()
         if message.startswith("Getting metadata from plugin failed"):
-            return ExportResult(Outcome.UNREACHABLE, "the call credentials failed", "HeaderError")
+            return results.header_error("the call credentials failed")
         ready, trailers = is_ready(channel), dict(error.trailing_metadata() or ())
-        # A relay may quote its own broken connection, and ask us to wait.
+        # With trailers, the error is a proxy's report of its own broken connection, and may ask us to wait.
         broken = code == "UNAVAILABLE" and not trailers and (not ready or bool(_BROKEN.search(message)))
         if broken or code == "DEADLINE_EXCEEDED":
-            self._drop()  # a new channel resolves and connects at once
+            self._discard_channel()  # a new channel resolves and connects at once
             if broken and reused and not self._channels.borrowed:
                 return None
             if not broken and not ready:
                 raise TimeoutError
         return results.from_grpc(code, message, trailers, b"", self._target.retryable)
 
-    def _drop(self) -> ExportResult | None:
-        self._heard = -_FRESH_SECONDS
+    def _discard_channel(self) -> ExportResult | None:
+        self._reached_at = -_FRESH_SECONDS
         self.release()
         return None

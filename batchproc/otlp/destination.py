@@ -24,6 +24,8 @@ _FILES = {
     "client_certificate_file": "CLIENT_CERTIFICATE",
     "client_key_file": "CLIENT_KEY",
 }
+_GRPC_ROOTS = ("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",)
+_HTTP_ROOTS = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -89,7 +91,7 @@ class Destination:
 
 
 def resolve(destination: Destination | None, signal: Signal, *, timeout: float | None = None) -> Target:
-    """Settle every setting, and import what sending needs. *timeout*, in seconds, caps an attempt.
+    """Resolve every setting, and import what sending needs. *timeout*, in seconds, caps an attempt.
 
     A bad argument raises `ValueError`, and a variable that makes the destination unusable `VariableError`.
     """
@@ -200,10 +202,7 @@ def _tls(given: Destination, signal: Signal, url: Url, inherit: bool, grpc: bool
         if not path and inherit:
             name, path = environment.variable(signal, setting)
         if not path and setting == "CERTIFICATE":
-            bundles = (
-                ["GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"] if grpc else ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"]
-            )
-            name, path = first_set(*bundles)
+            name, path = first_set(*(_GRPC_ROOTS if grpc else _HTTP_ROOTS))
         if path and not os.access(path, os.R_OK):
             pasted = "-----" in str(path)  # people paste the key itself where its path belongs
             shown = "(it holds PEM text, not a path)" if pasted else repr(os.fspath(path))

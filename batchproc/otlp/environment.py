@@ -1,4 +1,4 @@
-"""The OTEL_EXPORTER_OTLP_* variables. Blank means unset; a bad optional value earns a warning."""
+"""The OTEL_EXPORTER_OTLP_* variables. Blank means unset; a bad optional value is ignored with a warning."""
 
 import contextlib
 import math
@@ -89,9 +89,8 @@ def retryable_codes(known: Collection[str]) -> frozenset[str] | None:
 
 def provided_credentials(signal: Signal, protocol: str) -> Any:
     """What the named credential provider returns, checked, or None if none is named."""
-    name, provider = variable(
-        signal, "CREDENTIAL_PROVIDER", f"OTEL_PYTHON_EXPORTER_OTLP_{protocol[:4].upper()}"
-    )
+    prefix = f"OTEL_PYTHON_EXPORTER_OTLP_{protocol[:4].upper()}"
+    name, provider = variable(signal, "CREDENTIAL_PROVIDER", prefix)
     if not provider:
         return None
     from importlib import metadata

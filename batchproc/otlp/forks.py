@@ -22,25 +22,27 @@ from batchproc.host.forks import on_fork
 from batchproc.host.threads import Latch
 from batchproc.internals.grpcio import CORE_THREAD
 
-_BRIEF_SECONDS = 0.05  # what a fork gives the calls in flight,
-_LONGER_SECONDS = 1.0  # and what it gives them if a recent fork found them too slow, and none waited in vain
+_BRIEF_SECONDS = 0.05  # how long a fork waits for calls in flight before it cancels them
+_LONGER_SECONDS = 1.0  # the same, if that was recently too short and a longer wait has not recently failed
 _RECENT_SECONDS = 10.0
-_REST_FACTOR = 4  # so frequent forks wait for us a fifth of the time at most
-_CORE_SECONDS = 1.0  # a core that is asleep this long after our channels closed has another user
+_PAUSE_FACTOR = 4  # so frequent forks wait for us a fifth of the time at most
+_CORE_SECONDS = 1.0  # if the core still idles this long after our channels closed, someone else is using it
 _LONGEST_SECONDS = 5.0  # for any step on an overloaded machine
 _SETTLE_SECONDS = 0.01  # for a core that we cannot watch, or that will not stop
-_LEASE_SECONDS = 0.25  # a fork that is silent this long is in a signal handler, which may be flushing
+_LEASE_SECONDS = (
+    0.25  # the gate reopens if a forking thread stalls this long: a signal handler may be flushing
+)
 _TASKS = "/proc/self/task"
 
 _Wait = Callable[[Callable[[], bool], float], bool]
 
 
-class _Lapsed(Exception):
-    """The gate has been open, so it must be emptied again."""
+class _LeaseExpired(Exception):
+    """The forking thread's lease expired and the gate reopened, so the channels must be closed again."""
 
 
 class Holder(Protocol):
-    """Has a channel, or is about to."""
+    """A transport that has a channel, or is about to open one."""
 
     idle: Latch
 
@@ -49,18 +51,25 @@ class Holder(Protocol):
 
 
 class Gate:
+    """Stops new calls during a fork. It has no lock, since a signal handler may fork or flush at any point.
+
+    Each forking thread writes its own key of the dicts, and holders add and remove themselves. The other
+    fields only tune the waits, and any thread may replace them.
+    """
+
     def __init__(self) -> None:
         self.holders: set[Holder] = set()
         self._shut_until: dict[int, float] = {}  # by forking thread
         self._raised: dict[int, BaseException] = {}
-        self._forked_at = self._slow_at = self._vain_at = self._rest_until = self._closed_at = -math.inf
-        self._bystanders: set[str] = set()  # threads known not to be the core's
+        self._forked_at = self._closed_at = self._paused_until = -math.inf
+        self._slow_at = self._long_wait_failed_at = -math.inf
+        self._other_threads: set[str] = set()  # threads known not to be the core's
         self._shared = False  # the core has another user, so it will not stop
 
     @property
     def is_open(self) -> bool:
         """Join `holders` and clear `idle` before asking, so that no fork slips in between."""
-        return clock.monotonic() >= max([self._rest_until, *self._shut_until.copy().values()])
+        return clock.monotonic() >= max([self._paused_until, *self._shut_until.copy().values()])
 
     def opening(self, holder: Holder) -> None:
         if self.holders == {holder} and clock.monotonic() > self._closed_at + _LONGEST_SECONDS:
@@ -68,13 +77,13 @@ class Gate:
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
-        """A thread names itself once it runs, so let a new core show itself before it is told to stop."""
+        """Wait until a new core's threads have named themselves, so that a fork can find them after this."""
 
-        def shown() -> bool:
+        def named() -> bool:
             return any(thread[1] == b"lifeguard" for thread in self._core_threads().values())
 
         if os.path.isdir(_TASKS):
-            poll(shown, clock.monotonic() + 0.1)
+            poll(named, clock.monotonic() + 0.1)
         yield
         self._closed_at = clock.monotonic()
 
@@ -84,16 +93,17 @@ class Gate:
         for lease in (_LEASE_SECONDS, math.inf):
             try:
                 self._shut_until[me] = clock.monotonic() + lease
-                self._empty(start, partial(self._hold, me, lease))
+                self._close_channels(start, partial(self._hold, me, lease))
                 self._renew(me, math.inf)
                 break
-            except _Lapsed:
+            except _LeaseExpired:
                 pass
             except BaseException as error:  # Python would swallow it here
                 self._raised[me] = error
         now = clock.monotonic()
         if start < self._forked_at + _RECENT_SECONDS:
-            self._rest_until = max(self._rest_until, now + _REST_FACTOR * min(now - start, _LONGER_SECONDS))
+            pause = _PAUSE_FACTOR * min(now - start, _LONGER_SECONDS)
+            self._paused_until = max(self._paused_until, now + pause)
         self._forked_at = now
 
     def after_fork(self) -> None:
@@ -105,7 +115,7 @@ class Gate:
         until = self._shut_until.get(thread, -math.inf)
         self._shut_until[thread] = clock.monotonic() + lease
         if clock.monotonic() >= until:
-            raise _Lapsed
+            raise _LeaseExpired
 
     def _hold(self, thread: int, lease: float, condition: Callable[[], bool], deadline: float) -> bool:
         """As `poll`, and keeps the gate shut meanwhile."""
@@ -117,15 +127,12 @@ class Gate:
 
         return poll(check, deadline)
 
-    def _empty(self, start: float, wait: _Wait) -> None:
+    def _close_channels(self, start: float, wait: _Wait) -> None:
         holders = list(self.holders)
-        waits_longer = self._vain_at + _RECENT_SECONDS < start < self._slow_at + _RECENT_SECONDS
-        give_up_after = _LONGER_SECONDS if waits_longer else _BRIEF_SECONDS
-        if (
-            not wait(lambda: all(holder.idle.is_set for holder in holders), start + give_up_after)
-            and waits_longer
-        ):
-            self._vain_at = start
+        waits_longer = self._long_wait_failed_at + _RECENT_SECONDS < start < self._slow_at + _RECENT_SECONDS
+        deadline = start + (_LONGER_SECONDS if waits_longer else _BRIEF_SECONDS)
+        if not wait(lambda: all(holder.idle.is_set for holder in holders), deadline) and waits_longer:
+            self._long_wait_failed_at = start
         if holders and clock.monotonic() >= start + _BRIEF_SECONDS:
             self._slow_at = start
         releases = [holder.release() for holder in holders]
@@ -150,12 +157,12 @@ class Gate:
         tasks = _tasks()
         self._shared = bool(self._core_threads())
         if not self._shared:
-            self._bystanders = tasks
+            self._other_threads = tasks
 
     def _core_threads(self) -> dict[str, re.Match[bytes]]:
         """Their names and states, by id. Each read gives up the GIL, so threads that we know are skipped."""
         threads = {}
-        for task in _tasks() - self._bystanders:
+        for task in _tasks() - self._other_threads:
             with contextlib.suppress(OSError), open(f"{_TASKS}/{task}/stat", "rb", 0) as file:
                 if thread := CORE_THREAD.search(file.read(64)):
                     threads[task] = thread

@@ -33,7 +33,7 @@ _ANY_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 def from_json(data: bytes | str, signal: Signal | None = None) -> ValidRequest:
     """Turn one JSON request into a valid serialized one, without the records that are beyond repair.
 
-    Without a *signal*, the top-level key tells it. Raises ValueError if the text is no request at all.
+    Without a *signal*, the top-level key decides it. Raises ValueError if the text is no request at all.
     """
     decoder, requests = _schema()
     document = json_text.parse(data, decoder)
@@ -66,15 +66,15 @@ def _signal_of(document: dict[str, Any], expected: Signal | None, requests: "_Re
     raise ValueError(f"expected {wanted} at the top level, but found {present}")
 
 
-_Quick = IntEnum("_Quick", "TEXT SPAN_ID TRACE_ID DOUBLE SMALL VARINT FIXED32 FIXED64")
-_QUICK_IDS = {8: _Quick.SPAN_ID, 16: _Quick.TRACE_ID}
-_QUICK = {
-    Field.TYPE_STRING: _Quick.TEXT,
-    Field.TYPE_DOUBLE: _Quick.DOUBLE,
-    Field.TYPE_FIXED32: _Quick.FIXED32,
-    **dict.fromkeys((Field.TYPE_ENUM, Field.TYPE_INT32, Field.TYPE_UINT32), _Quick.SMALL),
-    **dict.fromkeys((Field.TYPE_INT64, Field.TYPE_UINT64), _Quick.VARINT),
-    **dict.fromkeys((Field.TYPE_FIXED64, Field.TYPE_SFIXED64), _Quick.FIXED64),
+_FastPath = IntEnum("_FastPath", "TEXT SPAN_ID TRACE_ID DOUBLE SMALL VARINT FIXED32 FIXED64")
+_FAST_IDS = {8: _FastPath.SPAN_ID, 16: _FastPath.TRACE_ID}
+_FAST_PATHS = {
+    Field.TYPE_STRING: _FastPath.TEXT,
+    Field.TYPE_DOUBLE: _FastPath.DOUBLE,
+    Field.TYPE_FIXED32: _FastPath.FIXED32,
+    **dict.fromkeys((Field.TYPE_ENUM, Field.TYPE_INT32, Field.TYPE_UINT32), _FastPath.SMALL),
+    **dict.fromkeys((Field.TYPE_INT64, Field.TYPE_UINT64), _FastPath.VARINT),
+    **dict.fromkeys((Field.TYPE_FIXED64, Field.TYPE_SFIXED64), _FastPath.FIXED64),
 }
 
 
@@ -96,8 +96,8 @@ class _Slot(NamedTuple):
     """Each item of an array gets a tag."""
     alternative: bool
     """It is one of the types of a value."""
-    quick: int
-    """How json.c may write it, or 0."""
+    fast_path: int
+    """How json.c may write it without calling *encoder*, or 0."""
 
 
 class _Message(NamedTuple):
@@ -151,19 +151,15 @@ def _array_of(struct: Any) -> Any:
 def _keys(number: int, field: Any) -> tuple[str, str]:
     camel, snake = field.json_name, field.name
     if number == RETIRED_FIELD:
-        return camel.replace("scope", "instrumentationLibrary"), snake.replace(
-            "scope", "instrumentation_library"
-        )
+        camel = camel.replace("scope", "instrumentationLibrary")
+        snake = snake.replace("scope", "instrumentation_library")
     return camel, snake
 
 
 def _slot(key: str, number: int, field: Any, inner: _Message | None) -> _Slot:
-    tag, packed, oneof = (
-        json_values.tag_of(field, number),
-        json_values.is_packed(field),
-        field.containing_oneof,
-    )
-    quick = _QUICK_IDS[ID_SIZES[field.name]] if field.name in ID_SIZES else _QUICK.get(field.type, 0)
+    tag = json_values.tag_of(field, number)
+    packed, oneof = json_values.is_packed(field), field.containing_oneof
+    fast_path = _FAST_IDS[ID_SIZES[field.name]] if field.name in ID_SIZES else _FAST_PATHS.get(field.type, 0)
     return _Slot(
         key=key,
         tag=tag,
@@ -171,7 +167,7 @@ def _slot(key: str, number: int, field: Any, inner: _Message | None) -> _Slot:
         struct=inner and inner.kind,
         members=inner and inner.plan,
         repeated=is_repeated(field) and not packed,
-        # Choosing one of a metric's kinds of data would drop the points of the other in silence.
+        # Choosing one of a metric's kinds of data would silently drop the points of the other.
         alternative=oneof is not None and oneof.name == "value",
-        quick=0 if packed else quick,
+        fast_path=0 if packed else fast_path,
     )

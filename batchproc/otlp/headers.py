@@ -38,9 +38,8 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 def checked(headers: HeaderInput) -> Headers:
     """Raises a `ValueError` that holds no header value."""
     try:
-        pairs = [
-            (name, value) for name, value in (headers.items() if isinstance(headers, Mapping) else headers)
-        ]
+        items = headers.items() if isinstance(headers, Mapping) else headers
+        pairs = [(name, value) for name, value in items]
     except (TypeError, ValueError):
         raise ValueError(f"headers must map names to values, not be a {type(headers).__name__}") from None
     result: Headers = {}

@@ -1,4 +1,4 @@
-"""OTLP over HTTP/1.1. A worker has a connection to itself, and `http.client` parses the answers."""
+"""OTLP over HTTP/1.1. A worker has a connection to itself, and `http.client` parses the responses."""
 
 import http.client
 import io
@@ -24,7 +24,10 @@ def with_content_headers(target: OtlpTarget, headers: Headers) -> Headers:
 
 
 class HttpTransport:
-    """While the libraries that the stock exporter uses are patched, it sends through them instead."""
+    """One worker's connection. Other threads call only `cancel`.
+
+    While the libraries that the stock exporter uses are patched, it sends through them instead.
+    """
 
     compresses = False
 
@@ -50,7 +53,7 @@ class HttpTransport:
         try:
             if self._is_patched(self._sending):
                 return self._through_requests(headers, body, deadline)
-            if self._connection and self._expiry.trusted():
+            if self._connection and self._expiry.is_usable():
                 try:
                     response = self._post(self._connection, headers, body)
                 except OSError as error:  # the backend may have closed the connection while it was idle
@@ -88,8 +91,8 @@ class HttpTransport:
         self._connection = None
         self._raw_stream.disconnect()
 
-    def _is_patched(self, seams: patches.Seams) -> bool:
-        return self._target.url.scheme != "unix" and patches.any_patched(seams)
+    def _is_patched(self, points: patches.PatchPoints) -> bool:
+        return self._target.url.scheme != "unix" and patches.any_patched(points)
 
     def _through_requests(self, headers: Headers, body: Any, deadline: float) -> ExportResult:
         from batchproc.otlp.session import through_patches
@@ -118,7 +121,7 @@ class HttpTransport:
 
     def _read(self, response: http.client.HTTPResponse) -> ExportResult:
         with response:
-            while response.status < 200:  # an interim answer, such as 103
+            while response.status < 200:  # an interim response, such as 103
                 response.headers = None  # type: ignore[assignment]
                 response.begin()
             body = response.read(_READ_BYTES)
@@ -139,7 +142,7 @@ class HttpTransport:
 def _request(
     stream: Stream, method: str, resource: str, fields: Headers, body: Any = b""
 ) -> http.client.HTTPResponse:
-    """Send a request, and read the head of its answer. `Url` and `checked` have validated the parts."""
+    """Send a request, and read the head of its response. `Url` and `checked` have validated the parts."""
     lines = [b"%b: %b\r\n" % (name.encode(), value) for name, value in fields.items()]
     stream.sendall(b"".join([f"{method} {resource} HTTP/1.1\r\n".encode(), *lines, b"\r\n"]))
     stream.sendall(body)

@@ -16,7 +16,7 @@ _LAX = re.compile(rb"%b(?!%b)|(?<!%b)%b|(NaN|-?Infinity|%b)" % (_HIGH, _LOW, _HI
 
 _STRING_OR_BRACKET = re.compile(rb'"[^"]*"?|([\[{])|([\]}])')
 _MAX_DEPTH = 2 * MAX_NESTING + 2
-"""Of brackets. A message takes at most two, so what is deeper is in an unknown field or a rejected record."""
+"""Bracket depth. A message takes at most two, so anything deeper is an unknown field or is rejected."""
 
 _JSON_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 
@@ -36,7 +36,7 @@ def parse(data: bytes | str, decoder: "msgspec.json.Decoder[Any]") -> Any:
     try:
         return decoder.decode(text)
     except (msgspec.DecodeError, UnicodeEncodeError, RecursionError):
-        strict = _mended(text.removeprefix("\ufeff").encode(errors="backslashreplace"))
+        strict = _repaired(text.removeprefix("\ufeff").encode(errors="backslashreplace"))
     try:
         return _parse_strict(strict, decoder)
     except RecursionError:
@@ -66,17 +66,17 @@ def _without_escapes(data: bytes | bytearray) -> bytes | bytearray:
     return data.replace(b"\\\\", b"..").replace(b'\\"', b"..")
 
 
-def _mended(data: bytes) -> bytearray:
+def _repaired(data: bytes) -> bytearray:
     """The text with U+FFFD for each lone surrogate, and quotes around each NaN, Infinity and huge number."""
     plain = _without_escapes(data)
-    mended, at, quotes = bytearray(), 0, 0
+    repaired, at, quotes = bytearray(), 0, 0
     for match in _LAX.finditer(plain):
         quotes += plain.count(b'"', at, match.start())
-        mended += data[at : match.start()]
+        repaired += data[at : match.start()]
         found = data[match.start() : match.end()]
-        mended += rb"\ufffd" if not match[1] else found if quotes % 2 else b'"%b"' % found
+        repaired += rb"\ufffd" if not match[1] else found if quotes % 2 else b'"%b"' % found
         at = match.end()
-    return mended + data[at:]
+    return repaired + data[at:]
 
 
 def _pruned(data: bytearray) -> bytearray:

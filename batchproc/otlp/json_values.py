@@ -1,4 +1,4 @@
-"""Encoding the JSON values that json.c does not write itself, with the repairs of the library's encoder."""
+"""Encoding the JSON values that json.c does not write itself, repairing them as our SDK encoder does."""
 
 import base64
 import contextlib
@@ -41,7 +41,8 @@ def encoder_of(field: Any, tag: bytes) -> Encoder:
         encoders = {
             kind: encoder_of(members[name], tag_of(members[name])) for kind, name in _ANY_VALUE_FIELDS.items()
         }
-        return lambda value: tag + _delimited(_bare_value(encoders, value))
+        # Some clients write a bare value where an AnyValue belongs. A null becomes an empty one.
+        return lambda value: tag + _delimited(encoders.get(type(value), _not_an_object)(value))
     if field.message_type:
         return _not_an_object
     if field.name == "int_value":
@@ -68,7 +69,7 @@ def _scalar_encoder(field: Any) -> Encoder:
         return partial(_id, size)
     encode = _SCALARS[field.type][1]
     if field.name.endswith("time_unix_nano"):
-        return partial(_timestamp, encode)
+        return lambda value: encode(_whole_number(value, rounded=True))
     if field.name.startswith("dropped_"):
         return _dropped_count
     if field.name == "flags" and field.type == Field.TYPE_FIXED32:  # trace flags, unlike a data point's
@@ -96,11 +97,6 @@ def _not_an_object(value: Any) -> bytes:
     if value is None:  # a null in an array of messages stands for no message
         return b""
     raise ValueError("expected an object")
-
-
-def _bare_value(encoders: dict[Any, Encoder], value: Any) -> bytes:
-    """The fields of an AnyValue, for a value that a client wrote without its type. A null has none."""
-    return encoders.get(type(value), _not_an_object)(value)
 
 
 def _text(value: Any) -> bytes:
@@ -179,10 +175,6 @@ def _int_value(tag: bytes, text_tag: bytes, value: Any) -> bytes:
         if (number := value if _is_digits(value) else _whole_number(value)) is None:
             raise
         return text_tag + _text(number)
-
-
-def _timestamp(encode: Encoder, value: Any) -> bytes:
-    return encode(_whole_number(value, rounded=True))
 
 
 def _dropped_count(value: Any) -> bytes:

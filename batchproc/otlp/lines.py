@@ -15,11 +15,11 @@ from batchproc.signals import Signal
 
 STDOUT = "-"
 LINE_BYTES = 256 << 10
-"""Of protobuf. Its JSON takes many times that while it is being made."""
+"""The most protobuf to put in one line. Converting it to JSON takes many times that much memory."""
 
 
 class LineFile:
-    """The signals' targets share one, so that lines never interleave."""
+    """The signals' targets share one, and `_mutex` keeps their lines from interleaving."""
 
     def __init__(self, path: str) -> None:
         self.path = path

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from operator import attrgetter
 from types import FunctionType, MethodDescriptorType
 
-Seams = tuple[tuple[str, "attrgetter[object]"], ...]
+PatchPoints = tuple[tuple[str, "attrgetter[object]"], ...]
 """Modules, each with a getter for one function or class that a patch could replace."""
 
-# The libraries themselves, their green versions, and tracers, whose wrappers only observe.
+# The libraries themselves, their gevent and eventlet versions, and tracers, whose wrappers only observe.
 _TRANSPARENT = frozenset(
     [
         *("requests", "urllib3", "http", "socket", "_socket"),
@@ -22,34 +22,34 @@ _TRANSPARENT = frozenset(
 )
 
 
-def _seams(module: str, names: Iterable[str]) -> Seams:
+def _points(module: str, names: Iterable[str]) -> PatchPoints:
     return tuple((module, attrgetter(name)) for name in names)
 
 
 CONNECTING = (
-    _seams("socket", ["socket", "socket.connect", "getaddrinfo"])
-    + _seams("urllib3.util.connection", ["create_connection"])
-    + _seams("urllib3.connection", ["HTTPConnection.connect", "HTTPSConnection.connect"])
+    _points("socket", ["socket", "socket.connect", "getaddrinfo"])
+    + _points("urllib3.util.connection", ["create_connection"])
+    + _points("urllib3.connection", ["HTTPConnection.connect", "HTTPSConnection.connect"])
 )
 """These have no effect on a connection that is already open."""
 
-_POOL_MANAGER = _seams("urllib3", ["PoolManager.request", "PoolManager.urlopen"])
+_POOL_MANAGER = _points("urllib3", ["PoolManager.request", "PoolManager.urlopen"])
 """Only the stock exporter's own `export` passes through these."""
 
 
-def sending(session_method: str | None) -> Seams:
+def sending(session_method: str | None) -> PatchPoints:
     """What each request passes through, from that method of a `requests.Session`, or else from urllib3."""
-    seams = (
-        _seams("socket", ["socket.sendall"])
-        + _seams("urllib3.connection", [f"HTTPConnection.{x}" for x in ("request", "send", "getresponse")])
-        + _seams("urllib3", ["HTTPConnectionPool.urlopen", "HTTPConnectionPool.ConnectionCls"])
-        + _seams("urllib3", ["HTTPSConnectionPool.urlopen", "HTTPSConnectionPool.ConnectionCls"])
+    points = (
+        _points("socket", ["socket.sendall"])
+        + _points("urllib3.connection", [f"HTTPConnection.{x}" for x in ("request", "send", "getresponse")])
+        + _points("urllib3", ["HTTPConnectionPool.urlopen", "HTTPConnectionPool.ConnectionCls"])
+        + _points("urllib3", ["HTTPSConnectionPool.urlopen", "HTTPSConnectionPool.ConnectionCls"])
     )
     if session_method:
         methods = {session_method, "request", "send", "get_adapter"}
-        seams += _seams("requests.sessions", [f"Session.{name}" for name in methods])
-        seams += _seams("requests.adapters", ["HTTPAdapter.send"])
-    return seams
+        points += _points("requests.sessions", [f"Session.{name}" for name in methods])
+        points += _points("requests.adapters", ["HTTPAdapter.send"])
+    return points
 
 
 def is_pool_patched(pool: object) -> bool:
@@ -59,8 +59,8 @@ def is_pool_patched(pool: object) -> bool:
     )
 
 
-def any_patched(seams: Seams) -> bool:
-    for module, get in seams:
+def any_patched(points: PatchPoints) -> bool:
+    for module, get in points:
         try:
             found = get(sys.modules[module])
         except (KeyError, AttributeError):  # it has not been imported, so nobody has patched it

@@ -62,7 +62,7 @@ class Encoded(NamedTuple):
 
 
 class Objects(NamedTuple):
-    """The SDK's records, for another exporter. It gets each batch whole, so they are never split or merged."""
+    """The SDK's records, for another exporter. It gets each batch whole, never split or merged."""
 
     data: list[object]
     size: int

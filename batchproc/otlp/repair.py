@@ -57,10 +57,9 @@ def _role(message: Any) -> int:
         return _Role.RECORD
     if message.name == "Metric":
         return _Role.METRIC
-    holds_records = (
-        message.name.endswith(("Spans", "Logs", "Metrics")) or "data_points" in message.fields_by_name
-    )
-    return _Role.GROUP if holds_records else _Role.PART
+    if message.name.endswith(("Spans", "Logs", "Metrics")) or "data_points" in message.fields_by_name:
+        return _Role.GROUP
+    return _Role.PART
 
 
 @cache

@@ -23,7 +23,7 @@ ID_SIZES = {"trace_id": 16, "span_id": 8, "parent_span_id": 8}
 RETIRED_FIELD = 1000
 """A resource's scopes before OTLP 0.19, as in `instrumentation_library_spans`."""
 
-# The layout of the table that schema.h describes.
+# The layout of the table that _native/proto/schema.h describes.
 _ROW_SIZE = 32
 _Rule = IntEnum(
     "_Rule", "VARINT FIXED32 FIXED64 BYTES TEXT SPAN_ID TRACE_ID VARINTS FIXED32S FIXED64S MESSAGE"
@@ -141,11 +141,8 @@ def describe(signal: Signal, payload: ReadableBuffer) -> str:
         request = parse(signal, payload)
     except ValueError:
         return "an unreadable record"
-    resources = field_values(request, 1)
-    records = (
-        one for resource in resources for scope in field_values(resource, 2) for one in field_values(scope, 2)
-    )
-    for record in records:
+    scopes = (scope for resource in field_values(request, 1) for scope in field_values(resource, 2))
+    for record in (record for scope in scopes for record in field_values(scope, 2)):
         if signal == Signal.TRACES:
             return f'span "{printable(record.name, 100)}"{_ids(record)}'
         if signal == Signal.LOGS:
@@ -174,12 +171,9 @@ def _severity(log: Any) -> str:
 
 
 def service_name(resource: bytes) -> str:
-    """That of a valid serialized `Resource`, for one log line."""
+    """The service name in a valid serialized `Resource`, for one log line."""
     from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
-    names = (
-        one.value.string_value
-        for one in Resource.FromString(resource).attributes
-        if one.key == "service.name"
-    )
+    attributes = Resource.FromString(resource).attributes
+    names = (one.value.string_value for one in attributes if one.key == "service.name")
     return printable(next(names, ""), 100)

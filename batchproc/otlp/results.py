@@ -1,6 +1,6 @@
-"""Classifies each answer, or the lack of one, for both protocols.
+"""Classifies each response, or the lack of one, for both protocols.
 
-Details still hold the backend's raw words: the sender masks and trims them.
+Details still hold the backend's own text: the sender masks and trims them.
 """
 
 import contextlib
@@ -45,8 +45,8 @@ _HTTP_OUTCOMES = {
     429: Outcome.THROTTLED,
 }
 _LAST_SUCCESS = 207  # Loki answers 260 for data that it discards
-# The words of the Collector and of the gRPC libraries. They only save requests: the policy also learns a
-# size limit that is worded otherwise.
+# How the Collector and the gRPC libraries report a size limit. Matching these only saves requests, since
+# the policy also learns a limit that is reported in other words.
 _TOO_LARGE = re.compile(
     "(request body|message|message length) too large"
     "|message (after decompression )?(larger than max|exceeds maximum size)"
@@ -79,9 +79,8 @@ def from_http(status: int, headers: Mapping[str, str], body: bytes) -> ExportRes
         return _from_json(code, body) if "json" in kind else _from_protobuf(code, body, "protobuf" in kind)
     if status // 100 == 3:
         place = re.sub(r"[?#].*|(?<=//)[^/]*@", "", headers.get("location", "another address"))
-        return ExportResult(
-            Outcome.DENIED, f"HTTP {code}: redirected to {place}; use the final endpoint", code
-        )
+        detail = f"HTTP {code}: redirected to {place}; use the final endpoint"
+        return ExportResult(Outcome.DENIED, detail, code)
     message = _error_message(kind, body)
     detail = f"HTTP {code}: {message}" if message else f"HTTP {code}"
     outcome = _HTTP_OUTCOMES.get(status, Outcome.REFUSED if status // 100 == 4 else Outcome.DENIED)
@@ -97,7 +96,7 @@ def from_grpc(
         return OVERSIZED if len(body) > MAX_RESPONSE_BYTES else _from_protobuf(code, body, True)
     if "CLIENT: Received message larger" in message:
         return OVERSIZED
-    if foreign := re.search(r"Received http2 header with status: (\d+)", message):  # a proxy's answer
+    if foreign := re.search(r"Received http2 header with status: (\d+)", message):  # from a proxy
         return from_http(int(foreign[1]), {}, b"")
     if not trailers and _CUT_OFF.match(f"{code} {message}"):
         return ExportResult(Outcome.RETRY, f"no answer: {message}", code)
@@ -113,7 +112,7 @@ def from_grpc(
 
 
 def from_error(error: BaseException, *, connected: bool) -> ExportResult:
-    """No answer came."""
+    """For an attempt that got no response."""
     code = type(error).__name__
     if isinstance(error, TimeoutError):
         if connected:
@@ -122,15 +121,15 @@ def from_error(error: BaseException, *, connected: bool) -> ExportResult:
     cause = (error.strerror if isinstance(error, OSError) else "") or str(error) or code
     if refusal := re.search(r"proxy returned response code (\d+)", cause):
         cause = f"the proxy answered {refusal[1]}"
-    elif re.search("CERTIFICATE_VERIFY_FAILED|Peer name|Hostname Verification", cause):  # grpcio's words
+    elif re.search("CERTIFICATE_VERIFY_FAILED|Peer name|Hostname Verification", cause):  # from grpcio
         code = "SSLCertVerificationError"
     if connected:
         return ExportResult(Outcome.RETRY, f"no answer: {cause}", code)
     return ExportResult(Outcome.UNREACHABLE, f"cannot connect: {cause}", code)
 
 
-def is_unauthenticated(result: ExportResult) -> bool:
-    return result.code in ("401", "UNAUTHENTICATED")
+def header_error(detail: str) -> ExportResult:
+    return ExportResult(Outcome.UNREACHABLE, detail, "HeaderError")
 
 
 def _refusal(message: str) -> Outcome:
@@ -150,7 +149,7 @@ def _delivered(code: str, rejected: int, message: str) -> ExportResult:
 
 def _from_protobuf(code: str, body: bytes, declared: bool) -> ExportResult:
     try:
-        # The three signals' responses are the same on the wire.
+        # The three signals' responses have the same fields.
         partial = ExportTraceServiceResponse.FromString(body).partial_success
     except DecodeError:
         return _not_otlp("malformed protobuf") if declared else _delivered(code, 0, "")
@@ -158,9 +157,8 @@ def _from_protobuf(code: str, body: bytes, declared: bool) -> ExportResult:
 
 
 def _from_json(code: str, body: bytes) -> ExportResult:
-    with contextlib.suppress(
-        ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
-    ):
+    malformed = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+    with contextlib.suppress(*malformed):
         partial = json.loads(body)["partialSuccess"]
         rejected = sum(int(value) for key, value in partial.items() if key.startswith("rejected"))
         return _delivered(code, rejected, str(partial.get("errorMessage") or ""))

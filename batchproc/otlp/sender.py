@@ -15,18 +15,18 @@ ALL_BLOCKED = sys.maxsize
 
 
 class Outcome(Enum):
-    """What the backend said. The pipeline's policy decides, from several answers, what was to blame."""
+    """The kind of result. From several, the pipeline's policy decides if the data or the backend is bad."""
 
     DELIVERED = auto()
     UNREACHABLE = auto()
     """The request never left, so its data cannot be the cause."""
     RETRY = auto()
-    """An answer that OTLP says to retry, or a connection that broke."""
+    """A response that OTLP says to retry, or a connection that broke."""
     THROTTLED = auto()
     TIMED_OUT = auto()
-    """Connected, but no answer in time."""
+    """Connected, but no response in time."""
     DENIED = auto()
-    """An answer that OTLP calls final, but that usually means broken credentials, route or backend."""
+    """A response that OTLP calls final, but that usually means broken credentials, route or backend."""
     TOO_LARGE = auto()
     REFUSED = auto()
     """400 and the like. The backend may have kept the valid part of the request."""
@@ -83,7 +83,7 @@ class Target(Protocol):
     def identity(self) -> bytes | None:
         """All that decides who receives the data, and as whom: endpoint, headers, client certificate.
 
-        It is secret, and equal across runs and SDK versions. None when it cannot be told.
+        It is secret, and equal across runs and SDK versions. None when it cannot be determined.
         """
 
     def open(self) -> Sender: ...

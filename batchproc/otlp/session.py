@@ -1,7 +1,7 @@
 """OTLP over a `requests.Session`: the user's own, or ours for a SOCKS proxy or a patched library.
 
 A session is not safe to share between threads, and cannot be interrupted. So one thread makes all its
-requests, or has the hub make them under gevent or eventlet, and workers wait for it.
+requests, and workers wait for it. Under gevent or eventlet, it has their event loop (the hub) make them.
 """
 
 import encodings.idna  # noqa: F401  (requests imports these two on first use)
@@ -33,6 +33,8 @@ _inherited: list[object] = []
 
 @dataclass
 class _Job:
+    """One request. Its worker sets `withdrawn`, and the session's thread sets `result` and `response`."""
+
     target: OtlpTarget
     headers: Headers
     body: bytes
@@ -64,7 +66,7 @@ class SessionTransports:
             response = self._send(
                 data=job.body,
                 headers={name: value.decode("latin-1") for name, value in headers.items()},
-                # Connecting gives up first, so that it is not taken for a slow answer.
+                # Connecting gives up first, so that it is not taken for a slow response.
                 timeout=(job.target.timeout * 0.8, job.target.timeout),
                 allow_redirects=False,
                 stream=True,
@@ -115,8 +117,8 @@ class _PatchedTransports(SessionTransports):
         reason = getattr(error.__context__, "reason", None)
         if isinstance(reason, NewConnectionError) and isinstance(reason.__cause__, OSError):
             return results.from_error(reason.__cause__, connected=False)
-        passing = isinstance(error, OSError | HTTPError | MemoryError) or not isinstance(error, Exception)
-        if passing and not str(error).startswith(_UNMATCHED):
+        transient = isinstance(error, OSError | HTTPError | MemoryError) or not isinstance(error, Exception)
+        if transient and not str(error).startswith(_UNMATCHED):
             return super()._failure(error)
         # No network error, so the patch forbids the request. A retry would send the data once it is lifted.
         name = type(error).__name__
@@ -165,7 +167,10 @@ def _masked(result: ExportResult, response: Any) -> ExportResult:
 
 
 class _SessionThread:
-    """Makes a session's requests while any transport is open. `_lock` guards `_jobs` and `_running`."""
+    """Makes a session's requests while any transport is open.
+
+    `_lock` guards `_jobs`, `_running` and additions to `users`. A user removes itself and then notifies.
+    """
 
     def __init__(self, transports: SessionTransports) -> None:
         self.users: set[object] = set()

@@ -49,7 +49,7 @@ class _RawReader(io.RawIOBase):
 
 
 class SocketStream(Stream):
-    """It may connect again after `disconnect`, but not after `cancel`."""
+    """One worker's socket. Any thread may call `cancel`, after which it cannot connect again."""
 
     def __init__(self) -> None:
         self.deadline = 0.0
@@ -90,7 +90,7 @@ class SocketStream(Stream):
             try:
                 self._flush()
             except ConnectionError:
-                # A server may refuse a request and hang up without reading it. Its answer is still there.
+                # A server may refuse a request and hang up without reading it. Its response is still there.
                 self._pending.clear()
             _prepare(self._socket, _socket.SO_RCVTIMEO, self._remaining())
             data: bytes = self._socket.recv(size)

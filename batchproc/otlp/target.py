@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 USER_AGENT = "batchproc OTel-OTLP-Exporter-Python"
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _LONGEST_TIMEOUT = 86400.0
-_IDLE_SECONDS = 50.0  # load balancers and NAT forget an unused connection without a word
+_IDLE_SECONDS = 50.0  # load balancers and NAT silently drop an unused connection
 _CERTIFICATE_CHECK_SECONDS = 1.0
 MAX_CONNECTION_SECONDS = 60.0
-"""Only a new connection looks the name up, so a busy one would never follow it to a new address."""
+"""Only a new connection resolves the host name, so without a limit a busy one would miss a DNS change."""
 
 
 class Transport(Protocol):
@@ -89,10 +89,8 @@ class OtlpTarget:
         if self.header_function or not self.identifiable or self.successor() or certificate is None:
             return None
         url = self.url
-        parts = [
-            text.encode() for text in (self.protocol, url.scheme, url.address, url.resource, self.routing)
-        ]
-        parts.append(b"".join(certificate.split()))
+        route = (self.protocol, url.scheme, url.address, url.resource, self.routing)
+        parts = [*map(str.encode, route), b"".join(certificate.split())]
         for name, value in sorted(self.headers().items()):
             if name not in ("user-agent", "accept"):
                 parts += [name.encode(), value]
@@ -117,7 +115,7 @@ class ConnectionExpiry:
         self._stamp = certificates and certificates.stamp
         return certificates
 
-    def trusted(self) -> bool:
+    def is_usable(self) -> bool:
         now = clock.monotonic()
         if self._tls and now - self._checked > _CERTIFICATE_CHECK_SECONDS:
             self._checked = now
@@ -132,6 +130,8 @@ def attempt_timeout(*limits: float | None) -> float:
 
 
 class _Sender:
+    """Belongs to one worker. Other threads call only `cancel`, which sets a flag and takes no lock."""
+
     def __init__(self, target: OtlpTarget) -> None:
         self._target = target
         self._transport = target.transport(target)
@@ -147,7 +147,7 @@ class _Sender:
             detail = f"the request is over the exporter's limit of {target.max_request_bytes} bytes"
             return ExportResult(Outcome.TOO_LARGE, detail, "RequestTooLarge")
         result = self._attempt(payload, tenant, deadline)
-        if target.header_function and results.is_unauthenticated(result):
+        if target.header_function and result.code in ("401", "UNAUTHENTICATED"):
             result = self._attempt(payload, tenant, deadline)
         return result
 
@@ -165,9 +165,7 @@ class _Sender:
         try:
             extra = green.call(target.header_function) if target.header_function else None
         except BaseException as error:  # its message may hold a secret
-            return ExportResult(
-                Outcome.UNREACHABLE, f"the headers function raised {type(error).__name__}", "HeaderError"
-            )
+            return results.header_error(f"the headers function raised {type(error).__name__}")
         try:
             headers = target.headers()
             if target.header_function:
@@ -175,12 +173,9 @@ class _Sender:
             if tenant:
                 headers = headers | checked(tenant)
         except Exception as error:
-            cause = (
-                str(error)
-                if type(error) is ValueError
-                else f"reading the headers raised {type(error).__name__}"
-            )
-            return ExportResult(Outcome.UNREACHABLE, printable(cause), "HeaderError")
+            if type(error) is ValueError:
+                return results.header_error(printable(str(error)))
+            return results.header_error(printable(f"reading the headers raised {type(error).__name__}"))
         try:
             if target.compress and not self._transport.compresses:
                 payload = target.compress(payload, 1, _WINDOW_BITS[target.compression])

@@ -62,7 +62,10 @@ class Certificates(NamedTuple):
 
 
 class Tls:
-    """Shared by a target's senders. With no *roots*, it trusts the system's authorities and certifi's."""
+    """With no *roots*, it trusts the system's authorities and certifi's.
+
+    A target's senders share it without a lock: `_loaded` is replaced whole, and a race only loads twice.
+    """
 
     def __init__(
         self,
@@ -97,17 +100,15 @@ class Tls:
         except (OSError, ValueError) as error:
             if loaded is None:
                 raise OSError(f"cannot load the TLS certificates: {error}") from None
-            self._throttle.warn(
-                "load", f"keeping the previous TLS certificates; the new ones do not load: {error}"
-            )
+            message = f"keeping the previous TLS certificates; the new ones do not load: {error}"
+            self._throttle.warn("load", message)
         return loaded
 
     def _stamp(self) -> object:
         files = [os.stat(path) for path in (self.roots, self.certificate, self.key) if path]
         # A forked child builds its own context: another thread may have held this one's locks.
-        return _process.get_or_make(object), [
-            (x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in files
-        ]
+        process = _process.get_or_make(object)
+        return process, [(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in files]
 
     def _context(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -91,13 +91,11 @@ def parse_proxy(text: str, what: str = "proxy") -> Url:
 
 def proxy_from_environment(url: Url, *, grpc: bool) -> Url | None:
     """The proxy for *url*, from the variables that other clients of its protocol read."""
+    exclusions = ["no_grpc_proxy"] if grpc else []
     if grpc:
-        names, exclusions = ["grpc_proxy", "https_proxy", "http_proxy"], ["no_grpc_proxy"]
+        names = ["grpc_proxy", "https_proxy", "http_proxy"]
     else:
-        names, exclusions = (
-            [f"{url.scheme}_proxy", f"{url.scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY"],
-            [],
-        )
+        names = [f"{url.scheme}_proxy", f"{url.scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY"]
         if "REQUEST_METHOD" in os.environ and url.scheme == "http":
             names.remove("HTTP_PROXY")  # under CGI, a client's Proxy header sets it
     name, proxy = first_set(*names)

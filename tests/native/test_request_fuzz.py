@@ -184,14 +184,14 @@ def collector_would_refuse(message):
 @each_signal
 def test_damaged_requests_are_accepted_only_if_backends_would_accept_them(signal):
     stricter = ("wire type", "id must be", "second data field", "overlong", "invalid field tag")
-    verdicts = set()
+    outcomes = set()
     for rng, whole in random_requests(signal):
         for _ in range(10):
             payload = damage(rng, whole)
             counts = outcome(validate, signal, unpadded(payload))
             parsed = outcome(request_type(signal).FromString, payload)
             refused = isinstance(counts, ValueError)
-            verdicts.add(refused)
+            outcomes.add(refused)
             if not refused:
                 assert not isinstance(parsed, Exception)
                 assert not collector_would_refuse(parsed)
@@ -206,7 +206,7 @@ def test_damaged_requests_are_accepted_only_if_backends_would_accept_them(signal
             else:
                 assert sum(sum(survey(signal, piece)) for piece, _ in pieces) == sum(surveyed)
             assert describe(signal, payload).isprintable()
-    assert verdicts == {True, False}
+    assert outcomes == {True, False}
 
 
 @each_signal
@@ -292,7 +292,7 @@ def test_damaged_json_gives_a_valid_request_or_a_value_error(signal):
         [[]],
         {},
     ]
-    verdicts = set()
+    outcomes = set()
     for rng, payload in random_requests(signal):
         text = to_json(signal, payload)
         objects = []
@@ -301,7 +301,7 @@ def test_damaged_json_gives_a_valid_request_or_a_value_error(signal):
             members[rng.choice(list(members))] = rng.choice(odd)
         for data in json.dumps(document), damage(rng, text.encode()):
             result = outcome(from_json, data, signal)
-            verdicts.add(isinstance(result, ValueError))
+            outcomes.add(isinstance(result, ValueError))
             if not isinstance(result, ValueError):
                 assert validate(*result[:2]) == result.counts == priority_counts(records(*result[:2]))
-    assert verdicts == {True, False}
+    assert outcomes == {True, False}

@@ -115,7 +115,7 @@ def test_only_failed_spans_are_high():
 @pytest.mark.parametrize(
     ("severity", "priority"), [(0, 1), (1, 2), (8, 2), (9, 1), (16, 1), (17, 0), (24, 0)]
 )
-def test_severity_decides_the_lane_of_a_log(severity, priority):
+def test_severity_decides_the_priority_of_a_log(severity, priority):
     assert survey(LOGS, request(LOGS, [{"severity_number": severity}])).index(1) == priority
 
 

@@ -45,7 +45,7 @@ else:
 if scenario == "gevent-later":
     patch()
 
-verdicts = set()
+outcomes = set()
 senders = []
 
 
@@ -56,7 +56,7 @@ def start_worker(label, stop):
         senders.append(sender := target.open())
         while True:
             answer = sender.send(b"", (("from", label),))
-            verdicts.add(f"{answer.outcome.name} {answer.detail}".strip())
+            outcomes.add(f"{answer.outcome.name} {answer.detail}".strip())
             sent.set()
             if stop.is_set:
                 return sender.close()
@@ -80,9 +80,9 @@ def fork_while_sending():
             if scenario == "fork-and-close":
                 os.closerange(3, 1024)
             time.sleep(0.02)  # any thread that grpcio restarts here gets the time to trip
-            verdicts.clear()
+            outcomes.clear()
             send_once("child")
-            os._exit(verdicts != {"DELIVERED"})
+            os._exit(outcomes != {"DELIVERED"})
         assert os.waitpid(child, 0)[1] == 0
         subprocess.run(["true"], preexec_fn=os.getpid, check=True)
     stop.set()
@@ -147,7 +147,7 @@ def fork_until_delivered():
         subprocess.run(["true"], preexec_fn=os.getpid, check=True)
 
 
-atexit.register(lambda: print(*sorted(verdicts)))
+atexit.register(lambda: print(*sorted(outcomes)))
 if scenario == "exit":
     atexit.register(send_once, "exit")
 elif scenario == "interrupt":

@@ -80,9 +80,9 @@ def test_a_unix_socket_works_and_its_servers_own_size_limit_is_a_size_refusal(tm
     server.add_insecure_port("unix:otlp.sock")
     server.start()
     with opened(Destination("unix:otlp.sock")) as sender:
-        verdicts = [sender.send(bytes(size), ()).outcome for size in (1, 9 << 20, 1)]
+        outcomes = [sender.send(bytes(size), ()).outcome for size in (1, 9 << 20, 1)]
     server.stop(None).wait()
-    assert verdicts == [Outcome.DELIVERED, Outcome.TOO_LARGE, Outcome.DELIVERED]
+    assert outcomes == [Outcome.DELIVERED, Outcome.TOO_LARGE, Outcome.DELIVERED]
 
 
 @pytest.mark.collector

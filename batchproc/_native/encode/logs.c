@@ -2,17 +2,12 @@
 #include "proto/priorities.h"
 #include "encode/values.h"
 
-static int severity_of(FieldReader log)
-{
-    return take_enum(log.codec, log.codec->levels, read_field(log, NAME_severity_number));
-}
-
 int log_priority(Codec *codec, PyObject *record)
 {
     PyObject *log = read_field(public_reader(codec, record), NAME_log_record);
     if (!log)
         return -1;
-    int severity = severity_of(public_reader(codec, log));
+    int severity = read_level(public_reader(codec, log), NAME_severity_number);
     Py_DECREF(log);
     return severity < 0 ? -1 : priority_by_severity(severity);
 }
@@ -21,7 +16,7 @@ static int write_log(FieldReader record, FieldReader log, Buffer *out)
 {
     int flags;
     if (take_time(out, FIXED64(1), read_field(log, NAME_timestamp)) < 0
-        || write_enum(out, VARINT(2), severity_of(log)) < 0
+        || write_enum(out, VARINT(2), read_level(log, NAME_severity_number)) < 0
         || take_text(out, DELIMITED(3), read_field(log, NAME_severity_text)) < 0
         || take_value(log.codec, out, DELIMITED(5), read_field(log, NAME_body)) < 0
         || write_counted_attributes(record, log, out, 6) < 0

@@ -185,16 +185,11 @@ static Outcome write_point(Walk *walk, FieldReader point)
             || take_parts(codec, out, kinds[kind].exemplars, read_field(point, NAME_exemplars), write_exemplar) < 0);
 }
 
-static int temporality_of(FieldReader data)
-{
-    return take_enum(data.codec, data.codec->levels, read_field(data, NAME_aggregation_temporality));
-}
-
 static Outcome write_data(Walk *walk, FieldReader data)
 {
     Buffer *out = &walk->out;
     bool failed =
-        (walk->kind != GAUGE && write_enum(out, VARINT(2), temporality_of(data)) < 0)
+        (walk->kind != GAUGE && write_enum(out, VARINT(2), read_level(data, NAME_aggregation_temporality)) < 0)
         || (walk->kind == SUM && write_enum(out, VARINT(3), take_truth(read_field(data, NAME_is_monotonic))) < 0);
     return write_children(walk, outcome_of(walk, failed), data, NAME_data_points, DELIMITED(1), write_point);
 }

@@ -302,17 +302,18 @@ PyObject *take_tuple(PyObject *iterable)
     return iterable;
 }
 
-int take_enum(Codec *codec, PyObject *members, PyObject *member)
+int read_level(FieldReader from, Name name)
 {
+    PyObject *member = read_field(from, name);
     if (!member)
         return -1;
-    int index = index_of(members, member);
+    int index = index_of(from.codec->levels, member);
     if (index >= 0 || member == Py_None) {
         Py_DECREF(member);
         return Py_MAX(index, 0);
     }
     if (!PyLong_Check(member))
-        Py_SETREF(member, read_field(public_reader(codec, member), NAME_value));
+        Py_SETREF(member, read_field(public_reader(from.codec, member), NAME_value));
     if (!member)
         return clear_ordinary_exception() ? 0 : -1;
     int overflow;

@@ -41,10 +41,10 @@ int take_trace_flags(PyObject *flags);
 PyObject *take_tuple(PyObject *iterable);
 PyObject *copy_list(PyObject *list);
 
-/* The value of an enum's member, given all its members in order. Zero for what has no such value. */
-int take_enum(Codec *codec, PyObject *members, PyObject *member);
+/* The number of a field that holds one of codec->levels, such as a status code. Zero for what has no number. */
+int read_level(FieldReader from, Name name);
 
-/* Writes what take_enum or take_truth returned, which may be -1. */
+/* Writes what read_level or take_truth returned, which may be -1. */
 static inline int write_enum(Buffer *out, uint8_t tag, int value)
 {
     return value > 0 ? write_varint(out, tag, (uint64_t)value) : value;

@@ -35,18 +35,13 @@ int span_wanted(Codec *codec, PyObject *span)
     return result;
 }
 
-static int status_code(FieldReader status)
-{
-    return take_enum(status.codec, status.codec->levels, read_field(status, NAME_status_code));
-}
-
 int span_priority(Codec *codec, PyObject *span)
 {
     PyObject *status = read_field(reader_of(codec, span, SHAPE_ReadableSpan), NAME_status);
     if (!status)
         return -1;
     bool unset = status == Py_None || is_blank(codec, status, SHAPE_Status);
-    int code = unset ? 0 : status_code(reader_of(codec, status, SHAPE_Status));
+    int code = unset ? 0 : read_level(reader_of(codec, status, SHAPE_Status), NAME_status_code);
     Py_DECREF(status);
     return code < 0 ? -1 : priority_by_status(code);
 }
@@ -152,7 +147,7 @@ static int write_status(Codec *codec, Buffer *out, PyObject *object)
     if (start < 0 || is_blank(codec, object, SHAPE_Status))
         return start < 0 ? -1 : 0;
     if (take_text(out, DELIMITED(2), read_field(status, NAME_description)) < 0
-        || write_enum(out, VARINT(3), status_code(status)) < 0)
+        || write_enum(out, VARINT(3), read_level(status, NAME_status_code)) < 0)
         return -1;
     return close_field(out, start);
 }

@@ -32,11 +32,6 @@ static int write_text_of(Buffer *out, uint8_t tag, PyObject *object)
     return result;
 }
 
-static inline size_t field_size(size_t size)
-{
-    return 1 + varint_size(size) + size;
-}
-
 /* Most attributes are a pair of strs. Knowing their lengths beforehand saves moving a long one. */
 static inline int write_text_item(Buffer *out, uint8_t tag, PyObject *key, PyObject *value)
 {

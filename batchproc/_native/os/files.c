@@ -5,7 +5,7 @@
 #include <fcntl.h>
 
 /* A Claim is an exclusive lock on a file, which the system drops when its holder dies.
- * On POSIX, claims_mutex guards its fields. On Windows only one thread at a time may use it. */
+ * On POSIX, claims_mutex guards its fields. On Windows only the GIL does. */
 typedef struct Claim {
     PyObject_HEAD
     struct Claim *next;

@@ -226,23 +226,22 @@ static PyObject *descriptor_identity(PyObject *Py_UNUSED(module), PyObject *numb
 }
 
 /* The clocks of the time module, read where freezegun and time-machine cannot replace them. */
-#if PY_VERSION_HEX >= 0x030D0000
-#define READ_CLOCK(nanoseconds, public, private) (void)public(&(nanoseconds))
-#else
-#define READ_CLOCK(nanoseconds, public, private) (nanoseconds) = private()
+#if PY_VERSION_HEX < 0x030D0000
+#define PyTime_MonotonicRaw(nanoseconds) (*(nanoseconds) = _PyTime_GetMonotonicClock())
+#define PyTime_TimeRaw(nanoseconds) (*(nanoseconds) = _PyTime_GetSystemClock())
 #endif
 
 static PyObject *py_monotonic(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
     int64_t nanoseconds = 0;
-    READ_CLOCK(nanoseconds, PyTime_MonotonicRaw, _PyTime_GetMonotonicClock);
+    (void)PyTime_MonotonicRaw(&nanoseconds);
     return PyFloat_FromDouble((double)nanoseconds / 1e9);
 }
 
 static PyObject *py_time_ns(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
     int64_t nanoseconds = 0;
-    READ_CLOCK(nanoseconds, PyTime_TimeRaw, _PyTime_GetSystemClock);
+    (void)PyTime_TimeRaw(&nanoseconds);
     return PyLong_FromLongLong(nanoseconds);
 }
 

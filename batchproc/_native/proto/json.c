@@ -11,16 +11,16 @@
 
 /* The fast paths, as in from_json.py. SMALL is any varint that holds 31 bits. */
 enum {
-    QUICK_TEXT = 1,
-    QUICK_SPAN_ID,
-    QUICK_TRACE_ID,
-    QUICK_DOUBLE,
-    QUICK_SMALL,
-    QUICK_VARINT,
-    QUICK_FIXED32,
-    QUICK_FIXED64,
+    FAST_TEXT = 1,
+    FAST_SPAN_ID,
+    FAST_TRACE_ID,
+    FAST_DOUBLE,
+    FAST_SMALL,
+    FAST_VARINT,
+    FAST_FIXED32,
+    FAST_FIXED64,
 };
-enum { PLAN_KEY, PLAN_TAG, PLAN_ENCODER, PLAN_STRUCT, PLAN_MEMBERS, PLAN_REPEATED, PLAN_ALTERNATIVE, PLAN_QUICK };
+enum { PLAN_KEY, PLAN_TAG, PLAN_ENCODER, PLAN_STRUCT, PLAN_MEMBERS, PLAN_REPEATED, PLAN_ALTERNATIVE, PLAN_FAST_PATH };
 
 typedef struct {
     Buffer out;
@@ -120,25 +120,25 @@ static int write_by_encoder(Walk *walk, PyObject *field, PyObject *value)
 static int write_scalar(Walk *walk, PyObject *field, PyObject *value)
 {
     Buffer *out = &walk->out;
-    long quick = PyLong_AsLong(PyTuple_GET_ITEM(field, PLAN_QUICK));
+    long fast = PyLong_AsLong(PyTuple_GET_ITEM(field, PLAN_FAST_PATH));
     size_t start = out->size;
     int last = begin_tag(out, field);
     if (last < 0)
         return -1;
     uint8_t tag = (uint8_t)last;
-    if (quick == QUICK_TEXT && PyUnicode_CheckExact(value))
+    if (fast == FAST_TEXT && PyUnicode_CheckExact(value))
         return write_text(out, tag, value);
-    if (quick == QUICK_SPAN_ID || quick == QUICK_TRACE_ID) {
-        uint8_t id[16] = {0}, size = quick == QUICK_SPAN_ID ? 8 : 16;
+    if (fast == FAST_SPAN_ID || fast == FAST_TRACE_ID) {
+        uint8_t id[16] = {0}, size = fast == FAST_SPAN_ID ? 8 : 16;
         if (read_id(value, id, size))
             return write_bytes(out, tag, id, size);
     }
-    if (quick == QUICK_DOUBLE && PyFloat_CheckExact(value))
+    if (fast == FAST_DOUBLE && PyFloat_CheckExact(value))
         return write_fixed(out, tag, double_bits(PyFloat_AS_DOUBLE(value)), 8);
-    int64_t number = quick >= QUICK_SMALL ? natural(value) : -1;
-    if (number >= 0 && (number <= INT32_MAX || quick == QUICK_VARINT || quick == QUICK_FIXED64))
-        return quick < QUICK_FIXED32 ? write_varint(out, tag, (uint64_t)number)
-                                     : write_fixed(out, tag, (uint64_t)number, quick == QUICK_FIXED32 ? 4 : 8);
+    int64_t number = fast >= FAST_SMALL ? natural(value) : -1;
+    if (number >= 0 && (number <= INT32_MAX || fast == FAST_VARINT || fast == FAST_FIXED64))
+        return fast < FAST_FIXED32 ? write_varint(out, tag, (uint64_t)number)
+                                     : write_fixed(out, tag, (uint64_t)number, fast == FAST_FIXED32 ? 4 : 8);
     out->size = start;
     return write_by_encoder(walk, field, value);
 }

@@ -177,7 +177,7 @@ static size_t wrapped_size(const Splitter *splitter, int levels, size_t size, bo
         const Level *level = &splitter->path[depth];
         size += envelope_size(level) + (with_piece ? level->children : 0);
         if (depth != DEPTH_REQUEST)
-            size += 1 + varint_size(size);
+            size = field_size(size);
     }
     return size;
 }
@@ -215,7 +215,7 @@ static bool close_level(Splitter *splitter)
     if (place != body)
         memmove(place, body, size);
     piece->size -= (size_t)(body - place);
-    splitter->path[depth - 1].children += 1 + varint_size(size) + size;
+    splitter->path[depth - 1].children += field_size(size);
     return true;
 }
 

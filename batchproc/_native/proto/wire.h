@@ -36,6 +36,12 @@ static inline size_t varint_size(uint64_t value)
     return size;
 }
 
+/* Of a length-delimited field with a one-byte tag and this much in it. */
+static inline size_t field_size(size_t size)
+{
+    return 1 + varint_size(size) + size;
+}
+
 /* Returns the position after the value. The caller has made room. */
 static inline uint8_t *put_varint(uint8_t *at, uint64_t value)
 {

@@ -7,8 +7,8 @@
 #include <structmember.h>
 
 enum {
-    RECORD_TAG = 2 << 3 | 2, /* ScopeSpans.spans and ScopeLogs.log_records */
-    ENVELOPE_BYTES = 12,     /* the tags and lengths around one resource and scope */
+    RECORD_TAG = DELIMITED(2), /* ScopeSpans.spans and ScopeLogs.log_records */
+    ENVELOPE_BYTES = 12,       /* the tags and lengths around one resource and scope */
 };
 
 typedef struct {
@@ -31,7 +31,7 @@ typedef struct {
 
 static size_t wire_size(ResourceScope *rs, size_t size)
 {
-    return rs->scope == Py_None ? size : 1 + varint_size(size) + size;
+    return rs->scope == Py_None ? size : field_size(size);
 }
 
 static size_t envelope_size(ResourceScope *rs)
@@ -79,7 +79,7 @@ static bool fill(Chunk *chunk, Ring *ring, size_t max_items, size_t max_bytes, b
         chunk->mapped = mapped;
         if (*index == UINT32_MAX) {
             *index = (uint32_t)chunk->group_count++;
-            chunk->groups[*index] = (Group){.resource_scope = (ResourceScope *)Py_NewRef(rs), .priority = next->priority};
+            chunk->groups[*index] = (Group){.resource_scope = (ResourceScope *)Py_NewRef(rs)};
         }
         Group *group = &chunk->groups[*index];
         group->count += next->count;

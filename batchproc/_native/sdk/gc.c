@@ -3,7 +3,7 @@
 
 static _Thread_local bool in_collector;
 
-/* Written in Python, this callback would run pending signal handlers inside the collector, which swallows what they raise. */
+/* A Python callback would run pending signal handlers inside the collector, which swallows what they raise. */
 static PyObject *note_collection(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
     in_collector = count > 0 && PyUnicode_Check(args[0]) && PyUnicode_CompareWithASCIIString(args[0], "start") == 0;

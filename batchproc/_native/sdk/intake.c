@@ -95,14 +95,14 @@ static PyObject *new_source(Intake *intake, PyObject *resource, PyObject *scope,
     PyObject *shared = intake->ring->encodes
                            ? PyObject_CallMethod(intake->resolver, "resource_scope", "OOO", resource, scope, record)
                            : Py_NewRef(Py_None);
-    PyObject *answer = shared ? PyObject_CallMethod(intake->resolver, "timing", "OOi", scope, record, in_on_end) : NULL;
+    PyObject *result = shared ? PyObject_CallMethod(intake->resolver, "timing", "OOi", scope, record, in_on_end) : NULL;
     PyObject *source = NULL, *timing, *chain, *field, *links;
-    if (answer && intake->ring->encodes && !Py_IS_TYPE(shared, &ResourceScopeType))
+    if (result && intake->ring->encodes && !Py_IS_TYPE(shared, &ResourceScopeType))
         PyErr_SetString(PyExc_TypeError, "expected a ResourceScope");
-    else if (answer && PyArg_ParseTuple(answer, "O!OUO", &PyLong_Type, &timing, &chain, &field, &links))
+    else if (result && PyArg_ParseTuple(result, "O!OUO", &PyLong_Type, &timing, &chain, &field, &links))
         source = PyTuple_Pack(SOURCE_LENGTH, resource, scope, shared, timing, chain, field, links);
     Py_XDECREF(shared);
-    Py_XDECREF(answer);
+    Py_XDECREF(result);
     return source;
 }
 
@@ -129,9 +129,9 @@ static int priority_of(Intake *intake, PyObject *record)
 {
     if (intake->prioritize == Py_None)
         return codec_priority(intake->codec, record);
-    PyObject *answer = PyObject_CallOneArg(intake->prioritize, record);
-    long priority = answer ? PyLong_AsLong(answer) : -1;
-    Py_XDECREF(answer);
+    PyObject *result = PyObject_CallOneArg(intake->prioritize, record);
+    long priority = result ? PyLong_AsLong(result) : -1;
+    Py_XDECREF(result);
     return PyErr_Occurred() ? -1 : (int)Py_MAX(PRIORITY_HIGH, Py_MIN(priority, PRIORITY_LOW));
 }
 
@@ -152,7 +152,7 @@ static int note_loss(Intake *intake, PyObject *cause)
 
 /* Counts a record as lost to the current exception, and clears the exception. One that is not an
  * Exception, such as KeyboardInterrupt, is the application's: it stays set, and the result is -1. */
-static int lose(Intake *intake, Drop reason, int flags)
+static int count_loss(Intake *intake, Drop reason, int flags)
 {
     ring_drop(intake->ring, reason, flags);
     if (!PyErr_ExceptionMatches(PyExc_Exception))
@@ -178,17 +178,18 @@ static int encode_record(Intake *intake, PyObject *record, Buffer *out)
     return status;
 }
 
-/* Pushes the object itself if `rs` is NULL, else its encoding. Returns as `lose` does. */
+/* Pushes the object itself if `rs` is NULL, else its encoding. Returns as count_loss does. */
 static int push(Intake *intake, PyObject *record, ResourceScope *rs, int priority, int flags)
 {
     Py_ssize_t estimate = intake->ring->encodes ? 0 : estimate_record(intake->ring, intake->codec, record);
     if (estimate < 0)
-        return lose(intake, DROP_UNENCODABLE, flags);
+        return count_loss(intake, DROP_UNENCODABLE, flags);
     Buffer buffer;
     buffer_init(&buffer, Py_MIN(intake->ring->max_bytes, (size_t)1 << 30));
     if (rs && encode_record(intake, record, &buffer) < 0) {
         buffer_free(&buffer);
-        return lose(intake, PyErr_ExceptionMatches(PyExc_OverflowError) ? DROP_TOO_LARGE : DROP_UNENCODABLE, flags);
+        bool too_large = PyErr_ExceptionMatches(PyExc_OverflowError);
+        return count_loss(intake, too_large ? DROP_TOO_LARGE : DROP_UNENCODABLE, flags);
     }
     Push result;
     PyObject *waiting = NULL;
@@ -206,24 +207,24 @@ static int push(Intake *intake, PyObject *record, ResourceScope *rs, int priorit
         ring_drop(intake->ring, DROP_QUEUE_FULL, flags);
         return -1;
     }
-    return result == PUSH_DONE ? 0 : lose(intake, DROP_QUEUE_FULL, flags);
+    return result == PUSH_DONE ? 0 : count_loss(intake, DROP_QUEUE_FULL, flags);
 }
 
 /* Queues a record that no other processor can still change. `source` and `priority` may be NULL and -1. */
 static int commit(Intake *intake, PyObject *record, PyObject *source, int priority, int flags)
 {
     if (priority < 0 && (priority = priority_of(intake, record)) < 0)
-        return lose(intake, DROP_UNENCODABLE, flags);
+        return count_loss(intake, DROP_UNENCODABLE, flags);
     if (intake->ring->encodes) {
         if (!(source = source ? Py_NewRef(source) : source_of(intake, record, false)))
-            return lose(intake, DROP_UNENCODABLE, flags);
+            return count_loss(intake, DROP_UNENCODABLE, flags);
         ResourceScope *rs = (ResourceScope *)PyTuple_GET_ITEM(source, RESOURCE_SCOPE);
         int status = push(intake, record, rs, priority, flags);
         Py_DECREF(source);
         return status;
     }
     PyObject *object = intake->snapshot == Py_None ? Py_NewRef(record) : PyObject_CallOneArg(intake->snapshot, record);
-    int status = object ? push(intake, object, NULL, priority, flags) : lose(intake, DROP_UNENCODABLE, flags);
+    int status = object ? push(intake, object, NULL, priority, flags) : count_loss(intake, DROP_UNENCODABLE, flags);
     Py_XDECREF(object);
     return status;
 }
@@ -247,7 +248,7 @@ static int hold(Intake *intake, PyObject *record)
         return commit(intake, record, NULL, -1, 0);
     int priority = priority_of(intake, record);
     if (priority < 0)
-        return lose(intake, DROP_UNENCODABLE, 0);
+        return count_loss(intake, DROP_UNENCODABLE, 0);
     return push(intake, record, NULL, priority, 0) < 0 ? -1 : encode_held(intake, MAX_HELD, 1);
 }
 
@@ -292,7 +293,7 @@ static int commit_later(Intake *intake, PyObject *record)
     }
     PyObject *queue = deferred ? PyCFunction_New(&method, (PyObject *)intake) : NULL;
     int added = queue ? deferred_add((DeferredCommit *)deferred, queue, record) : -1;
-    int status = added < 0 ? lose(intake, DROP_UNENCODABLE, 0) : added ? 0 : commit_due(intake, record, 0);
+    int status = added < 0 ? count_loss(intake, DROP_UNENCODABLE, 0) : added ? 0 : commit_due(intake, record, 0);
     Py_XDECREF(deferred);
     Py_XDECREF(queue);
     return status;
@@ -305,7 +306,7 @@ int intake_accept(Intake *intake, PyObject *record)
         return 0;
     PyObject *source = status < 0 ? NULL : source_of(intake, record, true);
     if (!source)
-        return lose(intake, DROP_UNENCODABLE, 0);
+        return count_loss(intake, DROP_UNENCODABLE, 0);
     long timing = timing_of(source);
     if (timing == TIMING_NOW)
         status = commit(intake, record, source, -1, 0);

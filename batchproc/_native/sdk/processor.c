@@ -77,11 +77,11 @@ static Intake *intake_of(ProcessorBase *processor, PyObject *record)
     bool changed = snapshot && !snapshot_holds(snapshot);
     Py_XDECREF(snapshot);
     if (changed) {
-        PyObject *answer = PyObject_CallMethod((PyObject *)processor, "_check_patches", NULL);
-        if (!answer && report_fault((PyObject *)processor) < 0)
+        PyObject *result = PyObject_CallMethod((PyObject *)processor, "_check_patches", NULL);
+        if (!result && report_fault((PyObject *)processor) < 0)
             return NULL;
-        patched = answer != Py_False; /* when in doubt, use the exporter's own `export` */
-        Py_XDECREF(answer);
+        patched = result != Py_False; /* when in doubt, use the exporter's own `export` */
+        Py_XDECREF(result);
     }
     Intake *intake;
     Py_BEGIN_CRITICAL_SECTION(processor);
