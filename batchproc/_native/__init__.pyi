@@ -299,7 +299,7 @@ class Intake:
 
 @disjoint_base
 class ProcessorBase:
-    """A subclass supplies `_open_intake(record, patched) -> Intake | None`, and for logs `_is_recursive()`."""
+    """Subclasses add `_open_intake(record, patched) -> Intake | None`; for logs, `_is_recursive()` too."""
 
     def _set_patched(self, patched: bool, snapshot: tuple[object, ...], /) -> None:
         """Choose between two intakes. Once the *snapshot* is out of date, `_check_patches()` chooses."""

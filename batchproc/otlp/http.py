@@ -11,16 +11,9 @@ from batchproc.otlp import patches, results
 from batchproc.otlp.headers import Headers
 from batchproc.otlp.sender import ExportResult
 from batchproc.otlp.streams import SocketStream, Stream
-from batchproc.otlp.target import USER_AGENT, ConnectionExpiry, OtlpTarget, Transport
+from batchproc.otlp.target import ConnectionExpiry, OtlpTarget, Transport
 
 _READ_BYTES = results.MAX_RESPONSE_BYTES + 1
-
-
-def with_content_headers(target: OtlpTarget, headers: Headers) -> Headers:
-    content = {"user-agent": USER_AGENT.encode(), "content-type": b"application/x-protobuf"}
-    if target.compression != "none":
-        content["content-encoding"] = target.compression.encode()
-    return content | headers
 
 
 class HttpTransport:
@@ -49,7 +42,7 @@ class HttpTransport:
 
     def exchange(self, headers: Headers, body: Any, deadline: float) -> ExportResult:
         self._raw_stream.deadline = deadline
-        headers = with_content_headers(self._target, headers)
+        headers = self._target.http_headers(headers)
         try:
             if self._is_patched(self._sending):
                 return self._through_requests(headers, body, deadline)

@@ -21,7 +21,6 @@ from batchproc.host.forks import PerProcess
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp import results
 from batchproc.otlp.headers import Headers, checked, redact
-from batchproc.otlp.http import with_content_headers
 from batchproc.otlp.sender import ALL_BLOCKED, ExportResult, Outcome
 from batchproc.otlp.target import OtlpTarget, Transport
 
@@ -60,7 +59,7 @@ class SessionTransports:
     def post(self, job: _Job) -> ExportResult:
         try:
             self._leave_inherited_connections()
-            headers = with_content_headers(job.target, job.headers)
+            headers = job.target.http_headers(job.headers)
             if "user-agent" not in job.headers:
                 del headers["user-agent"]  # the session has its own
             response = self._send(

@@ -84,6 +84,13 @@ class OtlpTarget:
         package = self.signal.package
         return f"/opentelemetry.proto.collector.{package}.v1.{package.title()}Service/Export"
 
+    def http_headers(self, headers: Headers) -> Headers:
+        """*headers*, with the user agent and those that describe the body."""
+        content = {"user-agent": USER_AGENT.encode(), "content-type": b"application/x-protobuf"}
+        if self.compression != "none":
+            content["content-encoding"] = self.compression.encode()
+        return content | headers
+
     def identity(self) -> bytes | None:
         certificate = self.tls.client_certificate() if self.tls else b""
         if self.header_function or not self.identifiable or self.successor() or certificate is None:

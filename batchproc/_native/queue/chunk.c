@@ -29,7 +29,7 @@ typedef struct {
     bool mapped;
 } Chunk;
 
-static size_t wire_size(ResourceScope *rs, size_t size)
+static size_t encoded_size(ResourceScope *rs, size_t size)
 {
     return rs->scope == Py_None ? size : field_size(size);
 }
@@ -71,7 +71,7 @@ static bool fill(Chunk *chunk, Ring *ring, size_t max_items, size_t max_bytes, b
             memset(rs->group, 0xFF, sizeof rs->group);
         }
         uint32_t *index = &rs->group[by_priority ? next->priority : 0];
-        size_t size = wire_size(rs, next->size);
+        size_t size = encoded_size(rs, next->size);
         bool mapped = segment_is_durable(next->segment);
         bytes += size + (*index == UINT32_MAX ? envelope_size(rs) : 0);
         if (chunk->length && (bytes > max_bytes || items + next->count > max_items || mapped != chunk->mapped))
@@ -240,7 +240,7 @@ static PyObject *Chunk_discard_damaged(Chunk *chunk, PyObject *Py_UNUSED(ignored
             continue;
         }
         group->count -= entry->count;
-        group->size -= wire_size(group->resource_scope, entry->size);
+        group->size -= encoded_size(group->resource_scope, entry->size);
         chunk->damaged += entry->count;
         chunk->mapped = false;
         segment_release(ring, entry);
