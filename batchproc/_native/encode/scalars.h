@@ -2,15 +2,14 @@
  *
  * Each take_ function consumes a reference to its object, and fails if that is NULL, so that it can be handed
  * the result of a read. None and zero are left out, as protobuf leaves out defaults. */
-#ifndef BATCHPROC_SCALARS_H
-#define BATCHPROC_SCALARS_H
+#pragma once
 
 #include "encode/fields.h"
 
 /* Clears the exception, unless it is one such as KeyboardInterrupt or SystemExit that must reach the caller. */
-bool forgive(void);
+bool clear_ordinary_exception(void);
 
-/* A ready str for any object: its own, if it has one that works. */
+/* A ready str for any object: its str(), else its repr(), else a placeholder. */
 PyObject *text_of(PyObject *object);
 
 int take_text(Buffer *out, uint8_t tag, PyObject *text);
@@ -42,10 +41,10 @@ int take_trace_flags(PyObject *flags);
 PyObject *take_tuple(PyObject *iterable);
 PyObject *copy_list(PyObject *list);
 
-/* The value of an enum's member, given all its members in order. Zero for what has no such value. */
-int take_enum(Codec *codec, PyObject *members, PyObject *member);
+/* The number of a field that holds one of codec->levels, such as a status code. Zero for what has no number. */
+int read_level(FieldReader from, Name name);
 
-/* Writes what take_enum or take_truth returned, which may be -1. */
+/* Writes what read_level or take_truth returned, which may be -1. */
 static inline int write_enum(Buffer *out, uint8_t tag, int value)
 {
     return value > 0 ? write_varint(out, tag, (uint64_t)value) : value;
@@ -58,5 +57,3 @@ static inline int index_of(PyObject *members, PyObject *member)
             return i;
     return -1;
 }
-
-#endif

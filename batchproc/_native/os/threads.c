@@ -3,6 +3,7 @@
 #ifndef _WIN32
 #include <pthread.h>
 #include <sys/stat.h>
+#include <time.h>
 #endif
 #ifdef __linux__
 #include <sys/prctl.h>
@@ -30,8 +31,8 @@ static void take_gil(PyThreadState *state)
 
 struct Notifier {
     PyObject_HEAD
-    PyThread_type_lock lock; /* used as a semaphore: free exactly when a ring awaits a waiter */
-    int pending;
+    PyThread_type_lock lock; /* used as a semaphore: unlocked exactly while a notification is pending */
+    int pending;             /* guarded by the GIL, or atomic where there is none */
 };
 
 /* Returns the old value. It takes no critical section: waiting for one would let go of the ring's, which
@@ -100,9 +101,7 @@ static void Notifier_dealloc(Notifier *notifier)
 }
 
 PyTypeObject NotifierType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "batchproc._native.Notifier",
-    .tp_basicsize = sizeof(Notifier),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    TYPE_HEAD(Notifier, 0),
     .tp_new = Notifier_new,
     .tp_dealloc = (destructor)Notifier_dealloc,
     .tp_methods = (PyMethodDef[]){
@@ -135,7 +134,7 @@ void name_thread(const char *name)
 
 typedef struct {
     PyInterpreterState *interpreter;
-    PyObject *function; /* an own thread takes over a reference, and a guest borrows one */
+    PyObject *function; /* our own threads take over a reference, and a guest thread borrows one */
     const char *name;
     bool own;
     PyThread_type_lock known; /* released once the interpreter knows of the thread */
@@ -151,17 +150,15 @@ static void run_thread(void *argument)
     if (!state)
         return;
     take_gil(state);
-    PyObject *result = PyObject_CallNoArgs(start.function);
-    if (!result)
+    if (discard_result(PyObject_CallNoArgs(start.function)) < 0)
         PyErr_WriteUnraisable(start.function);
-    Py_XDECREF(result);
     if (start.own)
         Py_DECREF(start.function);
     PyThreadState_Clear(state);
     PyThreadState_DeleteCurrent();
 }
 
-/* Waits only for the system to run the thread, lest the interpreter be torn down beneath it. */
+/* Waits until the thread has its thread state, so that the interpreter cannot be finalized before then. */
 static bool launch(Start start, bool release_gil)
 {
     if (!(start.known = PyThread_allocate_lock()))
@@ -209,10 +206,9 @@ static PyObject *start_thread(PyObject *module, PyObject *args)
 
 static int call_pending(void *function)
 {
-    PyObject *result = PyObject_CallNoArgs(function);
+    int status = discard_result(PyObject_CallNoArgs(function));
     Py_DECREF((PyObject *)function);
-    Py_XDECREF(result);
-    return result ? 0 : -1;
+    return status;
 }
 
 static PyObject *call_on_main_thread(PyObject *Py_UNUSED(module), PyObject *function)
@@ -249,27 +245,41 @@ static PyObject *descriptor_identity(PyObject *Py_UNUSED(module), PyObject *numb
 }
 
 /* The clocks of the time module, read where freezegun and time-machine cannot replace them. */
-#if PY_VERSION_HEX >= 0x030D0000
-#define READ_CLOCK(nanoseconds, public, private) (void)public(&(nanoseconds))
-#else
-#define READ_CLOCK(nanoseconds, public, private) (nanoseconds) = private()
+#if PY_VERSION_HEX < 0x030D0000
+#define PyTime_MonotonicRaw(nanoseconds) (*(nanoseconds) = _PyTime_GetMonotonicClock())
+#define PyTime_TimeRaw(nanoseconds) (*(nanoseconds) = _PyTime_GetSystemClock())
 #endif
 
 static PyObject *py_monotonic(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
     int64_t nanoseconds = 0;
-    READ_CLOCK(nanoseconds, PyTime_MonotonicRaw, _PyTime_GetMonotonicClock);
+    (void)PyTime_MonotonicRaw(&nanoseconds);
     return PyFloat_FromDouble((double)nanoseconds / 1e9);
 }
 
 static PyObject *py_time_ns(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
     int64_t nanoseconds = 0;
-    READ_CLOCK(nanoseconds, PyTime_TimeRaw, _PyTime_GetSystemClock);
+    (void)PyTime_TimeRaw(&nanoseconds);
     return PyLong_FromLongLong(nanoseconds);
 }
 
 #ifndef _WIN32
+int64_t monotonic_nanos(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+void unblock_signal(int number)
+{
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, number);
+    pthread_sigmask(SIG_UNBLOCK, &set, NULL);
+}
+
 static void after_fork(void)
 {
     fork_generation++;
@@ -300,5 +310,5 @@ int threads_init(PyObject *module)
         return -1;
     if (PyModule_AddObjectRef(module, "own_greenlet", own_greenlet) < 0)
         return -1;
-    return PyModule_AddType(module, &NotifierType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+    return PyModule_AddFunctions(module, functions);
 }

@@ -2,29 +2,29 @@
  *
  * A message is an object with slots, and its plan is a list with an entry for each slot.
  * The usual spellings of the usual types are written here. Any other value goes to its field's encoder
- * in Python, which repairs it or words the error. A value that is beyond repair is written with the wrong
+ * in Python, which repairs it or describes the error. A value that is beyond repair is written with the wrong
  * wire type, so that repair.c rejects its record as it would in a protobuf request.
  * Only the caller can reach the document, and a plan never changes, so borrowed references are safe. */
 #include "proto/wire.h"
 
 #include <structmember.h>
 
-/* As in from_json.py. SMALL is any varint that holds 31 bits. */
+/* The fast paths, as in from_json.py. SMALL is any varint that holds 31 bits. */
 enum {
-    QUICK_TEXT = 1,
-    QUICK_SPAN_ID,
-    QUICK_TRACE_ID,
-    QUICK_DOUBLE,
-    QUICK_SMALL,
-    QUICK_VARINT,
-    QUICK_FIXED32,
-    QUICK_FIXED64,
+    FAST_TEXT = 1,
+    FAST_SPAN_ID,
+    FAST_TRACE_ID,
+    FAST_DOUBLE,
+    FAST_SMALL,
+    FAST_VARINT,
+    FAST_FIXED32,
+    FAST_FIXED64,
 };
-enum { PLAN_KEY, PLAN_TAG, PLAN_ENCODER, PLAN_STRUCT, PLAN_MEMBERS, PLAN_REPEATED, PLAN_ALTERNATIVE, PLAN_QUICK };
+enum { PLAN_KEY, PLAN_TAG, PLAN_ENCODER, PLAN_STRUCT, PLAN_MEMBERS, PLAN_REPEATED, PLAN_ALTERNATIVE, PLAN_FAST_PATH };
 
 typedef struct {
     Buffer out;
-    PyObject *fault; /* the first one's cause, and then the names that lead to it, innermost first */
+    PyObject *fault; /* a list: the first fault's cause, then the names that lead to it, innermost first */
     bool faulty;
     int most_depth;
 } Walk;
@@ -71,7 +71,7 @@ static bool read_id(PyObject *value, uint8_t *id, Py_ssize_t size)
     return true;
 }
 
-/* The writers take a tag's last byte, which this returns. Fields past 15 have more, which it writes. */
+/* Writes all but the last byte of the field's tag, and returns that byte for a writer of wire.h. -1 on failure. */
 static inline int begin_tag(Buffer *out, PyObject *field)
 {
     PyObject *tag = PyTuple_GET_ITEM(field, PLAN_TAG);
@@ -79,18 +79,10 @@ static inline int begin_tag(Buffer *out, PyObject *field)
     return lead && !append(out, PyBytes_AS_STRING(tag), lead) ? -1 : (uint8_t)PyBytes_AS_STRING(tag)[lead];
 }
 
-/* Consumes the reference. */
-static int add_to_fault(Walk *walk, PyObject *text)
-{
-    int result = text ? PyList_Append(walk->fault, text) : -1;
-    Py_XDECREF(text);
-    return result;
-}
-
-/* Writes the field with a wire type that it cannot have. Consumes `cause`, whose str words the fault. */
+/* Writes the field with a wire type that it cannot have. Consumes `cause`, whose str describes the fault. */
 static int take_fault(Walk *walk, PyObject *field, PyObject *cause)
 {
-    bool failed = !cause || (!walk->faulty && add_to_fault(walk, PyObject_Str(cause)) < 0);
+    bool failed = !cause || (!walk->faulty && list_append_new(walk->fault, PyObject_Str(cause)) < 0);
     Py_XDECREF(cause);
     if (failed)
         return -1;
@@ -128,25 +120,25 @@ static int write_by_encoder(Walk *walk, PyObject *field, PyObject *value)
 static int write_scalar(Walk *walk, PyObject *field, PyObject *value)
 {
     Buffer *out = &walk->out;
-    long quick = PyLong_AsLong(PyTuple_GET_ITEM(field, PLAN_QUICK));
+    long fast = PyLong_AsLong(PyTuple_GET_ITEM(field, PLAN_FAST_PATH));
     size_t start = out->size;
     int last = begin_tag(out, field);
     if (last < 0)
         return -1;
     uint8_t tag = (uint8_t)last;
-    if (quick == QUICK_TEXT && PyUnicode_CheckExact(value))
+    if (fast == FAST_TEXT && PyUnicode_CheckExact(value))
         return write_text(out, tag, value);
-    if (quick == QUICK_SPAN_ID || quick == QUICK_TRACE_ID) {
-        uint8_t id[16] = {0}, size = quick == QUICK_SPAN_ID ? 8 : 16;
+    if (fast == FAST_SPAN_ID || fast == FAST_TRACE_ID) {
+        uint8_t id[16] = {0}, size = fast == FAST_SPAN_ID ? 8 : 16;
         if (read_id(value, id, size))
             return write_bytes(out, tag, id, size);
     }
-    if (quick == QUICK_DOUBLE && PyFloat_CheckExact(value))
+    if (fast == FAST_DOUBLE && PyFloat_CheckExact(value))
         return write_fixed(out, tag, double_bits(PyFloat_AS_DOUBLE(value)), 8);
-    int64_t number = quick >= QUICK_SMALL ? natural(value) : -1;
-    if (number >= 0 && (number <= INT32_MAX || quick == QUICK_VARINT || quick == QUICK_FIXED64))
-        return quick < QUICK_FIXED32 ? write_varint(out, tag, (uint64_t)number)
-                                     : write_fixed(out, tag, (uint64_t)number, quick == QUICK_FIXED32 ? 4 : 8);
+    int64_t number = fast >= FAST_SMALL ? natural(value) : -1;
+    if (number >= 0 && (number <= INT32_MAX || fast == FAST_VARINT || fast == FAST_FIXED64))
+        return fast < FAST_FIXED32 ? write_varint(out, tag, (uint64_t)number)
+                                     : write_fixed(out, tag, (uint64_t)number, fast == FAST_FIXED32 ? 4 : 8);
     out->size = start;
     return write_by_encoder(walk, field, value);
 }
@@ -178,11 +170,12 @@ static inline int write_member(Walk *walk, PyObject *field, PyObject *value, int
         if ((repeated ? take_fault(walk, field, PyUnicode_FromString("expected an array"))
                       : write_value(walk, field, value, depth)) < 0)
             return -1;
-        return walk->faulty == was_faulty ? 0 : add_to_fault(walk, Py_NewRef(key));
+        return walk->faulty == was_faulty ? 0 : list_append_new(walk->fault, Py_NewRef(key));
     }
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(value); i++, was_faulty = walk->faulty)
         if (write_value(walk, field, PyList_GET_ITEM(value, i), depth) < 0
-            || (walk->faulty != was_faulty && add_to_fault(walk, PyUnicode_FromFormat("%S[%zd]", key, i)) < 0))
+            || (walk->faulty != was_faulty
+                && list_append_new(walk->fault, PyUnicode_FromFormat("%S[%zd]", key, i)) < 0))
             return -1;
     return 0;
 }
@@ -228,11 +221,7 @@ static PyObject *encode_document(PyObject *Py_UNUSED(module), PyObject *args)
     return request;
 }
 
-int json_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"encode_document", encode_document, METH_VARARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef json_functions[] = {
+    {"encode_document", encode_document, METH_VARARGS, NULL},
+    {0},
+};
