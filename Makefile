@@ -41,7 +41,7 @@ lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest --concise batchproc._native
+	$(BIN)/python -m mypy.stubtest --concise --allowlist .ci/stubtest-allowlist batchproc._native
 
 lint-platforms: build
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32

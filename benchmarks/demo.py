@@ -35,7 +35,7 @@ def crash(sink: Sink, contender: Contender) -> None:
         print(f"   A process ends {UNSENT} spans, and is killed before it sends them.")
     print(f"   The receiver has {sink.count - before}.")
     print("   The next process starts, and ends 1 span of its own.")
-    with Trial(scenarios.adopt, sink, contender, UNSENT - (sink.count - before)) as trial:
+    with Trial(scenarios.recover, sink, contender, UNSENT - (sink.count - before)) as trial:
         trial.round()
     print(f"   The receiver has {sink.count - before}: the dead process's spans were waiting in the spool.\n")
 

@@ -171,7 +171,7 @@ def leave_unsent(sink, contender, count):
     yield
 
 
-def adopt(sink, contender, backlog):
+def recover(sink, contender, backlog):
     """End one span, and wait for it and for the *backlog* of spans that another process left."""
     app = App.connect(sink, contender)
     yield

@@ -61,7 +61,7 @@ def test_draining_a_backlog(bench, protocol, ours):
             count = SPAWN.RawValue("q")
             with Trial(scenarios.leave_backlog, sink, roomy, mib * MIB, count):
                 pass
-            yield Trial(scenarios.adopt, sink, roomy, count.value)
+            yield Trial(scenarios.recover, sink, roomy, count.value)
 
     with serve(protocol) as sink:
         large, small = bench.afresh(trials)

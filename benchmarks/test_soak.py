@@ -74,7 +74,7 @@ class Subject(contextlib.ExitStack):
         }
         for name, series in self.peaks.items():
             series[-1] = max(series[-1], now[name])
-        # Listing first and weighing afterwards counts only files that existed together. Adoption moves some.
+        # Listing first and weighing afterwards counts only files that existed together. Recovery moves some.
         sizes = {}
         for path in [Path(folder, name) for folder, _, names in os.walk(self.spool) for name in names]:
             with contextlib.suppress(FileNotFoundError):

@@ -1,7 +1,7 @@
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar, final
+from typing import Any, TypeAlias, TypeVar, final
 
 from _typeshed import ReadableBuffer
 from typing_extensions import disjoint_base
@@ -71,6 +71,7 @@ class Codec:
 # proto/requests.c
 
 _Payload = TypeVar("_Payload", bound=ReadableBuffer)
+_Fault: TypeAlias = tuple[str, list[tuple[int, int]]] | None
 
 def survey(signal: int, payload: ReadableBuffer, /) -> tuple[int, int, int]:
     """Count a serialized request's records by priority: high, normal, low. ValueError on bad framing."""
@@ -95,14 +96,12 @@ def split(
     goes with the normal priority, where a piece has room for it.
     """
 
-def find_fault(schema: bytes, payload: ReadableBuffer, /) -> tuple[str, list[tuple[int, int]]] | None:
+def find_fault(schema: bytes, payload: ReadableBuffer, /) -> _Fault:
     """The first violation of the schema (see proto/schema.h), and the (field number, index) steps to it."""
 
 # proto/repair.c
 
-def repair_request(
-    schema: bytes, roles: bytes, payload: ReadableBuffer, /
-) -> tuple[bytes, int, tuple[str, list[tuple[int, int]]] | None]:
+def repair_request(schema: bytes, roles: bytes, payload: ReadableBuffer, /) -> tuple[bytes, int, _Fault]:
     """A valid copy, the number of records left out of it, and the first fault that could not be repaired.
 
     Raises ValueError if the request's own fields cannot be told apart.
@@ -243,13 +242,14 @@ class Chunk:
 
 # sdk/deferred.c
 
+_ByRecord: TypeAlias = dict[int, DeferredCommit]
+_Current: TypeAlias = ContextVar[DeferredCommit | None]
+
 @final
 class DeferredCommit:
     """The commits that wait for a chain of processors to return. As it ends, it leaves *by_record*."""
 
-    def __new__(
-        cls, by_record: dict[int, DeferredCommit], chain: object, record: object, /
-    ) -> DeferredCommit: ...
+    def __new__(cls, by_record: _ByRecord, chain: object, record: object, /) -> DeferredCommit: ...
     @property
     def chain(self) -> object: ...
     def then(self, queue: Callable[[Any], object], record: object, /) -> None:
@@ -260,19 +260,11 @@ class DeferredCommit:
 
     def end(self) -> None: ...
 
-def find_deferred(
-    by_record: dict[int, DeferredCommit], current: ContextVar[DeferredCommit | None], record: object, /
-) -> DeferredCommit | None:
+def find_deferred(by_record: _ByRecord, current: _Current, record: object, /) -> DeferredCommit | None:
     """The record's deferred commit, or else the context's. None if there is none, or it has ended."""
 
 def run_deferred(
-    by_record: dict[int, DeferredCommit],
-    current: ContextVar[DeferredCommit | None],
-    chain: object,
-    method: Callable[..., object],
-    args: tuple[object, ...],
-    kwargs: dict[str, object],
-    /,
+    by_record: _ByRecord, current: _Current, chain: object, method: Any, args: Any, kwargs: Any, /
 ) -> object:
     """Call the chain's *method*. Commits of its first argument, the record, wait until it returns."""
 
@@ -309,9 +301,7 @@ class ProcessorBase:
 
 def snapshot_holds(snapshot: tuple[object, ...], /) -> bool: ...
 def class_version(cls: type, any_name: str, /) -> int:
-    """It changes when the class or one of its bases does. 0 if Python has run out of versions."""
-
-# sdk/gc.c
+    """A number that changes when the class or one of its bases does. 0 if Python has run out of them."""
 
 def note_collection(phase: str, info: object, /) -> None:
     """For `gc.callbacks`."""

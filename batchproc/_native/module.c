@@ -3,7 +3,7 @@
 
 extern PyTypeObject ChunkType, ClaimType, CodecType, CountersType, DeferredCommitType, IntakeType, NotifierType,
     ProcessorBaseType, ResourceScopeType, RingType;
-extern PyMethodDef deferred_functions[], frames_functions[], gc_functions[], json_functions[], processor_functions[],
+extern PyMethodDef deferred_functions[], frames_functions[], json_functions[], processor_functions[],
     repair_functions[], requests_functions[], resources_functions[], schema_functions[];
 
 /* These files also set up process-wide state, so they add their own functions. -1 with an exception set. */
@@ -15,7 +15,7 @@ static int exec_module(PyObject *module)
 {
     PyTypeObject *types[] = {&ChunkType, &ClaimType, &CodecType, &CountersType, &DeferredCommitType, &IntakeType,
                              &NotifierType, &ProcessorBaseType, &ResourceScopeType, &RingType};
-    PyMethodDef *tables[] = {deferred_functions, frames_functions, gc_functions, json_functions, processor_functions,
+    PyMethodDef *tables[] = {deferred_functions, frames_functions, json_functions, processor_functions,
                              repair_functions, requests_functions, resources_functions, schema_functions};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(types); i++)
         if (PyModule_AddType(module, types[i]) < 0)

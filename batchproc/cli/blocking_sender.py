@@ -13,6 +13,7 @@ from batchproc.cli import output
 from batchproc.daemon.routes import options_for
 from batchproc.host import clock, diagnostics
 from batchproc.host.diagnostics import counted
+from batchproc.otlp.payloads import Counts
 from batchproc.otlp.sender import ExportResult, Outcome, Target
 from batchproc.pipeline.wiring import Hooks, build_pipeline
 from batchproc.settings.options import Options
@@ -40,8 +41,7 @@ class Tally:
     """One signal's records, by outcome."""
 
     delivered: int = 0
-    rejected: int = 0
-    """Rejected by a partial success. OTLP forbids sending them again."""
+    rejected: int = 0  # Rejected by a partial success. OTLP forbids sending them again.
     refused: int = 0
     unsent: int = 0
     reasons: Counter[str] = field(default_factory=Counter)
@@ -113,7 +113,7 @@ class BlockingSender:
         self._pipeline = build_pipeline(signal, target, storage, options_for(target, ours), hooks)
         self._pipeline.start()
 
-    def submit(self, request: bytes, counts: tuple[int, int, int]) -> None:
+    def submit(self, request: bytes, counts: Counts) -> None:
         """Send a valid request, merged with its neighbours."""
         try:
             self._wait_until(partial(self._pipeline.has_room, len(request)))

@@ -16,40 +16,24 @@ from batchproc.otlp import environment
 from batchproc.otlp.sender import Target
 from batchproc.otlp.urls import first_set
 from batchproc.settings.daemon import Settings
-from batchproc.settings.declaring import variable
-from batchproc.settings.options import OPTIONS, read_options
+from batchproc.settings.options import OPTIONS, read_options, variable
 from batchproc.settings.values import is_url, without_secrets
 from batchproc.signals import Signal
 from batchproc.stores.contract import StoreError
 from batchproc.stores.shared_server import connect
 
-_VARIABLES = (
-    "ENDPOINT",
-    "PROTOCOL",
-    "HEADERS",
-    "COMPRESSION",
-    "TIMEOUT",
-    "INSECURE",
-    "CERTIFICATE",
-    "CLIENT_CERTIFICATE",
-    "CLIENT_KEY",
-)
+_TLS_VARIABLES = ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")
+_VARIABLES = ("ENDPOINT", "PROTOCOL", "HEADERS", "COMPRESSION", "TIMEOUT", "INSECURE", *_TLS_VARIABLES)
+_APP_HELP = """Check an application's OTEL_EXPORTER_OTLP_* variables. \
+It is the default when they name an endpoint and no daemon setting does."""
 
-Shown = dict[str, dict[str, str]]
-"""Each setting's value, and its source unless it is at its default."""
+Shown = dict[str, dict[str, str]]  # each setting's value, and its source unless it is at its default
 
 
 @with_settings()
 def check(
     settings: Settings,
-    application: Annotated[
-        bool,
-        typer.Option(
-            "--app",
-            help="Check an application's OTEL_EXPORTER_OTLP_* variables. "
-            "It is the default when they name an endpoint and no daemon setting does.",
-        ),
-    ] = False,
+    application: Annotated[bool, typer.Option("--app", help=_APP_HELP)] = False,
     signal: Annotated[str | None, output.signal_option("Try only this signal.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -77,11 +61,8 @@ def check(
     spelling = diagnosis.APPLICATION if application else diagnosis.DAEMON
 
     def examine(signal: Signal, target: Target) -> dict[str, Any]:
-        result: dict[str, Any] = {
-            "signal": signal.label,
-            "endpoint": target.name,
-            "protocol": target.protocol,
-        }
+        result: dict[str, Any]
+        result = {"signal": signal.label, "endpoint": target.name, "protocol": target.protocol}
         if not isinstance(target, OtlpTarget):  # a file, which `routes` has found writable
             return result | diagnosis.Finding(None, "", "", 0.0)._asdict()
         result |= {

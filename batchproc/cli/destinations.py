@@ -11,14 +11,8 @@ from batchproc.otlp.lines import STDOUT, LinesTarget
 from batchproc.settings.daemon import PER_DESTINATION, Settings, SettingsError
 from batchproc.signals import Signal
 
-SENDING_FLAGS = (
-    "to",
-    *(name for name in PER_DESTINATION if name != "backlog_name"),
-    "export_timeout_millis",
-    "max_batch_bytes",
-    "max_export_batch_size",
-    "workers",
-)
+_LIMITS = ("export_timeout_millis", "max_batch_bytes", "max_export_batch_size", "workers")
+SENDING_FLAGS = ("to", *(name for name in PER_DESTINATION if name != "backlog_name"), *_LIMITS)
 
 GIVE_UP_MILLIS = 30_000
 GiveUpMillis = Annotated[

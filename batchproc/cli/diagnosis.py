@@ -14,6 +14,7 @@ PROBE_MILLIS = 2000
 
 _NAMES = {"grpc": "gRPC", "http/protobuf": "HTTP"}
 _PORTS = {"grpc": 4317, "http/protobuf": 4318}
+Cause = tuple[str, str]  # the problem's name, and advice
 
 
 class Finding(NamedTuple):
@@ -50,11 +51,8 @@ def diagnose(target: OtlpTarget, spelling: Spelling) -> Finding:
     millis = round((clock.monotonic() - started) * 1000, 1)
     if result.outcome is Outcome.DELIVERED:
         return Finding(None, result.detail, "", millis)
-    problem, advice = (
-        _evident_cause(target, result, spelling)
-        or _protocol_mismatch(target, result, spelling)
-        or _likely_cause(target, result, spelling)
-    )
+    failure = target, result, spelling
+    problem, advice = _evident_cause(*failure) or _protocol_mismatch(*failure) or _likely_cause(*failure)
     if target.proxy:
         advice += f" The request went through the proxy {target.proxy}; no_proxy exempts a host."
     return Finding(problem, result.detail, advice, millis)
@@ -65,7 +63,7 @@ def _try(target: Target) -> ExportResult:
         return sender.send(b"", ())
 
 
-def _evident_cause(target: OtlpTarget, result: ExportResult, spelling: Spelling) -> tuple[str, str] | None:
+def _evident_cause(target: OtlpTarget, result: ExportResult, spelling: Spelling) -> Cause | None:
     """The problem and advice, if the result alone shows the cause."""
     peer, code, detail = target.proxy or target.url, result.code, result.detail.lower()
     if code == "gaierror":
@@ -108,14 +106,10 @@ def _is_status_of(protocol: str, result: ExportResult) -> bool:
     return result.code.isupper() if protocol == "grpc" else result.code.isdigit()
 
 
-def _protocol_mismatch(
-    target: OtlpTarget, result: ExportResult, spelling: Spelling
-) -> tuple[str, str] | None:
+def _protocol_mismatch(target: OtlpTarget, result: ExportResult, spelling: Spelling) -> Cause | None:
     """Ask the same port in the other protocol, and with or without TLS. These requests carry no secret."""
     url = target.url
-    if url.scheme == "unix" or target.proxy:
-        return None
-    if _understood(target.protocol, result):
+    if url.scheme == "unix" or target.proxy or _understood(target.protocol, result):
         return None
     protocols = sorted(_NAMES if find_spec("grpc") else ["http/protobuf"], key=lambda x: x != target.protocol)
     for scheme, protocol in product((url.scheme, "http" if url.scheme == "https" else "https"), protocols):
@@ -151,7 +145,7 @@ def _answers(target: OtlpTarget, scheme: str, protocol: str) -> bool:
     return _understood(protocol, reply) or (scheme != url.scheme and reply.code == "SSLCertVerificationError")
 
 
-def _likely_cause(target: OtlpTarget, result: ExportResult, spelling: Spelling) -> tuple[str, str]:
+def _likely_cause(target: OtlpTarget, result: ExportResult, spelling: Spelling) -> Cause:
     code, label = result.code, target.signal.label
     if code == "UNIMPLEMENTED":
         return "signal", f"The server speaks gRPC, but does not take {label}, or not this compression."

@@ -10,7 +10,7 @@ import typer
 from batchproc.cli.output import Exit, fail
 from batchproc.settings import values
 from batchproc.settings.daemon import DECLARED, Settings, SettingsError, load
-from batchproc.settings.declaring import flag
+from batchproc.settings.options import flag
 from batchproc.settings.unknown import warn_of_unknown_variables
 
 Command = Callable[..., None]

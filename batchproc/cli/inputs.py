@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from batchproc.otlp.from_json import from_json
 from batchproc.otlp.json_text import is_json
-from batchproc.otlp.repair import ValidRequest, repair
+from batchproc.otlp.requests import ValidRequest, repair
 from batchproc.signals import Signal
 
 if sys.version_info >= (3, 14):
@@ -20,8 +20,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-MAX_BYTES = 64 << 20
-"""The largest request, as in the OTLP specification."""
+MAX_BYTES = 64 << 20  # the largest request, as in the OTLP specification
 
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _TOO_LARGE = f"the request is larger than {MAX_BYTES >> 20} MiB"
@@ -40,8 +39,7 @@ class Request(NamedTuple):
 
 
 class Fault(NamedTuple):
-    place: str
-    """Such as "line 3". Empty for the file as a whole."""
+    place: str  # Such as "line 3". Empty for the file as a whole.
     cause: str
 
 

@@ -21,8 +21,7 @@ if TYPE_CHECKING:
 
 LONGEST_TEXT = 2000
 
-Advance = Callable[[int], None]
-"""Moves a progress bar on by that much."""
+Advance = Callable[[int], None]  # moves a progress bar on by that much
 
 
 class Exit(IntEnum):
@@ -47,10 +46,8 @@ def choice(*words: str) -> Callable[[str], str]:
 
 
 def signal_option(meaning: str, panel: str | None = None) -> Any:
-    labels = [signal.label for signal in Signal]
-    return typer.Option(
-        "--signal", parser=choice(*labels), metavar="|".join(labels), help=meaning, rich_help_panel=panel
-    )
+    form = "|".join(labels := [signal.label for signal in Signal])
+    return typer.Option("--signal", parser=choice(*labels), metavar=form, help=meaning, rich_help_panel=panel)
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -102,9 +99,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
     made = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
         figures = heading.startswith(">")
-        made.add_column(
-            heading.lstrip(">"), justify="right" if figures else "left", overflow="fold", no_wrap=figures
-        )
+        side: Any = "right" if figures else "left"
+        made.add_column(heading.lstrip(">"), justify=side, overflow="fold", no_wrap=figures)
     for row in rows:
         made.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
     return made

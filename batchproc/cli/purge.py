@@ -31,15 +31,13 @@ def purge(
         if any(doomed.values()) and not yes:
             _confirm(doomed)
         with output.progress("Deleting", sum(map(len, doomed.values()))) as advance:
-            deleted = {
-                one: _delete(one, items, advance) for one, items in doomed.items() if items or one.left_alone
-            }
+            touched = [group for group, items in doomed.items() if items or group.left_alone]
+            deleted = {group: _delete(group, doomed[group], advance) for group in touched}
     if as_json:
         selection.print_json({group: {"deleted": count} for group, count in deleted.items()})
     else:
-        selection.print_text(
-            {one: [f"{counted(count, one.queue.signal.noun)} deleted"] for one, count in deleted.items()}
-        )
+        amounts = {group: counted(count, group.queue.signal.noun) for group, count in deleted.items()}
+        selection.print_text({group: [f"{amount} deleted"] for group, amount in amounts.items()})
     raise typer.Exit(selection.exit_code())
 
 

@@ -19,18 +19,15 @@ from batchproc.stores.backlog import Busy, Item, ItemState
 from batchproc.stores.contract import Batch, StoreError
 from batchproc.stores.spool.folder import service_identity
 
+_REDIRECT_HELP = "Send each --queue though it was stored for another destination or key."
+
 
 @with_settings("store", *destinations.SENDING_FLAGS, "backlog_name")
 @with_filter()
 def replay(
     settings: Settings,
     wanted: Filter,
-    redirect: Annotated[
-        bool,
-        typer.Option(
-            "--redirect", help="Send each --queue though it was stored for another destination or key."
-        ),
-    ] = False,
+    redirect: Annotated[bool, typer.Option("--redirect", help=_REDIRECT_HELP)] = False,
     patience_millis: destinations.GiveUpMillis = destinations.GIVE_UP_MILLIS,
     as_json: AsJson = False,
 ) -> None:
@@ -47,9 +44,8 @@ def replay(
             if route and group.queue.signal in route.targets:
                 work += [(group, items, route.targets[group.queue.signal])] if items else []
             elif count := records(items):
-                group.left_alone["no endpoint is set for them" if route else _mismatch(group, routes)] += (
-                    count
-                )
+                why = "no endpoint is set for them" if route else _mismatch(group, routes)
+                group.left_alone[why] += count
         total = sum(records(items) for _, items, _ in work)
         with pipeline_notes(), output.progress("Replaying", total) as advance:
             for group, items, target in work:
@@ -79,14 +75,10 @@ def _report(
     if error:
         output.note(error)
     if as_json:
-        selection.print_json(
-            {group: vars(tally) for group, tally in tallies.items()}, stderr=stderr, error=error
-        )
+        selection.print_json({group: vars(one) for group, one in tallies.items()}, stderr=stderr, error=error)
         return
-    selection.print_text(
-        {group: () if one == Tally() else one.lines(group.queue.signal) for group, one in tallies.items()},
-        stderr=stderr,
-    )
+    lines = {group: () if one == Tally() else one.lines(group.queue.signal) for group, one in tallies.items()}
+    selection.print_text(lines, stderr=stderr)
     if any(tally.refused or tally.unsent for tally in tallies.values()):
         output.say("What was refused or not sent is still stored", stderr=stderr)
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from inspect import Parameter
 from typing import Annotated, Any, NamedTuple
@@ -54,11 +54,9 @@ class Filter:
     batches: Annotated[list[str] | None, _option("--batch", "ID", "A batch, as `show` names it.")] = None
 
     def matches_queue(self, queue: Queue) -> bool:
-        return (
-            (not self.queues or any(_is_id_of(given, queue) for given in self.queues))
-            and (not self.services or queue.service in self.services)
-            and self.signal in (None, queue.signal.label)
-        )
+        by_id = not self.queues or any(_is_id_of(given, queue) for given in self.queues)
+        by_service = not self.services or queue.service in self.services
+        return by_id and by_service and self.signal in (None, queue.signal.label)
 
     def matches_item(self, item: Item) -> bool:
         return item.state in (self.states or _STATES) and (not self.batches or item.id in self.batches)
@@ -66,11 +64,8 @@ class Filter:
 
 def with_filter(*, without: str = "") -> Callable[[Command], Command]:
     """Give a command the parts of `Filter` as arguments, in place of its `wanted` parameter."""
-    parts = [
-        Parameter(one.name, Parameter.KEYWORD_ONLY, default=None, annotation=one.type)
-        for one in fields(Filter)
-        if one.name != without
-    ]
+    wanted = [one for one in fields(Filter) if one.name != without]
+    parts = [Parameter(one.name, Parameter.KEYWORD_ONLY, default=None, annotation=one.type) for one in wanted]
     return expand_parameter("wanted", parts, lambda given: Filter(**given))
 
 
@@ -120,15 +115,15 @@ class Selection(NamedTuple):
 
     def nothing_found(self) -> str:
         places = " or ".join(self.locations)
-        return (
-            f"Nothing was found in {places}" if places else "Nothing is stored: there is no spool folder yet"
-        )
+        if not places:
+            return "Nothing is stored: there is no spool folder yet"
+        return f"Nothing was found in {places}"
 
     def print_json(self, results: dict[Group, dict[str, Any]], *, stderr: bool = False, **more: Any) -> None:
         queues = [one.about() | result | {"left_alone": one.left_alone} for one, result in results.items()]
         output.print_json({"queues": queues, "notes": self.notes, **more}, stderr=stderr)
 
-    def print_text(self, results: dict[Group, Iterable[str]], *, stderr: bool = False) -> None:
+    def print_text(self, results: Mapping[Group, Iterable[str]], *, stderr: bool = False) -> None:
         for group, lines in results.items():
             output.say(str(group), stderr=stderr)
             noun = group.queue.signal.noun

@@ -27,7 +27,7 @@ class _Sending:
     def __init__(self, route: Route, settings: Settings, give_up_millis: float) -> None:
         self._route = route
         self._options = settings.options
-        self._give_up_millis = give_up_millis
+        self._give_up_ms = give_up_millis
         self.senders: dict[Signal, BlockingSender] = {}
         self.faults: list[dict[str, str]] = []
         self.fault_count = 0
@@ -61,9 +61,7 @@ class _Sending:
     def _sender(self, signal: Signal) -> BlockingSender:
         if signal not in self.senders:
             target = self._route.targets[signal]
-            self.senders[signal] = BlockingSender(
-                signal, target, self._options, self._give_up_millis, Tally()
-            )
+            self.senders[signal] = BlockingSender(signal, target, self._options, self._give_up_ms, Tally())
         return self.senders[signal]
 
 
@@ -120,9 +118,8 @@ def _size_of(path: str, route: Route) -> int:
         return 0
     target = route.targets.get(Signal.TRACES)
     with contextlib.suppress(OSError):
-        if isinstance(target, LinesTarget) and os.path.samestat(
-            status, os.fstat(1) if is_stdout(route) else os.stat(target.path)
-        ):
+        written = isinstance(target, LinesTarget) and os.stat(1 if is_stdout(route) else target.path)
+        if written and os.path.samestat(status, written):
             fail(f"{path} is also the destination", Exit.USAGE)
     return status.st_size
 

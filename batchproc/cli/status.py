@@ -116,10 +116,8 @@ def _report(before: Status, now: Status) -> Status:
     pipelines = []
     for earlier, pipeline in zip(before["pipelines"], now["pipelines"], strict=True):
         old, new = _stats(earlier), _stats(pipeline)
-        grown = {
-            name: getattr(new, name) - getattr(old, name)
-            for name in ("received", "exported", "retried", "dead_lettered")
-        }
+        names = "received", "exported", "retried", "dead_lettered"
+        grown = {name: getattr(new, name) - getattr(old, name) for name in names}
         grown["dropped"] = sum(new.dropped.values()) - sum(old.dropped.values())
         # A quiet daemon, or one that is backing off, can go a whole interval without an attempt.
         stuck = new.last_error and new.backlog_age_millis > seconds * 1000 and not grown["exported"]
@@ -127,10 +125,8 @@ def _report(before: Status, now: Status) -> Status:
         failing = bool(pipeline["last_attempt_failed"] or stuck or errors)
         rates = {name: round(count / seconds, 1) for name, count in grown.items()}
         pipelines.append(pipeline | {"per_second": rates, "failing": failing})
-    rates = {
-        name: round((now["requests"][name] - before["requests"][name]) / seconds, 1)
-        for name in ("received", "refused")
-    }
+    later, earlier = now["requests"], before["requests"]
+    rates = {name: round((later[name] - earlier[name]) / seconds, 1) for name in ("received", "refused")}
     return now | {
         "healthy": now["ready"] and not any(pipeline["failing"] for pipeline in pipelines),
         "requests": now["requests"] | {"per_second": rates},

@@ -14,7 +14,7 @@ from batchproc.daemon.errors import Reason, RequestError
 from batchproc.daemon.router import Router
 from batchproc.daemon.stores import largest_request
 from batchproc.host import diagnostics
-from batchproc.otlp.repair import Rejection, TooLargeToRepair
+from batchproc.otlp.requests import Rejection, TooLargeToRepair
 from batchproc.otlp.sender import Tenant
 from batchproc.settings.daemon import Settings
 from batchproc.signals import Signal
@@ -37,10 +37,8 @@ class Admission:
         self.max_bytes = largest_request(settings)
         self.accepted = 0
         self.refused: Counter[str] = Counter()
-        self.rejected = dict.fromkeys(Signal, 0)
-        """Records that were left out of accepted requests."""
-        self._held = 0
-        """Bytes of requests that are being read, or wait for the decoder."""
+        self.rejected = dict.fromkeys(Signal, 0)  # records that were left out of accepted requests
+        self._held = 0  # bytes of requests that are being read, or wait for the decoder
         self._max_held = settings.max_reading_bytes
         self._router = router
         self._loop = asyncio.get_running_loop()

@@ -8,11 +8,10 @@ from isal import isal_zlib
 
 from batchproc.daemon.errors import Reason, RequestError
 from batchproc.otlp.from_json import from_json
-from batchproc.otlp.repair import ValidRequest, repair
+from batchproc.otlp.requests import ValidRequest, repair
 from batchproc.signals import Signal
 
-WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
-"""zlib's `wbits` for each content encoding."""
+WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}  # zlib's `wbits` for each content encoding
 _STEP = 1 << 20
 _MOST_MEMBERS = 1024
 _JSON_COSTS = {b"{": 200, b"[": 80, b",": 60}
@@ -21,8 +20,7 @@ _JSON_COSTS = {b"{": 200, b"[": 80, b",": 60}
 class Body(NamedTuple):
     signal: Signal
     data: bytes
-    window_bits: int
-    """Zero if it is not compressed."""
+    window_bits: int  # zero if it is not compressed
     is_json: bool
 
 

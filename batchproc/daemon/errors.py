@@ -6,8 +6,7 @@ from typing import Any
 from google.protobuf.message_factory import GetMessageClass
 from google.rpc import code_pb2, error_details_pb2, status_pb2  # type: ignore[import-untyped]
 
-from batchproc.otlp.repair import Rejection
-from batchproc.otlp.requests import request_type
+from batchproc.otlp.requests import Rejection, request_type
 
 RETRY_SECONDS = 1
 

@@ -17,10 +17,8 @@ from batchproc.settings.daemon import Settings, SettingsError
 from batchproc.signals import Signal
 
 MAX_STREAMS = 64
-WINDOW_BYTES = 256 << 10
-"""The flow-control window: what a call may send before it gets a read slot."""
-TURN_SECONDS = 2.0
-"""How long a call may keep a read slot while others wait for one."""
+WINDOW_BYTES = 256 << 10  # the flow-control window: what a call may send before it gets a read slot
+TURN_SECONDS = 2.0  # how long a call may keep a read slot while others wait for one
 CONNECTION_SECONDS = 15.0
 """grpcio cannot close a chosen connection to admit a new one, so each gets a GOAWAY at this age. Its calls
 finish, and its client connects again for the next. grpcio's idle limit would not do: that GOAWAY carries

@@ -22,8 +22,7 @@ from batchproc.host import clock
 from batchproc.settings.daemon import Settings
 
 MAX_HEAD_BYTES = 64 << 10
-IDLE_SECONDS = 300.0
-"""Longer than clients keep an idle connection, so that they are the ones to close it."""
+IDLE_SECONDS = 300.0  # longer than clients keep an idle connection, so that they are the ones to close it
 FIRST_REQUEST_SECONDS = 1.0
 """A new connection does not count as idle for this long, since its first request is probably on its way."""
 LINGER_SECONDS = 5.0

@@ -17,8 +17,7 @@ from batchproc.signals import Signal
 PROTOBUF, JSON = b"application/x-protobuf", b"application/json"
 SMALL = 32 << 10
 """A request up to this size does not count toward --max-reading-bytes, so large ones cannot crowd it out."""
-LARGE = 256 << 10
-"""A request over this size is refused unread if the store is full."""
+LARGE = 256 << 10  # A request over this size is refused unread if the store is full
 
 _PATHS = {f"/v1/{signal.label}".encode(): signal for signal in Signal}
 _RETRY = b"Retry-After: %d\r\n" % RETRY_SECONDS

@@ -29,8 +29,7 @@ from batchproc.stores.shared_server import queue_name
 TOPICS = {"traces": "otlp_spans", "logs": "otlp_logs", "metrics": "otlp_metrics"}
 POLL_SECONDS, STORE_SECONDS, FAULT_PAUSE = 0.1, 5.0, 1.0
 BURST = 256
-KEPT_BYTES = 1 << 20
-"""The most that a dead letter keeps of a message that cannot be read at all."""
+KEPT_BYTES = 1 << 20  # the most that a dead letter keeps of a message that cannot be read at all
 
 _DEFAULTS = {
     "client.id": "batchproc",
@@ -170,9 +169,8 @@ class KafkaReceiver:
         tenant: Tenant = ()
         try:
             headers = message.headers() if self._settings.forward_header else None
-            tenant = self._authenticator.admit(
-                {name.lower().encode(): value or b"" for name, value in headers or ()}
-            )
+            by_name = {name.lower().encode(): value or b"" for name, value in headers or ()}
+            tenant = self._authenticator.admit(by_name)
             body = Body(signal, data, 0, is_json(data))
             _, payload, counts, rejection = decode(body, self._max_bytes, self._settings.max_reading_bytes)
         except (RequestError, ValueError) as error:

@@ -13,7 +13,7 @@ from batchproc.daemon.routes import Route
 from batchproc.host import diagnostics
 from batchproc.otlp.target import OtlpTarget
 from batchproc.settings.daemon import Settings, SettingsError
-from batchproc.settings.declaring import flag
+from batchproc.settings.options import flag
 from batchproc.settings.values import Address
 from batchproc.signals import Signal
 
@@ -31,9 +31,8 @@ def listen(settings: Settings, name: str) -> list[socket.socket]:
             try:
                 family = socket.AF_INET6 if ":" in place else socket.AF_INET
                 both = place == "::" and socket.has_dualstack_ipv6()
-                sockets.append(
-                    socket.create_server((place, port), family=family, backlog=BACKLOG, dualstack_ipv6=both)
-                )
+                one = socket.create_server((place, port), family=family, backlog=BACKLOG, dualstack_ipv6=both)
+                sockets.append(one)
                 port = sockets[0].getsockname()[1]
             except OSError as error:
                 if error.errno == errno.EADDRINUSE or (place == places[-1] and not sockets):

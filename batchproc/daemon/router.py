@@ -6,13 +6,13 @@ from batchproc.daemon.routes import Route, options_for
 from batchproc.daemon.stores import storage_maker
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Mutex
+from batchproc.otlp.payloads import Counts
 from batchproc.otlp.sender import Target, Tenant
 from batchproc.pipeline.pipeline import Pipeline
+from batchproc.pipeline.scheduler import OnStored
 from batchproc.pipeline.wiring import Hooks, build_pipeline
 from batchproc.settings.daemon import Settings
 from batchproc.signals import Signal
-
-Stored = Callable[[bool], None]
 
 
 class Router:
@@ -30,9 +30,8 @@ class Router:
         for route in routes:
             for signal, target in route.targets.items():
                 options, hooks = options_for(target, settings.options), hooks_for(signal, target)
-                self._by_signal[signal].append(
-                    build_pipeline(signal, target, make_storage(route, signal), options, hooks)
-                )
+                storage = make_storage(route, signal)
+                self._by_signal[signal].append(build_pipeline(signal, target, storage, options, hooks))
         self.pipelines = [pipeline for pipelines in self._by_signal.values() for pipeline in pipelines]
         self._durable = settings.store != "memory"
         self._waits = self._durable and settings.sync == "always"
@@ -61,13 +60,10 @@ class Router:
         """Whether to refuse the request, because a backend rejects its source and others need the room."""
         return any(pipeline.holds_back(tenant, request) for pipeline in self._by_signal[signal])
 
-    def take(
-        self, signal: Signal, request: bytes, counts: tuple[int, int, int], tenant: Tenant, stored: Stored
-    ) -> bool:
+    def take(self, signal: Signal, request: bytes, counts: Counts, tenant: Tenant, stored: OnStored) -> bool:
         """Queue a request for every destination, or return False and queue it for none.
 
-        *counts* is its records by priority. If it is taken, *stored* is called once, on this thread
-        or another, with whether it may be acknowledged. *stored* must not block.
+        *stored* is then called once, on any thread, with whether to acknowledge it. It must not block.
         """
         pipelines = self._by_signal[signal]
         if counts == (0, 0, 0):
@@ -84,7 +80,7 @@ class Router:
             stored(True)
         return True
 
-    def sync(self, signals: Iterable[Signal], stored: Stored) -> None:
+    def sync(self, signals: Iterable[Signal], stored: OnStored) -> None:
         """Call *stored* once all that was taken for the signals is as safe as the store can make it."""
         pipelines = [pipeline for signal in signals for pipeline in self._by_signal[signal] if self._durable]
         each = _after_all(len(pipelines), stored)
@@ -124,7 +120,7 @@ class Router:
         return lost
 
 
-def _after_all(count: int, stored: Stored) -> Stored:
+def _after_all(count: int, stored: OnStored) -> OnStored:
     """A callback that calls *stored* after *count* calls, with whether all of them succeeded."""
     if count == 1:
         return stored

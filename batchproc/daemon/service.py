@@ -37,10 +37,7 @@ class Receiver(Protocol):
 
 
 def serve(settings: Settings) -> int:
-    """Run until SIGTERM or SIGINT. Returns how many accepted records were lost.
-
-    The start may raise `SettingsError` or `StoreUnavailable`.
-    """
+    """Run until a signal, and return how many records were lost. Raises SettingsError or StoreUnavailable."""
 
     async def main() -> int:
         return await Daemon(settings).run()
@@ -134,10 +131,8 @@ class Daemon:
             timeout = max(deadline - clock.monotonic(), 0.0)
             await asyncio.wait([work, hard_stop], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
 
-        receivers = asyncio.gather(
-            *(receiver.stop(started + drain * RECEIVER_SHARE) for receiver in self._receivers),
-            return_exceptions=True,
-        )
+        stops = [receiver.stop(started + drain * RECEIVER_SHARE) for receiver in self._receivers]
+        receivers = asyncio.gather(*stops, return_exceptions=True)
         await wait_for(receivers)
         self._admission.close()
         self._router.begin_stop(deadline)

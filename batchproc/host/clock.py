@@ -26,11 +26,9 @@ SYSTEM = Clock(monotonic, time_ns, random.SystemRandom().random)
 class Offsets(NamedTuple):
     """The wall clock minus the monotonic clock, in nanoseconds. It changes when the wall clock is stepped."""
 
-    earlier: int
-    """The offset before the recent forward steps, which data from that time is dated by."""
+    earlier: int  # the offset before the recent forward steps, which data from that time is dated by
     latest: int
-    stepped_at: int
-    """When the latest step was noticed, on the monotonic clock."""
+    stepped_at: int  # when the latest step was noticed, on the monotonic clock
 
     @classmethod
     def now(cls) -> "Offsets":

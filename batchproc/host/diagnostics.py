@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 from batchproc.host import clock, green
-from batchproc.host.forks import PerProcess
+from batchproc.host.forks import per_process
 from batchproc.host.threads import Latch, OnDemandThread
 from batchproc.internals.runtime import green_library
 
@@ -64,11 +64,7 @@ def _log(line: str) -> None:
     logger.warning("batchproc: %s", line)
 
 
-_reporters: PerProcess[_Reporter] = PerProcess()
-
-
-def _reporter() -> _Reporter:
-    return _reporters.get_or_make(_Reporter)
+_reporter = per_process(_Reporter)
 
 
 def warn(line: str) -> None:

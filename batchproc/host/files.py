@@ -162,3 +162,16 @@ def free_and_total(path: str) -> tuple[int, int]:
     else:
         status = os.statvfs(path)
         return status.f_bavail * status.f_frsize, status.f_blocks * status.f_frsize
+
+
+def opt_out_of_pyfakefs() -> None:
+    """pyfakefs cannot fake C code, so have it leave our modules alone from its next start."""
+    with contextlib.suppress(KeyError, AttributeError):
+        skipped = sys.modules["pyfakefs.fake_filesystem_unittest"].Patcher.SKIPNAMES
+        skipped.update([name for name in sys.modules.copy() if name.startswith("batchproc.")])
+
+
+def require_real_filesystem() -> None:
+    """Raises OSError while pyfakefs, started before we opted out, has replaced our modules' `os`."""
+    if type(os).__module__.startswith("pyfakefs."):
+        raise OSError("pyfakefs has replaced the filesystem")

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Generic, TypeVar
 
 from batchproc._native import fork_generation
@@ -30,6 +31,11 @@ class PerProcess(Generic[T]):
     def get_or_make(self, make: Callable[[], T]) -> T:
         """Threads that race may each call *make*, but all get the same value."""
         return self.set(make()) if (value := self.get()) is None else value
+
+
+def per_process(make: Callable[[], T]) -> Callable[[], T]:
+    """A function that returns this process's value, which *make* builds at the first call."""
+    return partial(PerProcess[T]().get_or_make, make)
 
 
 def on_fork(**hooks: Callable[[], object]) -> None:

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from batchproc import _native
 from batchproc.host import clock
-from batchproc.host.forks import PerProcess
+from batchproc.host.forks import per_process
 from batchproc.host.lockfree import TryLock
 from batchproc.internals.runtime import current_hub, green_library, suppress_instrumentation
 
@@ -63,8 +63,7 @@ class _Dispatcher:
         self.awaited: set[_Call] = set()
         self.blockers: set[object] = set()
         """The application's waits that may keep the hub from running, such as a drain's."""
-        self.exports = False
-        """Whether the hub has run an exporter, a session or a header function."""
+        self.exports = False  # whether the hub has run an exporter, a session or a header function
         self.hub: Any = None
         self._greenlet: object = None
         self._polled_at = self._requested_at = self._dispatched_at = -math.inf
@@ -117,11 +116,7 @@ class _Dispatcher:
         return self._greenlet is None and waited > _RESTART_SECONDS
 
 
-_dispatchers: PerProcess[_Dispatcher] = PerProcess()
-
-
-def _dispatcher() -> _Dispatcher:
-    return _dispatchers.get_or_make(_Dispatcher)
+_dispatcher = per_process(_Dispatcher)
 
 
 def thread_starting(thread: object) -> None:

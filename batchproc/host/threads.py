@@ -10,8 +10,6 @@ from batchproc.host import clock, green
 from batchproc.host.lockfree import TryLock
 from batchproc.internals import runtime
 
-__all__ = ["Latch", "Mutex", "OnDemandThread", "spawn"]
-
 if TYPE_CHECKING:
     Mutex = RLock
 else:

@@ -31,17 +31,12 @@ deferred_of = partial(find_deferred, _by_record, _current)
 class Chains(NamedTuple):
     """How one signal's records reach its processors in the SDK."""
 
-    serial: type
-    """The chain that calls its processors one after another."""
+    serial: type  # the chain that calls its processors one after another
     method: str
-    add: str
-    """The chains' method that adds a processor."""
-    links: str
-    """Their field that holds the processors."""
-    entry: str
-    """The SDK's method that calls the chain: `end`, or `emit`."""
-    field: str
-    """Where that method's object keeps the chain."""
+    add: str  # the chains' method that adds a processor
+    links: str  # their field that holds the processors
+    entry: str  # the SDK's method that calls the chain: `end`, or `emit`
+    field: str  # where that method's object keeps the chain
 
     def ends_with_us(self, chain: object, processor: object) -> bool:
         """Whether *processor* is in the chain, and nothing but unmodified batchproc runs from there on."""
@@ -61,11 +56,8 @@ class Chains(NamedTuple):
         chain, direct, called_by_caller = None, False, False
         for depth, caller in enumerate(_callers(frame)):
             module = caller.f_globals.get("__name__", "")
-            if (
-                caller.f_code.co_name == self.entry
-                and module.startswith(_SDK)
-                and caller.f_code is not self._code
-            ):
+            is_entry = caller.f_code.co_name == self.entry and module.startswith(_SDK)
+            if is_entry and caller.f_code is not self._code:
                 owner = caller.f_locals.get("self")
                 root = getattr(owner, self.field, chain)
                 # The answer is remembered by scope, and a borrowed scope may also travel down another chain.
@@ -78,7 +70,7 @@ class Chains(NamedTuple):
         return chain, direct
 
     def running(self) -> tuple[DeferredCommit | None, bool]:
-        """The deferred commit that this thread is in, and whether the running processor is the chain's last."""
+        """The deferred commit that this thread is in, and whether the running processor is the last."""
         if not _by_record:
             return None, False
         deferred, last = None, True
@@ -97,7 +89,7 @@ class Chains(NamedTuple):
         return getattr(getattr(self.serial, self.method), "__code__", None)
 
     def wrap(self, chain: object) -> bool:
-        """From its next call on, the chain commits our records as it returns. False if it cannot be wrapped."""
+        """From its next call on, the chain commits our records as it returns. False if it cannot."""
         with contextlib.suppress(AttributeError, TypeError):
             method = getattr(chain, self.method)
             if not isinstance(getattr(method, "__self__", None), _Wrapper):
@@ -109,9 +101,7 @@ class Chains(NamedTuple):
         """Any processor but the SDK's own may hide one of ours."""
         if (links := getattr(chain, self.links, None)) is None:  # this SDK keeps them elsewhere
             self.wrap(chain)
-        elif self.ends_with_us(
-            chain, next((link for link in links if isinstance(link, ProcessorBase)), None)
-        ):
+        elif self.ends_with_us(chain, next((one for one in links if isinstance(one, ProcessorBase)), None)):
             wrapper = getattr(vars(chain).get(self.method), "__self__", None)
             if isinstance(wrapper, _Wrapper) and getattr(wrapper.method, "__self__", None) is chain:
                 delattr(chain, self.method)
@@ -138,9 +128,8 @@ def watched_chains(signal: Signal) -> Chains:
         from opentelemetry.sdk import trace
 
         classes = trace.SynchronousMultiSpanProcessor, trace.ConcurrentMultiSpanProcessor
-        chains = Chains(
-            classes[0], "on_end", "add_span_processor", "_span_processors", "end", "_span_processor"
-        )
+        fields = "_span_processors", "end", "_span_processor"
+        chains = Chains(classes[0], "on_end", "add_span_processor", *fields)
     else:
         logs = getattr(package := logs_package("opentelemetry.sdk"), "_internal", package)
         classes = logs.SynchronousMultiLogRecordProcessor, logs.ConcurrentMultiLogRecordProcessor

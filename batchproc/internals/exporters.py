@@ -30,8 +30,7 @@ class HttpSettings(NamedTuple):
     timeout: float
     compression: str
     max_request_bytes: int
-    headers: Callable[[], dict[str, str]]
-    """Those that it adds to its session's, if it has one."""
+    headers: Callable[[], dict[str, str]]  # those that it adds to its session's, if it has one
     session: Any = None
     session_method: str | None = None
     session_options: dict[str, Any] = {}  # noqa: RUF012
@@ -50,8 +49,7 @@ class GrpcSettings(NamedTuple):
     credentials: Any
     pems: list[bytes | None] | None
     """The roots, the chain and the key. None unless the credentials are plain TLS."""
-    channel: Any
-    """Its own, if nothing tells whether that has TLS, as up to SDK 1.36. Otherwise None."""
+    channel: Any  # the exporter's own, if we cannot tell whether it has TLS, as up to SDK 1.36
 
 
 def is_stock_exporter(exporter: object) -> bool:
@@ -82,20 +80,17 @@ def _http_settings(exporter: Any) -> HttpSettings:
     require(kind == "Urllib3HTTPTransport")
     pool = transport._pool.connection_pool_kw
     require(type(transport._pool).__name__ == "PoolManager" and pool["cert_reqs"] == "CERT_REQUIRED")
-    require(pool.keys() <= {"retries", "maxsize", "cert_reqs", "ca_certs", "cert_file", "key_file"})
+    files = "ca_certs", "cert_file", "key_file"
+    require(pool.keys() <= {"retries", "maxsize", "cert_reqs", *files})
     proxy = transport._get_proxy(client._endpoint) if hasattr(transport, "_get_proxy") else None
-    return settings._replace(
-        proxy=proxy, tls_files=tuple(map(pool.get, ("ca_certs", "cert_file", "key_file")))
-    )
+    return settings._replace(proxy=proxy, tls_files=tuple(map(pool.get, files)))
 
 
 def _grpc_settings(exporter: Any) -> GrpcSettings:
     state, export, address = vars(exporter), exporter._client.Export, exporter._endpoint
     export = export.method if isinstance(export, _LazyExport) else export  # a second processor shares it
-    require(
-        type(export) is sys.modules["grpc"]._channel._UnaryUnaryMultiCallable
-        and export._target == address.encode()
-    )
+    require(type(export) is sys.modules["grpc"]._channel._UnaryUnaryMultiCallable)
+    require(export._target == address.encode())
     core = export._channel
     require("_channel" not in state or exporter._channel._channel is core)
     # In older exporters only the channel knows the compression. Only `gc` can see its arguments.

@@ -41,7 +41,6 @@ def expect_precompressed(method: Any) -> None:
 def is_ready(channel: Any) -> bool:
     # The public way to ask starts a Python thread, which an exit handler cannot do.
     with contextlib.suppress(ValueError):  # it is closed
-        return bool(
-            channel._channel.check_connectivity_state(False) == grpc.ChannelConnectivity.READY.value[0]
-        )
+        state: int = channel._channel.check_connectivity_state(False)
+        return bool(state == grpc.ChannelConnectivity.READY.value[0])
     return False

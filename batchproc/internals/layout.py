@@ -51,19 +51,13 @@ _SPAN_ACCESSORS = """name context get_span_context parent kind start_time end_ti
 _MAPPING_ACCESSORS = "items __iter__ __getitem__ __len__"
 
 # The modules in which those accessors are written.
-_HOMES = (
-    "opentelemetry.sdk.",
-    "opentelemetry.trace",
-    "opentelemetry.attributes",
-    "collections.abc",
-    "_collections_abc",
-)
+_SDK_HOMES = ("opentelemetry.sdk.", "opentelemetry.trace", "opentelemetry.attributes")
+_HOMES = (*_SDK_HOMES, "collections.abc", "_collections_abc")
 
 
 class _Shape(NamedTuple):
     cls: type
-    accessors: str
-    """The public names that the encoder bypasses."""
+    accessors: str  # the public names that the encoder bypasses
     blank: object = None
     """An empty, immutable instance that most records share, and that the encoder need not read."""
 
@@ -106,7 +100,7 @@ def _log_shapes() -> dict[str, _Shape]:
 
 
 def _metric_shapes() -> dict[str, _Shape]:
-    """Their fields are all public, so only a resource's or scope's attributes have a shape."""
+    """The fields of metrics are all public, so only a resource's or scope's attributes have a shape."""
     from opentelemetry.sdk.metrics._internal import point
 
     classes = {name: cls for name, cls in vars(point).items() if is_dataclass(cls)}

@@ -1,4 +1,4 @@
-"""Tells whether a stock exporter has been subclassed, patched or extended in a way that affects sending."""
+"""Tells whether a stock exporter or its encoder has been subclassed, patched or extended to any effect."""
 
 import dis
 import gc
@@ -10,18 +10,19 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from batchproc._native import class_version
+from batchproc.signals import Signal
 
 _STUB_PACKAGES = ("opentelemetry.proto.", "grpc._channel", "batchproc.")
 _PACKAGES = ("opentelemetry.exporter.otlp.", "opentelemetry.exporter.http.")
 
 # The attributes that exporters.py reads, or that are known to have no say in what is sent.
 _KNOWN_ATTRIBUTES = frozenset(
-    """_certificate_file _channel _channel_options _client _client_cert _client_certificate_file _client_key_file
-    _collector_kwargs _component_type _compression _credentials _endpoint _export_lock _get_proxy _headers
-    _insecure _jitter _kind _logger _max_export_batch_size _max_request_size _metrics _parsed_url _pool
-    _pool_kwargs _preferred_aggregation _preferred_temporality _proxy_managers _result _retryable_error_codes
-    _session _shutdown _shutdown_event _shutdown_in_progress _shutdown_is_occuring _signal _stub _timeout
-    _transport""".split()  # noqa: SIM905
+    """_certificate_file _channel _channel_options _client _client_cert _client_certificate_file
+    _client_key_file _collector_kwargs _component_type _compression _credentials _endpoint _export_lock
+    _get_proxy _headers _insecure _jitter _kind _logger _max_export_batch_size _max_request_size _metrics
+    _parsed_url _pool _pool_kwargs _preferred_aggregation _preferred_temporality _proxy_managers _result
+    _retryable_error_codes _session _shutdown _shutdown_event _shutdown_in_progress _shutdown_is_occuring
+    _signal _stub _timeout _transport""".split()
 )
 # The attributes that tests and wrappers replace after construction.
 _CONNECTION = ("_endpoint", "_session", "_pool")
@@ -36,7 +37,7 @@ def is_stock(function: object) -> bool:
 
 
 def stock_classes(thing: object) -> list[type]:
-    """Those of its classes that a stock exporter package defines, the most derived first."""
+    """The object's classes that a stock exporter package defines, the most derived first."""
     return [cls for cls in type(thing).__mro__ if cls.__module__.startswith(_PACKAGES)]
 
 
@@ -49,11 +50,8 @@ def _parts(exporter: object) -> list[object]:
 
 
 def _stub_of(exporter: object) -> object:
-    return (
-        vars(exporter).get("_client")
-        if any(".grpc." in x.__module__ for x in stock_classes(exporter))
-        else None
-    )
+    is_grpc = any(".grpc." in cls.__module__ for cls in stock_classes(exporter))
+    return vars(exporter).get("_client") if is_grpc else None
 
 
 def connection_of(exporter: object) -> list[object]:
@@ -111,8 +109,8 @@ def find_change(exporter: object) -> str | None:
 def snapshot(exporter: object) -> tuple[object, ...]:
     """All that `find_change` depends on, in a form that C can compare for every record.
 
-    It is a run of triples: a dict, a key and its value, or the dict again if the key is absent; a dict, None and
-    its size; or any other object, None and the version of its class.
+    It is a run of triples: a dict, a key and its value, or the dict again if the key is absent; a dict, None
+    and its size; or any other object, None and the version of its class.
     """
     parts = list(filter(stock_classes, _parts(exporter)))
     triples: list[object] = [vars(exporter), "export", vars(exporter).get("export", vars(exporter))]
@@ -131,12 +129,8 @@ def snapshot(exporter: object) -> tuple[object, ...]:
 
 def _entries(namespace: dict[str, object], wanted: Callable[[str], bool]) -> list[Any]:
     items = namespace.copy().items()
-    return [
-        namespace,
-        None,
-        len(items),
-        *(x for item in items if wanted(item[0]) for x in (namespace, *item)),
-    ]
+    entries = [x for item in items if wanted(item[0]) for x in (namespace, *item)]
+    return [namespace, None, len(items), *entries]
 
 
 def _module_of(part: object) -> dict[str, object]:
@@ -176,3 +170,43 @@ def _reads(code: CodeType, name: str) -> bool:
         step.argval == name and step.opname != "STORE_ATTR" and before.opname not in ("COPY", "DUP_TOP")
         for before, step in pairwise(dis.get_instructions(code))
     )
+
+
+_REDACTABLE = ("_encode_span", "_encode_log", "_encode_attributes", "_encode_key_value", "_encode_value")
+
+
+def stock_encoder(signal: Signal) -> Callable[[Any], Any]:
+    if signal is Signal.TRACES:
+        from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+
+        return encode_spans
+    if signal is Signal.METRICS:
+        from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
+
+        return encode_metrics
+    try:
+        from opentelemetry.exporter.otlp.proto.common.log_encoder import encode_logs
+    except ImportError:  # before SDK 1.46
+        from opentelemetry.exporter.otlp.proto.common._log_encoder import encode_logs
+    return encode_logs
+
+
+def _helpers(signal: Signal) -> list[tuple[dict[str, object], str, object]]:
+    """Each of the stock encoder's private functions, with its module's namespace and its name."""
+    try:
+        home = stock_encoder(signal).__module__
+    except ImportError:
+        return []
+    namespaces = [getattr(sys.modules.get(name), "__dict__", {}) for name in (home, home.rpartition(".")[0])]
+    members = [(names, name, value) for names in namespaces for name, value in names.copy().items()]
+    return [member for member in members if member[1].startswith(("_encode_", "encode_"))]
+
+
+def is_encoder_patched(signal: Signal) -> bool:
+    """A patch of the encoder's helpers may redact only certain values, which no sample would show."""
+    return not all(is_stock(function) for _, _, function in _helpers(signal))
+
+
+def encoder_snapshot(signal: Signal) -> tuple[object, ...]:
+    """As `snapshot`, for the helpers through which a record's text passes."""
+    return tuple(item for helper in _helpers(signal) if helper[1] in _REDACTABLE for item in helper)

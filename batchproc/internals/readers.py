@@ -11,9 +11,7 @@ WRAPPER_DEPTH = 3
 def all_readers() -> list[Any]:
     """Raises AttributeError if this SDK keeps them elsewhere."""
     registered: Any = MeterProvider._all_metric_readers
-    return [
-        reader for weak in registered.data.copy() if (reader := weak())
-    ]  # copying is atomic, so needs no lock
+    return [reader for weak in registered.data.copy() if (reader := weak())]  # the copy is atomic
 
 
 def holds(holder: object, exporter: object, depth: int = WRAPPER_DEPTH) -> bool:
@@ -38,21 +36,15 @@ def on_next_measurement(reader: Any, callback: Callable[[], None]) -> None:
 
 
 def preferences(exporter: object | None) -> tuple[dict[type, Any], dict[type, Any]]:
-    """An exporter's temporality and aggregation. For None, those that the variables give the stock OTLP ones."""
+    """An exporter's temporality and aggregation. For None, those of a stock OTLP exporter."""
     if exporter is None:
         try:
-            from opentelemetry.exporter.otlp.proto.common._internal.metrics_encoder import (
-                OTLPMetricExporterMixin,
-            )
+            from opentelemetry.exporter.otlp.proto.common._internal import metrics_encoder
 
-            (exporter := OTLPMetricExporterMixin())._common_configuration()
-        except (
-            ImportError,
-            AttributeError,
-        ):  # a whole exporter uses only public names, but is slow to import
+            (exporter := metrics_encoder.OTLPMetricExporterMixin())._common_configuration()
+        except (ImportError, AttributeError):  # a whole exporter has only public names, but is slow to import
             from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 
             exporter = OTLPMetricExporter(endpoint="http://127.0.0.1")
-    return getattr(exporter, "_preferred_temporality", None) or {}, getattr(
-        exporter, "_preferred_aggregation", None
-    ) or {}
+    temporality = getattr(exporter, "_preferred_temporality", None)
+    return temporality or {}, getattr(exporter, "_preferred_aggregation", None) or {}

@@ -39,10 +39,8 @@ class Channels:
 
     credentials: grpc.ChannelCredentials | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
-    address: str | None = None
-    """Set when grpcio must resolve the address and choose a proxy by itself."""
-    borrowed: Any = None
-    """Someone else's channel, which cannot be opened again. Only `cancel` closes it."""
+    address: str | None = None  # set when grpcio must resolve the address and choose a proxy by itself
+    borrowed: Any = None  # Someone else's channel, which cannot be opened again. Only `cancel` closes it.
 
     def __call__(self, target: OtlpTarget) -> Transport:
         return _ChannelTransport(target, self)
@@ -178,9 +176,8 @@ class _ChannelTransport:
         """None means that the call should be made again, on a new channel."""
         if reused := (channel := self._channel) is not None:
             quiet = clock.monotonic() > self._reached_at + _FRESH_SECONDS
-            if not self._channels.borrowed and not (
-                self._expiry.is_usable() and (not quiet or is_ready(channel))
-            ):
+            ours = not self._channels.borrowed
+            if ours and (not self._expiry.is_usable() or (quiet and not is_ready(channel))):
                 return self._discard_channel()
         else:
             certificates = self._expiry.renew()

@@ -71,9 +71,8 @@ class Destination:
                 raise ValueError(f"compression must be gzip, deflate or none, not {self.compression!r}")
         if self.headers is not None and not callable(self.headers):
             if not isinstance(self.headers, Mapping):
-                raise ValueError(
-                    f"headers must be a mapping or a function, not {type(self.headers).__name__}"
-                )
+                kind = type(self.headers).__name__
+                raise ValueError(f"headers must be a mapping or a function, not {kind}")
             checked(self.headers)
             object.__setattr__(self, "headers", dict(self.headers))
         millis = self.timeout_millis

@@ -29,9 +29,7 @@ _PAUSE_FACTOR = 4  # so frequent forks wait for us a fifth of the time at most
 _CORE_SECONDS = 1.0  # if the core still idles this long after our channels closed, someone else is using it
 _LONGEST_SECONDS = 5.0  # for any step on an overloaded machine
 _SETTLE_SECONDS = 0.01  # for a core that we cannot watch, or that will not stop
-_LEASE_SECONDS = (
-    0.25  # the gate reopens if a forking thread stalls this long: a signal handler may be flushing
-)
+_LEASE_SECONDS = 0.25  # the gate reopens if a forking thread stalls this long, as in a signal handler
 _TASKS = "/proc/self/task"
 
 _Wait = Callable[[Callable[[], bool], float], bool]
@@ -160,7 +158,7 @@ class Gate:
             self._other_threads = tasks
 
     def _core_threads(self) -> dict[str, re.Match[bytes]]:
-        """Their names and states, by id. Each read gives up the GIL, so threads that we know are skipped."""
+        """Name and state by thread id. Each read gives up the GIL, so threads that we know are skipped."""
         threads = {}
         for task in _tasks() - self._other_threads:
             with contextlib.suppress(OSError), open(f"{_TASKS}/{task}/stat", "rb", 0) as file:

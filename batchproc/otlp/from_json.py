@@ -15,14 +15,15 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 
 from batchproc import _native
 from batchproc.otlp import json_text, json_values
-from batchproc.otlp.repair import ValidRequest, repair
 from batchproc.otlp.requests import (
     ID_SIZES,
     MAX_NESTING,
     RETIRED_FIELD,
+    ValidRequest,
     fault_at,
     fields_of,
     is_repeated,
+    repair,
     request_type,
 )
 from batchproc.signals import Signal
@@ -88,23 +89,16 @@ class _Slot(NamedTuple):
     key: str
     tag: bytes
     encoder: json_values.Encoder
-    struct: Any
-    """For a message field, the struct of its type; otherwise None."""
-    members: "list[_Slot] | None"
-    """The plan of that struct."""
-    repeated: bool
-    """Each item of an array gets a tag."""
-    alternative: bool
-    """It is one of the types of a value."""
-    fast_path: int
-    """How json.c may write it without calling *encoder*, or 0."""
+    struct: Any  # for a message field, the struct of its type; otherwise None
+    members: "list[_Slot] | None"  # the plan of that struct
+    repeated: bool  # each item of an array gets a tag
+    alternative: bool  # it is one of the types of a value
+    fast_path: int  # how json.c may write it without calling *encoder*, or 0
 
 
 class _Message(NamedTuple):
-    kind: Any
-    """Its struct."""
-    plan: list[_Slot]
-    """In the order of the struct's slots, which is that of the fields' numbers."""
+    kind: Any  # its struct
+    plan: list[_Slot]  # in the order of the struct's slots, which is that of the fields' numbers
 
 
 _Requests = dict[Signal, _Message]

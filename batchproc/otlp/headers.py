@@ -12,24 +12,9 @@ Headers = dict[str, bytes]
 HeaderInput = Mapping[str, str | bytes] | Iterable[tuple[str, str | bytes]]
 
 # The senders write these themselves.
-_FRAMING = frozenset(
-    [
-        "accept-encoding",
-        "connection",
-        "content-encoding",
-        "content-length",
-        "content-type",
-        "expect",
-        "grpc-accept-encoding",
-        "grpc-encoding",
-        "grpc-internal-encoding-request",
-        "grpc-timeout",
-        "keep-alive",
-        "proxy-connection",
-        "te",
-        "transfer-encoding",
-        "upgrade",
-    ]
+_FRAMING = re.compile(
+    "(grpc-)?accept-encoding|(proxy-)?connection|content-(encoding|length|type)|expect|keep-alive|te"
+    "|grpc-(encoding|internal-encoding-request|timeout)|transfer-encoding|upgrade"
 )
 _NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
@@ -54,7 +39,7 @@ def checked(headers: HeaderInput) -> Headers:
             value = base64.b64encode(value)
         if _CONTROL.search(value):
             raise ValueError(f"header {name} holds a line break or another control character")
-        if name not in _FRAMING:
+        if not _FRAMING.fullmatch(name):
             result[name] = result[name] + b"," + value if name in result else value
     return result
 

@@ -13,13 +13,9 @@ PatchPoints = tuple[tuple[str, "attrgetter[object]"], ...]
 """Modules, each with a getter for one function or class that a patch could replace."""
 
 # The libraries themselves, their gevent and eventlet versions, and tracers, whose wrappers only observe.
-_TRANSPARENT = frozenset(
-    [
-        *("requests", "urllib3", "http", "socket", "_socket"),
-        *("gevent", "eventlet"),
-        *("opentelemetry", "sentry_sdk", "ddtrace", "newrelic", "elasticapm", "aws_xray_sdk"),
-    ]
-)
+_LIBRARIES = {"requests", "urllib3", "http", "socket", "_socket", "gevent", "eventlet"}
+_TRACERS = {"opentelemetry", "sentry_sdk", "ddtrace", "newrelic", "elasticapm", "aws_xray_sdk"}
+_TRANSPARENT = _LIBRARIES | _TRACERS
 
 
 def _points(module: str, names: Iterable[str]) -> PatchPoints:
@@ -31,7 +27,7 @@ CONNECTING = (
     + _points("urllib3.util.connection", ["create_connection"])
     + _points("urllib3.connection", ["HTTPConnection.connect", "HTTPSConnection.connect"])
 )
-"""These have no effect on a connection that is already open."""
+"""A patch of these has no effect on a connection that is already open."""
 
 _POOL_MANAGER = _points("urllib3", ["PoolManager.request", "PoolManager.urlopen"])
 """Only the stock exporter's own `export` passes through these."""
@@ -54,9 +50,7 @@ def sending(session_method: str | None) -> PatchPoints:
 
 def is_pool_patched(pool: object) -> bool:
     """*pool* is a stock exporter's `PoolManager`, or None."""
-    return pool is not None and (
-        any_patched(_POOL_MANAGER) or not {"request", "urlopen"}.isdisjoint(vars(pool))
-    )
+    return pool is not None and (any_patched(_POOL_MANAGER) or bool({"request", "urlopen"} & {*vars(pool)}))
 
 
 def any_patched(points: PatchPoints) -> bool:

@@ -10,6 +10,7 @@ from batchproc import _native
 from batchproc.signals import Signal
 
 UNLIMITED = sys.maxsize
+Counts = tuple[int, int, int]  # of records, by priority
 
 
 class Encoded(NamedTuple):
@@ -31,14 +32,12 @@ class Encoded(NamedTuple):
         data = b"".join(part.data for part in parts)
         return cls.of(parts[0].signal, data, sum(part.records for part in parts))
 
-    def split(
-        self, most_bytes: int = UNLIMITED, most_records: int = UNLIMITED, **keep: Any
-    ) -> list["Encoded"]:
+    def split(self, most_bytes: int = UNLIMITED, most_items: int = UNLIMITED, **keep: Any) -> list["Encoded"]:
         """Standalone requests, in order. `_native.split` describes the keywords, which select records."""
-        pieces = _native.split(self.signal, self.data, most_bytes, most_records, **keep)
+        pieces = _native.split(self.signal, self.data, most_bytes, most_items, **keep)
         return [self.of(self.signal, data, records) for data, records in pieces]
 
-    def count_by_priority(self) -> tuple[int, int, int]:
+    def count_by_priority(self) -> Counts:
         return _native.survey(self.signal, self.data)
 
     def entries(self) -> list[tuple[bytes, memoryview]]:
@@ -65,8 +64,7 @@ class Objects(NamedTuple):
     """The SDK's records, for another exporter. It gets each batch whole, never split or merged."""
 
     data: list[object]
-    size: int
-    """An estimate of the memory that they hold."""
+    size: int  # an estimate of the memory that they hold
 
     @property
     def records(self) -> int:

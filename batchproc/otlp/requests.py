@@ -1,13 +1,15 @@
-"""Checking and naming what is in a serialized export request. Protobuf is imported on first use."""
+"""Checking, repairing and naming the contents of an export request. Protobuf is imported on first use."""
 
 from __future__ import annotations
 
+import math
 from enum import IntEnum
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from batchproc import _native
-from batchproc.host.diagnostics import printable
+from batchproc.host.diagnostics import counted, printable
+from batchproc.otlp.payloads import Counts
 from batchproc.signals import Signal
 
 if TYPE_CHECKING:
@@ -20,8 +22,7 @@ MAX_NESTING = 100
 ID_SIZES = {"trace_id": 16, "span_id": 8, "parent_span_id": 8}
 """The bytes fields that hold ids, in whichever message. The schema does not mark them."""
 
-RETIRED_FIELD = 1000
-"""A resource's scopes before OTLP 0.19, as in `instrumentation_library_spans`."""
+RETIRED_FIELD = 1000  # A resource's scopes before OTLP 0.19, as in `instrumentation_library_spans`
 
 # The layout of the table that _native/proto/schema.h describes.
 _ROW_SIZE = 32
@@ -72,6 +73,59 @@ def validate(signal: Signal, payload: ReadableBuffer) -> tuple[int, int, int]:
     if fault is None:
         return _native.survey(signal, payload)
     raise locate_fault(signal, *fault)
+
+
+class Rejection(NamedTuple):
+    """The records that were left out of a request, as OTLP's partial success reports them."""
+
+    signal: Signal
+    records: int  # zero if the fault was in a resource or scope that had none
+    first_fault: str  # its place and cause, quoting nothing from the request
+
+    @property
+    def message(self) -> str:
+        return f"{self.first_fault} ({counted(self.records, self.signal.noun)} rejected in all)"
+
+
+class ValidRequest(NamedTuple):
+    signal: Signal
+    payload: bytes
+    counts: Counts
+    rejection: Rejection | None = None
+
+
+class TooLargeToRepair(Exception):
+    """The request is invalid, and is larger than the caller has time to repair."""
+
+
+def repair(signal: Signal, payload: bytes, max_repair_bytes: float = math.inf) -> ValidRequest:
+    """A request that is already valid keeps its *payload* object. ValueError if its framing is unreadable."""
+    try:
+        return ValidRequest(signal, payload, validate(signal, payload))
+    except ValueError:
+        if len(payload) > max_repair_bytes:
+            raise TooLargeToRepair from None
+    payload, rejected, fault = _native.repair_request(schema_table(signal), _roles(signal), payload)
+    rejection = fault and Rejection(signal, rejected, str(locate_fault(signal, *fault)))
+    return ValidRequest(signal, payload, _native.survey(signal, payload), rejection)
+
+
+_Role = IntEnum("_Role", "PART RECORD GROUP METRIC", start=0)  # as in repair.c
+
+
+def _role(message: Any) -> int:
+    if message.name in ("Span", "LogRecord") or message.name.endswith("DataPoint"):
+        return _Role.RECORD
+    if message.name == "Metric":
+        return _Role.METRIC
+    if message.name.endswith(("Spans", "Logs", "Metrics")) or "data_points" in message.fields_by_name:
+        return _Role.GROUP
+    return _Role.PART
+
+
+@cache
+def _roles(signal: Signal) -> bytes:
+    return bytes(map(_role, message_types(signal)))
 
 
 def locate_fault(signal: Signal, cause: str, steps: list[tuple[int, int]]) -> ValueError:

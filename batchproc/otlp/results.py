@@ -25,15 +25,7 @@ CANCELLED = ExportResult(Outcome.UNREACHABLE, "the send was cancelled", "CANCELL
 OVERSIZED = ExportResult(Outcome.DENIED, "the answer is larger than 4 MiB", "ResponseTooLarge")
 
 RETRYABLE_GRPC = frozenset(
-    [
-        "CANCELLED",
-        "DEADLINE_EXCEEDED",
-        "RESOURCE_EXHAUSTED",
-        "ABORTED",
-        "OUT_OF_RANGE",
-        "UNAVAILABLE",
-        "DATA_LOSS",
-    ]
+    "CANCELLED DEADLINE_EXCEEDED RESOURCE_EXHAUSTED ABORTED OUT_OF_RANGE UNAVAILABLE DATA_LOSS".split()
 )
 _REFUSED_GRPC = frozenset(["INVALID_ARGUMENT", "FAILED_PRECONDITION", "ALREADY_EXISTS"])
 _GRPC_OUTCOMES = {"DEADLINE_EXCEEDED": Outcome.TIMED_OUT, "RESOURCE_EXHAUSTED": Outcome.THROTTLED}

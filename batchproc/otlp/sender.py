@@ -7,43 +7,33 @@ from typing import Any, NamedTuple, Protocol
 Tenant = tuple[tuple[str, str], ...]
 """Headers that travel with one batch. Batches of different tenants never merge."""
 
-EXPORTER = "exporter"
-"""`Target.protocol` for an exporter that takes the SDK's objects."""
+EXPORTER = "exporter"  # `Target.protocol` for an exporter that takes the SDK's objects
 
-ALL_BLOCKED = sys.maxsize
-"""`ExportResult.rejected` when a test tool in this process forbade the request."""
+ALL_BLOCKED = sys.maxsize  # `ExportResult.rejected` when a test tool in this process forbade the request
 
 
 class Outcome(Enum):
     """The kind of result. From several, the pipeline's policy decides if the data or the backend is bad."""
 
     DELIVERED = auto()
-    UNREACHABLE = auto()
-    """The request never left, so its data cannot be the cause."""
-    RETRY = auto()
-    """A response that OTLP says to retry, or a connection that broke."""
+    UNREACHABLE = auto()  # the request never left, so its data cannot be the cause
+    RETRY = auto()  # A response that OTLP says to retry, or a connection that broke
     THROTTLED = auto()
-    TIMED_OUT = auto()
-    """Connected, but no response in time."""
+    TIMED_OUT = auto()  # connected, but no response in time
     DENIED = auto()
     """A response that OTLP calls final, but that usually means broken credentials, route or backend."""
     TOO_LARGE = auto()
-    REFUSED = auto()
-    """400 and the like. The backend may have kept the valid part of the request."""
+    REFUSED = auto()  # 400 and the like. The backend may have kept the valid part of the request.
 
 
 class ExportResult(NamedTuple):
     """The outcome of one attempt."""
 
     outcome: Outcome
-    detail: str = ""
-    """One short printable line for people. It holds no secret."""
-    code: str = ""
-    """A low-cardinality name for metrics: "503", "UNAVAILABLE", "ConnectionRefusedError"."""
-    retry_after: float | None = None
-    """Seconds that the backend asked us to wait."""
-    rejected: int = 0
-    """Records refused within a delivered request."""
+    detail: str = ""  # One short printable line for people. It holds no secret.
+    code: str = ""  # A low-cardinality name for metrics: "503", "UNAVAILABLE", "ConnectionRefusedError"
+    retry_after: float | None = None  # seconds that the backend asked us to wait
+    rejected: int = 0  # records refused within a delivered request
 
 
 class Sender(Protocol):

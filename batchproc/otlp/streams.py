@@ -6,6 +6,7 @@ and the kernel keeps the timeouts: Python's own would cost two more such calls f
 
 import _socket
 import contextlib
+import errno
 import io
 import struct
 import sys
@@ -13,13 +14,37 @@ import weakref
 from abc import ABC, abstractmethod
 from typing import Any
 
+from batchproc import _native
 from batchproc.host import clock
 from batchproc.host.forks import on_fork
-from batchproc.host.sockets import Socket
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp.urls import Url
 
 _NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
+
+
+class Socket(_socket.socket):
+    """Call `verify` before each use, since a daemonising library may have closed the descriptor."""
+
+    __slots__ = ("_identity",)
+
+    def __init__(self, family: int) -> None:
+        self._identity = None
+        super().__init__(family, _socket.SOCK_STREAM)
+        self._identity = _native.descriptor_identity(self.fileno())
+
+    def verify(self) -> None:
+        """Raises OSError, and gives the number up, if it no longer refers to this socket."""
+        if self._identity is None or _native.descriptor_identity(self.fileno()) != self._identity:
+            self.detach()
+            raise OSError(errno.EBADF, "the application closed our socket")
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.verify()
+            super().close()
+
+    __del__ = close
 
 
 class Stream(ABC):

@@ -27,8 +27,7 @@ MAX_CONNECTION_SECONDS = 60.0
 class Transport(Protocol):
     """Carries one worker's requests."""
 
-    compresses: bool
-    """Whether it applies the target's compression by itself."""
+    compresses: bool  # whether it applies the target's compression by itself
 
     def exchange(self, headers: Headers, body: Any, deadline: float) -> ExportResult: ...
     def cancel(self) -> None: ...
@@ -44,8 +43,7 @@ class OtlpTarget:
     url: Url
     transport: "Callable[[OtlpTarget], Transport]"
     timeout: float
-    headers: Callable[[], Headers]
-    """Gives the same object for as long as the headers are the same."""
+    headers: Callable[[], Headers]  # gives the same object for as long as the headers are the same
     header_function: Callable[[], HeaderInput] | None = None
     compression: str = "none"
     tls: "Tls | None" = None
@@ -53,10 +51,8 @@ class OtlpTarget:
     proxy_tls: "Tls | None" = field(init=False, default=None)
     retryable: Collection[str] = results.RETRYABLE_GRPC
     max_request_bytes: int | None = None
-    identifiable: bool = True
-    """False when the transport adds credentials that we cannot read."""
-    routing: str = ""
-    """Any further setting that decides who receives the data."""
+    identifiable: bool = True  # false when the transport adds credentials that we cannot read
+    routing: str = ""  # any further setting that decides who receives the data
     successor: "Callable[[], OtlpTarget | None]" = lambda: None
     """The target that takes over, once the application has customised the session that this one bypasses."""
     compress: Callable[[Any, int, int], bytes] | None = field(init=False, default=None)

@@ -54,8 +54,7 @@ class _Encrypted(Stream):
 class Certificates(NamedTuple):
     stamp: object
     context: ssl.SSLContext
-    pems: tuple[bytes | None, ...]
-    """For gRPC: the roots, the key and the chain."""
+    pems: tuple[bytes | None, ...]  # for gRPC: the roots, the key and the chain
 
     def wrap(self, stream: Stream, host: str) -> Stream:
         return _Encrypted(stream, self.context, host.partition("%")[0].rstrip("."))

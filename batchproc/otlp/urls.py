@@ -19,13 +19,11 @@ class Url:
     """A parsed URL. `str` gives it without the parts that may be secret."""
 
     scheme: str
-    host: str
-    """In ASCII. For the scheme "unix", the socket's path; for "grpc", an address for grpcio."""
+    host: str  # In ASCII. For the scheme "unix", the socket's path; for "grpc", an address for grpcio.
     port: int
     path: str = field(default="", repr=False)
     query: str = field(default="", repr=False)
-    login: str = field(default="", repr=False)
-    """`user:password`, or empty."""
+    login: str = field(default="", repr=False)  # `user:password`, or empty
 
     @classmethod
     def parse(cls, text: str, what: str, schemes: tuple[str, ...] = ("http", "https")) -> "Url":

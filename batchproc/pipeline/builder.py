@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from batchproc._native import Ring
@@ -33,51 +34,40 @@ class RingState(NamedTuple):
     items: int
     size: int
     objects: int
-    in_transit: int
-    """Objects that have been taken out to be encoded."""
+    in_transit: int  # objects that have been taken out to be encoded
     first: int
-    next: int
-    """The sequence numbers of the oldest record, and of the next to come."""
+    next: int  # the sequence numbers of the oldest record, and of the next to come
     used: int
     over: bool
     lowest_priority: int
 
 
+@dataclass(eq=False, repr=False)
 class Builder(ABC):
     """The builder thread and the workers both call it, so each public method but `state` takes `_mutex`.
 
     `usage`, `stalled` and `sealed_at` are replaced whole, so any thread may read them without it.
     """
 
-    def __init__(
-        self,
-        signal: Signal,
-        ring: Ring,
-        storage: Storage,
-        ledger: Ledger,
-        pool: Pool,
-        limits: Limits,
-        status: Callable[[], Status],
-        encode_held: Callable[[int], None],
-    ) -> None:
-        self._signal = signal
-        self._ring = ring
-        self._store, self._wal = storage
-        self._ledger = ledger
-        self._pool = pool
-        self._limits = limits
-        self._status = status
-        self._encode_held = encode_held
+    _signal: Signal
+    _ring: Ring
+    _storage: Storage
+    _ledger: Ledger
+    _pool: Pool
+    _limits: Limits
+    _status: Callable[[], Status]
+    _encode_held: Callable[[int], None]
+
+    def __post_init__(self) -> None:
+        self._store, self._wal = self._storage
         self._log = diagnostics.Throttle()
         self._mutex = Mutex()
         self._timer = math.inf
         self._created = 0
-        self._linger = LINGER if limits.batch_items == limits.queue_items == UNLIMITED else 0.0
+        self._linger = LINGER if self._limits.batch_items == self._limits.queue_items == UNLIMITED else 0.0
         self._busy_until = 0.0
-        self._unplaced: deque[Batch] = deque()
-        """Sealed, and not yet in the store."""
-        self.stalled = False
-        """The store refused the first of those."""
+        self._unplaced: deque[Batch] = deque()  # sealed, and not yet in the store
+        self.stalled = False  # the store refused the first of those
         self.sealed_at = -math.inf
         self.usage = self._store.usage()
 
@@ -85,7 +75,7 @@ class Builder(ABC):
     def _seals_at(self, state: RingState, due: float, *, urgent: bool, free: bool, over: bool) -> float:
         """When to seal, given when the timer is *due*. -inf means at once.
 
-        A caller waits if it is *urgent*, a worker is *free*, and the budget may be *over*.
+        The flags say that a flush is waiting, that a worker is free, and that memory is over its budget.
         """
 
     @abstractmethod
@@ -154,16 +144,14 @@ class Builder(ABC):
                     return now + PUT_RETRY_SECONDS
             return self._idle(clock.monotonic())
 
-    def seal_all(self) -> bool:
-        """Seal every record that is in the ring now. False if the store has not taken them all."""
+    def seal_all(self) -> None:
         with self._mutex:
             state = self._number_all()
             end = state.next
             while state.first < end:
                 state = self._seal(state, behind=not self._worker_is_free())
-            placed = self._place()
+            self._place()
             self.account()
-            return placed
 
     def abandon_unplaced(self) -> None:
         with self._mutex:
@@ -222,19 +210,13 @@ class RequestBuilder(Builder):
     """Makes OTLP requests. A backlog is kept in large batches, which the workers cut to size."""
 
     def _seals_at(self, state: RingState, due: float, *, urgent: bool, free: bool, over: bool) -> float:
-        at_once = (
-            over
-            or state.size >= self._batch_bytes()
-            or (urgent and self._pool.sending < self._limits.workers)
-        )
-        return -math.inf if at_once else due
+        can_send = urgent and self._pool.sending < self._limits.workers
+        return -math.inf if over or can_send or state.size >= self._batch_bytes() else due
 
     def _batch_bytes(self, *, full: bool = False) -> int:
         status = self._status()
         most = status.most_bytes
-        if (
-            status.breaker_open and not self._store.location
-        ):  # shedding copies a batch, which takes memory too
+        if status.breaker_open and not self._store.location:  # shedding copies a batch, which takes memory
             most = min(most, self._limits.memory_bytes // 64)
         return min(max(most, SMALLEST_LIMIT), self._limits.batch_bytes)
 
@@ -250,9 +232,7 @@ class RequestBuilder(Builder):
             self._encode_held(state.objects)
         by_priority = limits.custom_priorities or (behind and not limits.oldest_first)
         chunk = self._ring.take(UNLIMITED if behind else limits.batch_items, self._batch_bytes(), by_priority)
-        batches = list(
-            batches_of(self._signal, chunk, by_priority=by_priority, created=created, sequence=state.first)
-        )
+        batches = batches_of(self._signal, chunk, created, state.first, by_priority=by_priority)
         if chunk.damaged:
             self._ledger.add(damaged=chunk.damaged)
         if state.used > limits.memory_bytes // 4:  # or a burst's segments would stay beside its batches
@@ -261,7 +241,7 @@ class RequestBuilder(Builder):
 
 
 class ObjectBuilder(Builder):
-    """Makes lists of the SDK's records. They stay in the ring, which can shed them singly, until a worker is free."""
+    """Makes lists of the SDK's records, and only for a free worker, since the ring can shed them singly."""
 
     def _seals_at(self, state: RingState, due: float, *, urgent: bool, free: bool, over: bool) -> float:
         return math.inf if not free else -math.inf if urgent else due

@@ -1,19 +1,23 @@
 """The builder thread: starting it, ending it when idle, and doing without it at the thread limit."""
 
 import math
+from dataclasses import dataclass
+
+from opentelemetry.context import detach
 
 from batchproc._native import Notifier, Ring
 from batchproc.host import clock
 from batchproc.host.forks import PerProcess
 from batchproc.host.lockfree import TryLock
 from batchproc.host.threads import Latch
-from batchproc.pipeline.flushes import Flush, Flushes
+from batchproc.internals.runtime import suppress_instrumentation
+from batchproc.pipeline.flushes import Flushes
+from batchproc.pipeline.giving_up import Flush
 from batchproc.pipeline.ledger import Ledger
 from batchproc.pipeline.limits import Limits
 from batchproc.pipeline.scheduler import Scheduler
 from batchproc.pipeline.shutdown import Shutdown
-from batchproc.pipeline.starting import Starter, untraced
-from batchproc.pipeline.workers import FAULT_PAUSE, Pool
+from batchproc.pipeline.workers import FAULT_PAUSE, Pool, Starter
 from batchproc.stores.contract import Store
 
 IDLE_SECONDS = 1.0
@@ -23,34 +27,24 @@ KEPT_IDLE = 8
 _running: PerProcess[set["BuilderThread"]] = PerProcess()
 
 
+@dataclass(eq=False, repr=False)
 class BuilderThread:
     """Whichever thread holds `_role` is "the builder thread" that the other parts speak of."""
 
-    def __init__(
-        self,
-        name: str,
-        ring: Ring,
-        notifier: Notifier,
-        store: Store,
-        ledger: Ledger,
-        pool: Pool,
-        flushes: Flushes,
-        scheduler: Scheduler,
-        shutdown: Shutdown,
-        limits: Limits,
-        stopped: Latch,
-    ) -> None:
-        self._ring = ring
-        self._notifier = notifier
-        self._store = store
-        self._ledger = ledger
-        self._pool = pool
-        self._flushes = flushes
-        self._scheduler = scheduler
-        self._shutdown = shutdown
-        self._limits = limits
-        self._stopped = stopped
-        self._starter = Starter("batchproc-build", name)
+    _name: str
+    _ring: Ring
+    _notifier: Notifier
+    _store: Store
+    _ledger: Ledger
+    _pool: Pool
+    _flushes: Flushes
+    _scheduler: Scheduler
+    _shutdown: Shutdown
+    _limits: Limits
+    _stopped: Latch
+
+    def __post_init__(self) -> None:
+        self._starter = Starter("batchproc-build", self._name)
         self._role = TryLock()
 
     def start(self) -> bool:
@@ -77,13 +71,14 @@ class BuilderThread:
         def pause(until: float) -> None:
             flush.done.wait(min(until, flush.deadline, clock.monotonic() + FAULT_PAUSE), exclusive=exclusive)
 
+        token = suppress_instrumentation()
         try:
-            with untraced():
-                if flush.final:
-                    self._shutdown.run(flush, pause)
-                while not flush.done.is_set and clock.monotonic() < flush.deadline:
-                    pause(self._scheduler.run_round())
+            if flush.final:
+                self._shutdown.run(flush, pause)
+            while not flush.done.is_set and clock.monotonic() < flush.deadline:
+                pause(self._scheduler.run_round())
         finally:
+            detach(token)
             if not self._stopped.is_set:
                 self._resign()
                 self.start()

@@ -3,16 +3,18 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from batchproc.host import clock
-from batchproc.host.threads import Latch, Mutex
+from batchproc.host.threads import Mutex
 from batchproc.otlp.sender import Target
 from batchproc.pipeline.builder import Builder
-from batchproc.pipeline.giving_up import GiveUpAfter, Rule, Wait, earlier_wait, note_given_up
+from batchproc.pipeline.giving_up import Flush, Rule, Wait, earlier_wait, note_given_up
 from batchproc.pipeline.ledger import Ledger
 from batchproc.pipeline.limits import Limits
 from batchproc.pipeline.policy.decisions import Status
-from batchproc.pipeline.workers import Demand, Pool
+from batchproc.pipeline.result_handler import Demand
+from batchproc.pipeline.workers import Pool
 from batchproc.wal.contract import Storage
 
 RECOVERED_SECONDS = 0.4
@@ -20,48 +22,21 @@ RECOVERED_SECONDS = 0.4
 IN_TRANSIT_SECONDS = 1.0
 
 
-class Flush:
-    """One flush, or the drain of a shutdown. `Flushes` owns it until `done`, but a caller may lower `deadline`."""
-
-    def __init__(
-        self, deadline: float, give_up_after: GiveUpAfter = GiveUpAfter.STOCK_RETRIES, *, final: bool = False
-    ) -> None:
-        self.deadline = deadline
-        self.give_up_after = give_up_after
-        self.final = final
-        self.started = clock.monotonic()
-        self.continues = math.inf
-        self.sequence: int | None = None
-        """It waits for the records numbered below this."""
-        self.complete = True
-        """That covers every record that was received before the start."""
-        self.drained = False
-        """All those records are settled, one way or another."""
-        self.done = Latch()
-
-
+@dataclass(eq=False, repr=False)
 class Flushes:
     """`request` and `has_requests` take no lock. The other methods take `_mutex`, before the builder's."""
 
-    def __init__(
-        self,
-        target: Target,
-        storage: Storage,
-        ledger: Ledger,
-        builder: Builder,
-        pool: Pool,
-        limits: Limits,
-        status: Callable[[], Status],
-        rule: Rule,
-    ) -> None:
-        self._target = target
-        self._store, self._wal = storage
-        self._ledger = ledger
-        self._builder = builder
-        self._pool = pool
-        self._limits = limits
-        self._status = status
-        self._rule = rule
+    _target: Target
+    _storage: Storage
+    _ledger: Ledger
+    _builder: Builder
+    _pool: Pool
+    _limits: Limits
+    _status: Callable[[], Status]
+    _rule: Rule
+
+    def __post_init__(self) -> None:
+        self._store, self._wal = self._storage
         self._mutex = Mutex()
         self._requests: deque[Flush] = deque()
         self._waiting: list[Flush] = []
@@ -76,7 +51,7 @@ class Flushes:
         return bool(self._requests)
 
     def admit(self) -> int:
-        """Take up new requests. Returns the sequence number below which someone waits for the ring's records."""
+        """Take up new requests. Returns the sequence number below which callers wait for records."""
         with self._mutex:
             while self._requests:
                 self._waiting.append(flush := self._requests.popleft())
@@ -107,9 +82,7 @@ class Flushes:
                     end = min(flush.deadline, recovered_until)
                 else:
                     end = self._gives_up_at(flush, flush.sequence, now)
-                    if (
-                        self._limits.oldest_first and now < recovered_until
-                    ):  # order is kept while that is cheap
+                    if self._limits.oldest_first and now < recovered_until:  # recovered data goes first
                         soonest = min(soonest, recovered_until)
                     else:
                         own_first = self._ledger.orphaned > 0
@@ -146,11 +119,7 @@ class Flushes:
     def _gives_up_at(self, flush: Flush, sequence: int, now: float) -> float:
         unsealed = self._builder.state().first < sequence
         wait = Wait(
-            flush.started,
-            flush.deadline,
-            flush.final,
-            flush.give_up_after,
-            flush.continues,
+            flush,
             safe=not flush.final or (self._store.location is not None and not self._wal.lacks_segments),
             newest_data_at=flush.started if unsealed else min(self._builder.sealed_at, flush.started),
             oldest_attempt=self._pool.oldest_attempt if self._pool.sending else None,

@@ -1,12 +1,13 @@
 """The producers' side of a pipeline: adding to the ring, and waiting for room in it."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from batchproc._native import ResourceScope, Ring
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch
-from batchproc.otlp.payloads import Encoded
+from batchproc.otlp.payloads import Counts, Encoded
 from batchproc.otlp.sender import Tenant
 from batchproc.pipeline.ledger import Ledger
 from batchproc.pipeline.limits import Limits
@@ -21,20 +22,20 @@ class _Wait(NamedTuple):
     room: Latch
 
 
+@dataclass(eq=False, repr=False)
 class Inlet:
-    """The application's threads call it, so it has no lock: each field is replaced whole.
+    """The application's threads call the inlet, so it has no lock: each field is replaced whole.
 
     `ring` is only for the native intake, which appends to it from C.
     """
 
-    def __init__(
-        self, ring: Ring, ledger: Ledger, limits: Limits, wake: Callable[[], None], stopped: Latch
-    ) -> None:
-        self.ring = ring
-        self._ledger = ledger
-        self._limits = limits
-        self._wake = wake
-        self._stopped = stopped
+    ring: Ring
+    _ledger: Ledger
+    _limits: Limits
+    _wake: Callable[[], None]
+    _stopped: Latch
+
+    def __post_init__(self) -> None:
         self._resource_scopes: dict[tuple[bytes, bytes | None], ResourceScope] = {}
         self._room = Latch()
         self._blocked = self.closed = False
@@ -43,12 +44,11 @@ class Inlet:
         """Equal resources and scopes share one, and so one envelope in a request."""
         if len(known := self._resource_scopes) >= MAX_RESOURCE_SCOPES:
             known = self._resource_scopes = {}
-        return known.get((head, scope)) or known.setdefault(
-            (head, scope), self.ring.resource_scope(head, scope)
-        )
+        key = head, scope
+        return known.get(key) or known.setdefault(key, self.ring.resource_scope(*key))
 
     def append_request(
-        self, request: Encoded, counts: tuple[int, int, int], tenant: Tenant, *, reserved: bool, backlog: bool
+        self, request: Encoded, counts: Counts, tenant: Tenant, *, reserved: bool, backlog: bool
     ) -> None:
         shared = self.resource_scope(encode_tenant(tenant), None)
         for priority, piece in self._pieces(request, counts, backlog):
@@ -57,9 +57,7 @@ class Inlet:
                 if (waiting := self.wait_for_room(waiting)) is None:
                     reserved = True
 
-    def _pieces(
-        self, request: Encoded, counts: tuple[int, int, int], backlog: bool
-    ) -> Iterator[tuple[int, Encoded]]:
+    def _pieces(self, request: Encoded, counts: Counts, backlog: bool) -> Iterator[tuple[int, Encoded]]:
         """Priorities matter only under a backlog of spans. Until then a request keeps its highest."""
         if self._limits.oldest_first:  # whole requests of logs are never shed, so they need no priorities
             counts = (0, request.records, 0)
@@ -68,9 +66,8 @@ class Inlet:
             for priority in present:
                 yield from ((priority, piece) for piece in request.split(most, priorities=1 << priority))
         elif present:
-            yield from (
-                (present[0], piece) for piece in (request.split(most) if request.size > most else [request])
-            )
+            for piece in request.split(most) if request.size > most else [request]:
+                yield present[0], piece
 
     def append_object(self, record: object, size: int) -> None:
         waiting, may_wait = None, True

@@ -59,8 +59,7 @@ class Stats:
     spool: str | None = None
     """Where data outlives the process, if anywhere."""
     path: str = "native"
-    """How records are encoded: "native", "native-after-chain", "native-deferred", "stock-encoder" or
-    "exporter"."""
+    """One of "native", "native-after-chain", "native-deferred", "stock-encoder" and "exporter"."""
 
 
 class _Report(NamedTuple):
@@ -74,8 +73,8 @@ class _Report(NamedTuple):
 class Ledger:
     """Counts where records went, knows which of the ring's records are still unsettled, and reports loss.
 
-    Writers take `_mutex`. Readers take no lock, so `_counts` is replaced whole and the rest are single values.
-    It is the `Observer` of the store and the write-ahead log.
+    Writers take `_mutex`. Readers take no lock, so `_counts` is replaced whole, and the other fields that
+    they read are single values. It is the `Observer` of the store and the write-ahead log.
     """
 
     def __init__(self, ring: Ring, noun: str, destination: str) -> None:
@@ -87,8 +86,7 @@ class Ledger:
         self._unsettled: dict[int, int] = {}  # by sequence number, oldest first
         self._details: dict[str, str] = {}
         self._reports: dict[str, _Report] = {}
-        self.orphaned = 0
-        """The records recovered from dead processes that are still unsettled."""
+        self.orphaned = 0  # the records recovered from dead processes that are still unsettled
         self.last_error: str | None = None
 
     def add(self, **changes: int) -> None:
@@ -149,11 +147,8 @@ class Ledger:
     # Readers
 
     def counts(self) -> dict[str, int]:
-        """Departures are read before arrivals, so that `pending` is never negative.
-
-        `lost` counts only this process's own records.
-        """
-        counts = self._counts.copy()
+        """The counters by name. `lost` counts only this process's own records."""
+        counts = self._counts.copy()  # departures are read before arrivals, so `pending` is never negative
         counts["received"], refused = self._ring.counts()
         if any(refused):
             for reason, count in zip(REASONS, refused, strict=False):

@@ -12,19 +12,16 @@ EXPORTER_QUEUE_ITEMS = {Signal.TRACES: 16384, Signal.LOGS: 16384, Signal.METRICS
 
 
 class Limits(NamedTuple):
-    oldest_first: bool
-    """Priority decides only what is shed."""
+    oldest_first: bool  # priority decides only what is shed
     custom_priorities: bool
     """A function gives the priorities, so they cannot be read back from a batch, and no batch mixes them."""
     blocks: bool
     sheds_batches: bool
     """Memory is freed by shedding from the store. Otherwise producers wait, or the ring sheds."""
-    can_cancel: bool
-    """An attempt in flight can be cut short."""
+    can_cancel: bool  # an attempt in flight can be cut short
     workers: int
     memory_bytes: int
-    spare_bytes: int
-    """Empty segments that the ring keeps for the next burst."""
+    spare_bytes: int  # empty segments that the ring keeps for the next burst
     queue_items: int
     batch_bytes: int
     batch_items: int
@@ -35,18 +32,13 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, options: Options, signal: Signal, target: Target) -> "Limits":
-        otlp = cls._for_otlp(options, signal, target)
-        return otlp._for_exporter(options, signal) if target.protocol == EXPORTER else otlp
-
-    @classmethod
-    def _for_otlp(cls, options: Options, signal: Signal, target: Target) -> "Limits":
         queue_items = options.max_queue_size or UNLIMITED
         # By default a batch is at most half the queue, so that one can fill while another is sent.
         seal_items = min(options.max_export_batch_size or min(512, queue_items // 2 or 1), queue_items)
         spool_bytes = UNLIMITED if options.spool == "off" else options.max_spool_bytes
         # What is in flight cannot be shed, so batches are small beside the budgets.
-        budget_share = min(options.max_memory_bytes // 8, spool_bytes // 16)
-        return cls(
+        budget_share = min(options.max_memory_bytes // 8, spool_bytes // 16) or 1
+        otlp = cls(
             oldest_first=signal is not Signal.TRACES,
             custom_priorities=options.priority is not None,
             blocks=options.overflow == "block",
@@ -56,17 +48,17 @@ class Limits(NamedTuple):
             memory_bytes=options.max_memory_bytes,
             spare_bytes=min(options.max_memory_bytes // 4, spool_bytes // 8),
             queue_items=queue_items,
-            batch_bytes=min(options.max_batch_bytes, target.max_request_bytes or UNLIMITED, budget_share)
-            or 1,
+            batch_bytes=min(options.max_batch_bytes, target.max_request_bytes or UNLIMITED, budget_share),
             batch_items=seal_items if options.max_export_batch_size else UNLIMITED,
             seal_items=seal_items,
             attempts=options.max_attempts or UNLIMITED,
             delay=options.schedule_delay_millis / 1000,
             age=options.max_age_millis / 1000,
         )
+        return otlp._for_exporter(options, signal) if target.protocol == EXPORTER else otlp
 
     def _for_exporter(self, options: Options, signal: Signal) -> "Limits":
-        """It is called as the stock processor would call it: in order, once, and on one thread."""
+        """We call another exporter as the stock processor would: in order, once, and on one thread."""
         metrics = signal is Signal.METRICS
         workers = 1 if metrics else options.workers or 1
         queue_items = options.max_queue_size or EXPORTER_QUEUE_ITEMS[signal]

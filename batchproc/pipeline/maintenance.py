@@ -1,6 +1,7 @@
 """Keeping the backlog within its limits, and safe."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from batchproc.host import clock
 from batchproc.otlp.payloads import UNLIMITED
@@ -21,26 +22,20 @@ TICK_SECONDS = 1.0
 IDLE_SECONDS = 5.0
 
 
+@dataclass(eq=False, repr=False)
 class Maintenance:
     """Only the builder thread calls it."""
 
-    def __init__(
-        self,
-        storage: Storage,
-        ledger: Ledger,
-        inlet: Inlet,
-        builder: Builder,
-        pool: Pool,
-        limits: Limits,
-        on_tick: Callable[[], None],
-    ) -> None:
-        self._store, self._wal = storage
-        self._ledger = ledger
-        self._inlet = inlet
-        self._builder = builder
-        self._pool = pool
-        self._limits = limits
-        self._on_tick = on_tick
+    _storage: Storage
+    _ledger: Ledger
+    _inlet: Inlet
+    _builder: Builder
+    _pool: Pool
+    _limits: Limits
+    _on_tick: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self._store, self._wal = self._storage
         self._checkpoint_at = self._ticked_at = 0.0
         self._has_spares = False
 
@@ -62,9 +57,8 @@ class Maintenance:
         idle = now >= (idle_at := self._builder.sealed_at + IDLE_SECONDS)
         if now >= self._ticked_at + TICK_SECONDS or (idle and self._has_spares):
             self._ticked_at, self._has_spares = now, not idle
-            self._wal.trim(
-                0 if idle else self._limits.batch_bytes if usage.batches else self._limits.spare_bytes
-            )
+            spare = self._limits.batch_bytes if usage.batches else self._limits.spare_bytes
+            self._wal.trim(0 if idle else spare)
             self._on_tick()
         self._has_spares |= not idle
         return wake if idle else min(wake, idle_at)

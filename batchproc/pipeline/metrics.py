@@ -18,8 +18,11 @@ from batchproc.pipeline.limits import Limits
 from batchproc.signals import Signal
 
 Attributes = dict[str, str | int]
-Kind = Literal["counter", "updown", "gauge", "histogram"]
+Kind = Literal["counter", "up_down_counter", "gauge", "histogram"]
 Component = Literal["processor", "exporter"]
+Identity = Mapping[Component, Attributes]
+Read = Callable[[Stats, Limits], float | Mapping[str, int] | None]
+"""Gives a value, or values by error type with "" for success, or None if there is nothing to say."""
 
 ERROR_TYPE = "error.type"
 
@@ -38,18 +41,14 @@ class Metric:
     kind: Kind
     unit: str
     description: str
-    component: Component = "processor"
-    """Whose attributes it carries."""
+    component: Component = "processor"  # whose attributes it carries
 
 
 @dataclass(frozen=True, kw_only=True)
 class Observed(Metric):
-    read: Callable[[Stats, Limits], float | Mapping[str, int] | None]
-    """A value, or values by error type with "" for success, or None if there is nothing to say."""
+    read: Read
 
-    def points(
-        self, stats: Stats, limits: Limits, identity: "Identity"
-    ) -> Iterator[tuple[float, Attributes]]:
+    def points(self, stats: Stats, limits: Limits, identity: Identity) -> Iterator[tuple[float, Attributes]]:
         attributes, reading = identity[self.component], self.read(stats, limits)
         if isinstance(reading, Mapping):
             for error, value in reading.items():
@@ -57,8 +56,6 @@ class Observed(Metric):
         elif reading is not None:
             yield reading, attributes
 
-
-Identity = Mapping[Component, Attributes]
 
 DURATION = Metric(
     "otel.sdk.exporter.operation.duration", "histogram", "s", "Duration of each export attempt", "exporter"
@@ -115,72 +112,51 @@ def _capacity(stats: Stats, limits: Limits) -> int | None:
     return None if stats.spool or limits.queue_items == UNLIMITED else limits.queue_items
 
 
-def _own(name: str, kind: Kind, description: str, field: str, unit: str = "{item}") -> Observed:
-    return Observed(f"batchproc.{name}", kind, unit, description, read=lambda s, _: getattr(s, field))
+def _queued(stats: Stats, _: Limits) -> int:
+    return stats.pending - stats.in_flight
+
+
+def _age(stats: Stats, _: Limits) -> float:
+    return stats.backlog_age_millis / 1000
+
+
+def _field(name: str) -> Read:
+    return lambda stats, _: getattr(stats, name)
+
+
+def _own(name: str, kind: Kind, description: str, read: Read | None = None, unit: str = "{item}") -> Observed:
+    return Observed(f"batchproc.{name}", kind, unit, description, read=read or _field(name))
 
 
 _OWN = (
-    _own("received", "counter", "Items given to this process", "received"),
-    _own("recovered", "counter", "Items taken over from another process", "recovered"),
-    _own("handed_over", "counter", "Items left in a store for another process", "handed_over"),
-    _own("pending", "updown", "Items that are queued or in flight", "pending"),
-    _own("dropped", "counter", "Items lost, by reason", "dropped"),
-    _own("retried", "counter", "Items in failed attempts that are made again", "retried"),
-    _own("dead_lettered", "counter", "Items set aside as dead letters", "dead_lettered"),
-    _own(
-        "dead_letters_discarded", "counter", "Dead letters deleted for space or age", "dead_letters_discarded"
-    ),
-    _own("abandoned_in_flight", "counter", "Items whose attempt shutdown cut short", "abandoned_in_flight"),
-    _own("backlog.size", "updown", "Size of the items that wait", "backlog_bytes", "By"),
-    Observed(
-        "batchproc.backlog.age",
-        "gauge",
-        "s",
-        "Age of the oldest batch that waits",
-        read=lambda stats, _: stats.backlog_age_millis / 1000,
-    ),
+    _own("received", "counter", "Items given to this process"),
+    _own("recovered", "counter", "Items taken over from another process"),
+    _own("handed_over", "counter", "Items left in a store for another process"),
+    _own("pending", "up_down_counter", "Items that are queued or in flight"),
+    _own("dropped", "counter", "Items lost, by reason"),
+    _own("retried", "counter", "Items in failed attempts that are made again"),
+    _own("dead_lettered", "counter", "Items set aside as dead letters"),
+    _own("dead_letters_discarded", "counter", "Dead letters deleted for space or age"),
+    _own("abandoned_in_flight", "counter", "Items whose attempt shutdown cut short"),
+    _own("backlog.size", "up_down_counter", "Size of the items that wait", _field("backlog_bytes"), "By"),
+    _own("backlog.age", "gauge", "Age of the oldest batch that waits", _age, "s"),
 )
 
 
 @cache
 def observed(signal: Signal) -> tuple[Observed, ...]:
     """Every metric but the duration. The `batchproc.*` ones are the same objects for each signal."""
-    word, _, unit = _WORDS[signal]
-    noun, processor, exporter = signal.noun, f"otel.sdk.processor.{word}", f"otel.sdk.exporter.{word}"
-    processors = (
-        Observed(
-            f"{processor}.queue.size",
-            "updown",
-            unit,
-            f"Queued {noun}",
-            read=lambda stats, _: stats.pending - stats.in_flight,
-        ),
-        Observed(
-            f"{processor}.queue.capacity",
-            "updown",
-            unit,
-            f"Most {noun} that the queue holds",
-            read=_capacity,
-        ),
-        Observed(f"{processor}.processed", "counter", unit, f"Finished or dropped {noun}", read=_processed),
-    )
-    return (
-        *(processors if signal is not Signal.METRICS else ()),  # the conventions have no metric processor
-        Observed(
-            f"{exporter}.inflight",
-            "updown",
-            unit,
-            f"The {noun} that are being sent",
-            "exporter",
-            read=lambda stats, _: stats.in_flight,
-        ),
-        Observed(
-            f"{exporter}.exported",
-            "counter",
-            unit,
-            f"The {noun} whose export is over",
-            "exporter",
-            read=_exported,
-        ),
-        *_OWN,
-    )
+    (word, _, unit), noun = _WORDS[signal], signal.noun
+    rows: list[tuple[Component, str, Kind, str, Read]] = [
+        ("processor", "queue.size", "up_down_counter", f"Queued {noun}", _queued),
+        ("processor", "queue.capacity", "up_down_counter", f"Most {noun} that the queue holds", _capacity),
+        ("processor", "processed", "counter", f"Finished or dropped {noun}", _processed),
+        ("exporter", "inflight", "up_down_counter", f"The {noun} that are being sent", _field("in_flight")),
+        ("exporter", "exported", "counter", f"The {noun} whose export is over", _exported),
+    ]
+    standard = [
+        Observed(f"otel.sdk.{component}.{word}.{name}", kind, unit, description, component, read=read)
+        for component, name, kind, description, read in rows
+        if component == "exporter" or signal is not Signal.METRICS  # the conventions have no metric processor
+    ]
+    return (*standard, *_OWN)

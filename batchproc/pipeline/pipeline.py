@@ -1,7 +1,7 @@
 """The export pipeline for one signal and one destination: all that the other packages may use of it.
 
-No method takes a lock, except the two that put a batch straight in the store. Callers queue a request, wake the
-builder thread and wait for its result. So a signal handler or finalizer may flush or stop at any moment.
+No method takes a lock, except the two that put a batch straight in the store. Callers queue a request, wake
+the builder thread and wait for its result. So a signal handler or finalizer may flush or stop at any moment.
 """
 
 from collections.abc import Callable
@@ -10,12 +10,12 @@ from dataclasses import dataclass, fields
 from batchproc import _native
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch
-from batchproc.otlp.payloads import Encoded
+from batchproc.otlp.payloads import Counts, Encoded
 from batchproc.otlp.sender import Target, Tenant
 from batchproc.pipeline.builder import Builder
 from batchproc.pipeline.builder_thread import BuilderThread
-from batchproc.pipeline.flushes import Flush, Flushes
-from batchproc.pipeline.giving_up import GiveUpAfter
+from batchproc.pipeline.flushes import Flushes
+from batchproc.pipeline.giving_up import Flush, GiveUpAfter
 from batchproc.pipeline.inlet import Inlet
 from batchproc.pipeline.ledger import DEAD_LETTERED, REASONS, Ledger, Stats
 from batchproc.pipeline.limits import Limits
@@ -39,21 +39,20 @@ class Pipeline:
 
     signal: Signal
     target: Target
-    inlet: Inlet
-    _limits: Limits
     _storage: Storage
     _ledger: Ledger
-    _seen: SeenSources
+    inlet: Inlet
     _builder: Builder
     _handler: ResultHandler
     _pool: Pool
     _flushes: Flushes
     _scheduler: Scheduler
+    _limits: Limits
+    _stopped: Latch
+    _seen: SeenSources
     _shutdown: Shutdown
     _thread: BuilderThread
-    _stopped: Latch
-    _reported_loss: int = 0
-    """What had been lost when the last flush returned."""
+    _reported_loss: int = 0  # what had been lost when the last flush returned
 
     def start(self) -> None:
         """Start the builder thread now, so that it recovers orphans. Otherwise the first record does."""
@@ -62,10 +61,7 @@ class Pipeline:
     # Submit
 
     def has_room(self, size: int, copies: int = 1) -> bool:
-        """Whether a request of this size can be taken without shedding anything, or being less safe.
-
-        It is to have that many *copies* in stores that share one limit.
-        """
+        """Whether a request fits with no shedding, given its *copies* in stores that share one limit."""
         state = self._builder.state()
         fits = state.used + size <= self._limits.memory_bytes or state.used == 0
         if not self._storage.store.has_room(state.size + size * copies):
@@ -84,21 +80,15 @@ class Pipeline:
     def submit(
         self,
         request: bytes,
-        counts: tuple[int, int, int],
+        counts: Counts,
         tenant: Tenant = (),
         *,
         reserved: bool,
         on_stored: OnStored | None = None,
     ) -> None:
-        """Queue a valid serialized request, with the *counts* of its records by priority.
-
-        *reserved* says that `has_room` allowed it. If not, the overflow option applies. See `sync` for the rest.
-        """
+        """Queue a valid request. Unless `has_room` has *reserved* room, the overflow option applies."""
         self._seen.note(tenant, request)
-        payload, backlog = (
-            Encoded(self.signal, request, sum(counts), len(request)),
-            self._builder.usage.batches > 0,
-        )
+        payload, backlog = Encoded.of(self.signal, request, sum(counts)), self._builder.usage.batches > 0
         self.inlet.append_request(payload, counts, tenant, reserved=reserved, backlog=backlog)
         if on_stored:
             self.sync(on_stored)
@@ -149,9 +139,7 @@ class Pipeline:
 
     def _request(self, flush: Flush) -> None:
         self._flushes.request(flush)
-        if (
-            not flush.final and self._pool.nudge()
-        ):  # an idle worker seals and sends, which saves a thread switch
+        if not flush.final and self._pool.nudge():  # an idle worker seals and sends, saving a thread switch
             self._thread.start()
         else:
             self._thread.wake()
@@ -161,14 +149,10 @@ class Pipeline:
     # Stop
 
     def begin_stop(
-        self,
-        deadline: float,
-        give_up_after: GiveUpAfter = GiveUpAfter.STOCK_RETRIES,
-        *,
-        shorten: bool = False,
+        self, deadline: float, after: GiveUpAfter = GiveUpAfter.STOCK_RETRIES, *, shorten: bool = False
     ) -> None:
         """Refuse new records and start the ordered shutdown. A later call can only *shorten* it."""
-        drain = self._shutdown.request(Flush(deadline, give_up_after, final=True), shorten=shorten)
+        drain = self._shutdown.request(Flush(deadline, after), shorten=shorten)
         if not drain.done.is_set:  # every caller asks, since a signal handler may have interrupted the first
             self._request(drain)
 

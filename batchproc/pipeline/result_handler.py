@@ -1,17 +1,26 @@
 """Leasing batches from the store, and carrying out the policy's decisions on them."""
 
+from typing import NamedTuple
+
 from batchproc.host import diagnostics
 from batchproc.host.clock import Clock
 from batchproc.host.threads import Mutex
 from batchproc.otlp.sender import ALL_BLOCKED, ExportResult, Outcome, Target
 from batchproc.pipeline.ledger import DEAD_LETTERED, Ledger
 from batchproc.pipeline.policy.decisions import Policy
-from batchproc.pipeline.policy.steps import Attempt, GiveUp, Requeue
+from batchproc.pipeline.policy.preparing import Attempt, GiveUp, Requeue
 from batchproc.stores.contract import Batch, Store
 
 MOST_EXPIRIES = 5
 """An innocent batch loses a lease to each crash or store outage that it happens to be in flight for."""
 BLOCKED_SECONDS = 5.0
+
+
+class Demand(NamedTuple):
+    """What the callers that wait for a flush need from the workers."""
+
+    flush_pending_since: float | None = None
+    own_first: bool = False  # this process's batches go ahead of recovered ones
 
 
 class ResultHandler:
@@ -41,19 +50,16 @@ class ResultHandler:
         with self._mutex:
             return "" if self._policy.failing_since is None else self._policy.describe_failure()
 
-    def lease(
-        self, *, closing: bool = False, flush_pending: bool = False, own_first: bool = False
-    ) -> Batch | None:
+    def lease(self, demand: Demand, *, closing: bool = False) -> Batch | None:
         with self._mutex:
-            pick = self._policy.pick(closing=closing, prefer_since=self._opened if own_first else 0)
-        return self._store.lease(pick._replace(flush_pending=True) if flush_pending else pick)
+            pick = self._policy.pick(closing=closing, prefer_since=self._opened if demand.own_first else 0)
+        return self._store.lease(pick._replace(flush_pending=demand.flush_pending_since is not None))
 
     def prepare(self, batch: Batch) -> Attempt | None:
         """None if the leased batch is not to be sent as it is. It has then been settled or released."""
         if batch.expiries >= MOST_EXPIRIES:
-            self._carry_out(
-                batch, GiveUp(f"{batch.expiries} daemons in a row died or stalled while sending it")
-            )
+            reason = f"{batch.expiries} daemons in a row died or stalled while sending it"
+            self._carry_out(batch, GiveUp(reason))
             return None
         more_waiting = self._store.usage().batches > 0
         with self._mutex:
@@ -69,11 +75,9 @@ class ResultHandler:
         with self._mutex:
             step = self._policy.settle(attempt, result)
             self.status = self._policy.status()
-        if (
-            result.rejected == ALL_BLOCKED and batch.sequence is None
-        ):  # the block is not meant for recovered data
+        if result.rejected == ALL_BLOCKED and batch.sequence is None:  # a test may not block recovered data
             self._store.release(batch, BLOCKED_SECONDS)
-        elif isinstance(step, Requeue | GiveUp):
+        elif step:
             if result.outcome is not Outcome.DELIVERED and not attempt.empty:
                 self._ledger.last_error = result.detail
             if isinstance(step, Requeue) and batch.attempts > attempts:

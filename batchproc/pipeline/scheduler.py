@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from batchproc import _native
@@ -20,32 +21,22 @@ from batchproc.wal.contract import WriteAheadLog
 OnStored = Callable[[bool], None]
 
 
+@dataclass(eq=False, repr=False)
 class Scheduler:
     """Only the builder thread sets `_wakes_at`. Any thread may add to `_syncs`, which is atomic."""
 
-    def __init__(
-        self,
-        name: str,
-        wal: WriteAheadLog,
-        ledger: Ledger,
-        inlet: Inlet,
-        builder: Builder,
-        pool: Pool,
-        flushes: Flushes,
-        maintenance: Maintenance,
-        wake: Callable[[], None],
-        stopped: Latch,
-    ) -> None:
-        self._name = name
-        self._wal = wal
-        self._ledger = ledger
-        self._inlet = inlet
-        self._builder = builder
-        self._pool = pool
-        self._flushes = flushes
-        self._maintenance = maintenance
-        self._wake = wake
-        self._stopped = stopped
+    _name: str
+    _wal: WriteAheadLog
+    _ledger: Ledger
+    _inlet: Inlet
+    _builder: Builder
+    _pool: Pool
+    _flushes: Flushes
+    _maintenance: Maintenance
+    _wake: Callable[[], None]
+    _stopped: Latch
+
+    def __post_init__(self) -> None:
         self._log = diagnostics.Throttle()
         self._syncs: deque[OnStored] = deque()
         self._wakes_at = math.inf

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from batchproc.host import clock
 from batchproc.host.lockfree import Once
 from batchproc.host.threads import Latch
 from batchproc.pipeline.builder import Builder
-from batchproc.pipeline.flushes import Flush, Flushes
-from batchproc.pipeline.giving_up import ANSWER_SECONDS
+from batchproc.pipeline.flushes import Flushes
+from batchproc.pipeline.giving_up import ANSWER_SECONDS, Flush
 from batchproc.pipeline.inlet import Inlet
 from batchproc.pipeline.ledger import Ledger
 from batchproc.pipeline.limits import Limits
@@ -22,40 +23,27 @@ from batchproc.wal.contract import Storage
 HARD_STOP_SECONDS = 0.25
 """How far past a shutdown's deadline its caller waits for the hard stop to be finished and reported."""
 
-Pause = Callable[[float], object]
-"""Waits until this time, or until there may be more to do."""
+Pause = Callable[[float], object]  # waits until this time, or until there may be more to do
 
 
+@dataclass(eq=False, repr=False)
 class Shutdown:
     """Any thread may call `request`, which takes no lock. Only the builder thread calls `run`."""
 
-    def __init__(
-        self,
-        storage: Storage,
-        ledger: Ledger,
-        inlet: Inlet,
-        builder: Builder,
-        handler: ResultHandler,
-        pool: Pool,
-        flushes: Flushes,
-        maintenance: Maintenance,
-        scheduler: Scheduler,
-        limits: Limits,
-        on_stopped: Callable[[float], None],
-        stopped: Latch,
-    ) -> None:
-        self._storage = storage
-        self._ledger = ledger
-        self._inlet = inlet
-        self._builder = builder
-        self._handler = handler
-        self._pool = pool
-        self._flushes = flushes
-        self._maintenance = maintenance
-        self._scheduler = scheduler
-        self._limits = limits
-        self._on_stopped = on_stopped
-        self._stopped = stopped
+    _storage: Storage
+    _ledger: Ledger
+    _inlet: Inlet
+    _builder: Builder
+    _handler: ResultHandler
+    _pool: Pool
+    _flushes: Flushes
+    _scheduler: Scheduler
+    _limits: Limits
+    _stopped: Latch
+    _maintenance: Maintenance
+    _on_stopped: Callable[[float], None]
+
+    def __post_init__(self) -> None:
         self.drain: Once[Flush] = Once()
 
     def request(self, wanted: Flush, *, shorten: bool) -> Flush:
@@ -103,9 +91,8 @@ class Shutdown:
         self._ledger.report(final=True)
         self._flushes.fail_all()
         # A cancelled send returns soon. An exporter that hangs may need its own shutdown to free it.
-        pool.join(
-            clock.monotonic() + HARD_STOP_SECONDS * (2 if self._limits.can_cancel or drain.drained else 0.2)
-        )
+        ends_soon = self._limits.can_cancel or drain.drained
+        pool.join(clock.monotonic() + HARD_STOP_SECONDS * (2 if ends_soon else 0.2))
         guarded(partial(self._on_stopped, drain.deadline))
         pool.join(clock.monotonic() + HARD_STOP_SECONDS / 5)
         self._stopped.set()
@@ -113,16 +100,13 @@ class Shutdown:
         self._scheduler.fail_syncs()
 
     def _wait_for_answers(self, drain: Flush) -> None:
-        """An attempt on other processes' data may still be in flight, and cutting it short could repeat it."""
+        """An attempt on other processes' data may be in flight, and cutting it short could repeat it."""
         limit = math.inf if drain.drained else -math.inf
         if self._ledger.orphaned:  # unlike data borrowed from a shared store, it must not hold up an exit
-            limit = min(
-                limit, clock.monotonic() + ANSWER_SECONDS * (self._handler.status.accepted_at > -math.inf)
-            )
+            has_answered = self._handler.status.accepted_at > -math.inf
+            limit = min(limit, clock.monotonic() + ANSWER_SECONDS * has_answered)
         while self._pool.sending and clock.monotonic() < (until := min(drain.deadline, limit)):
-            self._pool.join(
-                min(until, clock.monotonic() + HARD_STOP_SECONDS / 5)
-            )  # the deadline may be lowered
+            self._pool.join(min(until, clock.monotonic() + HARD_STOP_SECONDS / 5))  # a caller may lower it
 
     def _take_back(self) -> None:
         self._ledger.add(abandoned_in_flight=self._pool.abandon(clock.monotonic() + HARD_STOP_SECONDS))

@@ -24,7 +24,7 @@ def to_fit(batch: Batch, most_bytes: int, most_records: int) -> Parts:
 
 
 def evenly(batch: Batch, parts: int, *, backwards: bool = False) -> Parts:
-    pieces = batch.request.split(most_records=_ceil(batch.count, parts))
+    pieces = batch.request.split(most_items=_ceil(batch.count, parts))
     return _parts(batch, reversed(pieces) if backwards else pieces)
 
 

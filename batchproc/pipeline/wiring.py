@@ -9,7 +9,7 @@ from batchproc.host.threads import Latch
 from batchproc.otlp.payloads import UNLIMITED
 from batchproc.otlp.sender import EXPORTER, ExportResult, Target
 from batchproc.pipeline import giving_up
-from batchproc.pipeline.builder import Builder, ObjectBuilder, RequestBuilder
+from batchproc.pipeline.builder import ObjectBuilder, RequestBuilder
 from batchproc.pipeline.builder_thread import BuilderThread
 from batchproc.pipeline.flushes import Flushes
 from batchproc.pipeline.inlet import Inlet
@@ -37,102 +37,54 @@ class Hooks(NamedTuple):
 
     on_attempt: Callable[[float, ExportResult], None] = _ignore
     """With the seconds that an attempt took, and its result."""
-    on_tick: Callable[[], None] = _ignore
-    """About once a second while records flow."""
-    on_stopped: Callable[[float], None] = _ignore
-    """Last of all, with the shutdown's deadline."""
+    on_tick: Callable[[], None] = _ignore  # about once a second while records flow
+    on_stopped: Callable[[float], None] = _ignore  # last of all, with the shutdown's deadline
     encode_held: Callable[[int], None] = _ignore
     """To encode that many of the records that the native intake has left in the ring as objects."""
-
-
-class _Kind(NamedTuple):
-    """The parts that differ with the kind of payload."""
-
-    builder: type[Builder]
-    policy: type[Policy]
-    give_up_rule: giving_up.Rule
-
-
-_ENCODED = _Kind(RequestBuilder, Policy, giving_up.for_otlp)
-_OBJECTS = _Kind(ObjectBuilder, ExporterPolicy, giving_up.for_exporter)
 
 
 def build_pipeline(
     signal: Signal, target: Target, storage: Storage, options: Options, hooks: Hooks
 ) -> Pipeline:
-    """It opens the storage, but starts no thread.
+    """Open the storage and wire the parts, but start no thread.
 
-    Each part is given only earlier ones. The three functions at the top are the only calls the other way.
+    Each part is given only earlier ones. The three lambdas are the only calls the other way.
     """
-
-    def start() -> bool:
-        return thread.start()
-
-    def wake() -> None:
-        thread.wake()
-
-    def on_worker() -> None:
-        scheduler.on_worker()
-
-    kind = _OBJECTS if target.protocol == EXPORTER else _ENCODED
+    takes_objects = target.protocol == EXPORTER  # which decides the policy, the builder and the give-up rule
     (store, wal), name = storage, target.name
     limits = Limits.of(options, signal, target)
     notifier, stopped, seen = Notifier(), Latch(), SeenSources()
     ring = Ring(
         notifier,
-        encodes=kind is _ENCODED,
+        encodes=not takes_objects,
         blocks=limits.blocks,
         max_bytes=limits.memory_bytes,
         max_items=UNLIMITED if store.location else limits.queue_items,
         grow=wal.add_segment,
-        start=start,
+        start=lambda: thread.start(),
     )
     ledger = Ledger(ring, signal.noun, name)
-    inlet = Inlet(ring, ledger, limits, wake, stopped)
-    policy = kind.policy(signal, target, limits, clock.SYSTEM, diagnostics.warn, seen)
+    inlet = Inlet(ring, ledger, limits, wake := lambda: thread.wake(), stopped)
+    policy_type = ExporterPolicy if takes_objects else Policy
+    policy = policy_type(signal, target, limits, clock.SYSTEM, diagnostics.warn, seen)
     handler = ResultHandler(target, store, ledger, policy, clock.SYSTEM)
 
     def status() -> Status:
         return handler.status
 
-    pool = Pool(target, store, handler, limits, on_worker, hooks.on_attempt)
-    builder = kind.builder(signal, ring, storage, ledger, pool, limits, status, hooks.encode_held)
-    flushes = Flushes(target, storage, ledger, builder, pool, limits, status, kind.give_up_rule)
+    pool = Pool(target, store, handler, limits, lambda: scheduler.on_worker(), hooks.on_attempt)
+    builder_type = ObjectBuilder if takes_objects else RequestBuilder
+    builder = builder_type(signal, ring, storage, ledger, pool, limits, status, hooks.encode_held)
+    rule = giving_up.for_exporter if takes_objects else giving_up.for_otlp
+    flushes = Flushes(target, storage, ledger, builder, pool, limits, status, rule)
     maintenance = Maintenance(storage, ledger, inlet, builder, pool, limits, hooks.on_tick)
+    scheduler: Scheduler
     scheduler = Scheduler(name, wal, ledger, inlet, builder, pool, flushes, maintenance, wake, stopped)
-    shutdown = Shutdown(
-        storage,
-        ledger,
-        inlet,
-        builder,
-        handler,
-        pool,
-        flushes,
-        maintenance,
-        scheduler,
-        limits,
-        hooks.on_stopped,
-        stopped,
-    )
-    thread = BuilderThread(
+    parts = storage, ledger, inlet, builder, handler, pool, flushes, scheduler, limits, stopped
+    shutdown = Shutdown(*parts, maintenance, hooks.on_stopped)
+    thread: BuilderThread = BuilderThread(
         name, ring, notifier, store, ledger, pool, flushes, scheduler, shutdown, limits, stopped
     )
     store.open(ledger, pool.wake)
     wal.open(ring, ledger, pool.wake)
-    return Pipeline(
-        signal,
-        target,
-        inlet,
-        limits,
-        storage,
-        ledger,
-        seen,
-        builder,
-        handler,
-        pool,
-        flushes,
-        scheduler,
-        shutdown,
-        thread,
-        stopped,
-    )
+    return Pipeline(signal, target, *parts, seen, shutdown, thread)

@@ -3,33 +3,51 @@
 import contextlib
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from batchproc._native import Notifier, on_own_thread
 from batchproc.host import clock, diagnostics
-from batchproc.host.threads import Latch, Mutex
+from batchproc.host.diagnostics import printable
+from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp.payloads import UNLIMITED
 from batchproc.otlp.sender import ExportResult, Outcome, Sender, Target
 from batchproc.pipeline.limits import Limits
-from batchproc.pipeline.policy.steps import Attempt
-from batchproc.pipeline.result_handler import ResultHandler
-from batchproc.pipeline.starting import Starter
+from batchproc.pipeline.policy.preparing import Attempt
+from batchproc.pipeline.result_handler import Demand, ResultHandler
 from batchproc.stores.contract import Batch, Store, StoreError
 
 FAULT_PAUSE = 0.5
 
 
-class Demand(NamedTuple):
-    """What the callers that wait for a flush need from the workers."""
+class Starter:
+    """Starts threads of one name, and logs when that stops working and when it works again."""
 
-    flush_pending_since: float | None = None
-    own_first: bool = False
-    """This process's batches go ahead of recovered ones."""
+    def __init__(self, name: str, destination: str) -> None:
+        self._name = name
+        self._destination = destination
+        self.failing = False
+
+    def start(self, function: Callable[[], object]) -> Latch | None:
+        """A latch that is set when the thread ends. None if no thread can be had."""
+        was_failing, self.failing = self.failing, False
+        try:
+            ended = spawn(self._name, function)
+        except RuntimeError as error:
+            self.failing = True
+            if not was_failing:
+                diagnostics.warn(
+                    f"cannot start a thread for {self._destination} ({error}); until one can be started, "
+                    "data may wait for a flush or shutdown. Check the process's thread limit"
+                )
+            return None
+        if was_failing:
+            diagnostics.warn(f"started the thread for {self._destination} that could not be started before")
+        return ended
 
 
 class _Worker:
-    """Its mutex is held while it leases or settles, so that a hard stop sees neither half done."""
+    """A worker holds its mutex while it leases or settles, so that a hard stop sees neither half done."""
 
     ended: Latch
 
@@ -46,32 +64,26 @@ class _Worker:
                 self.sender.close()
 
 
+@dataclass(eq=False, repr=False)
 class Pool:
     """`_mutex` guards changes to `_workers`, `_claims`, `sending` and `_turned_away`.
 
-    Any thread may read `sending` and the properties without it, and may set `demand`, which is replaced whole.
+    Any thread may read `sending` and the properties without it, and may replace `demand` whole.
     The other flags only ever become true, except `_nudged`, for which a lost update costs one spare call.
     """
 
-    def __init__(
-        self,
-        target: Target,
-        store: Store,
-        handler: ResultHandler,
-        limits: Limits,
-        changed: Callable[[], None],
-        on_attempt: Callable[[float, ExportResult], None],
-    ) -> None:
-        """A worker calls *changed* when it has made room or is free again, and holds no lock then."""
-        self._target = target
-        self._store = store
-        self._handler = handler
-        self._limits = limits
-        self._changed = changed
-        self._on_attempt = on_attempt
+    _target: Target
+    _store: Store
+    _handler: ResultHandler
+    _limits: Limits
+    _changed: Callable[[], None]
+    """A worker calls it when it has made room or is free again, and holds no lock then."""
+    _on_attempt: Callable[[float, ExportResult], None]
+
+    def __post_init__(self) -> None:
         self._mutex = Mutex()
         self._notifier = Notifier()
-        self._starter = Starter("batchproc-send", target.name)
+        self._starter = Starter("batchproc-send", self._target.name)
         self._log = diagnostics.Throttle()
         self._workers: tuple[_Worker, ...] = ()
         self._claims = 0  # workers that are leasing or sending
@@ -121,7 +133,7 @@ class Pool:
         return True
 
     def nudge(self) -> bool:
-        """Have an idle worker call *changed*, if all are idle. It takes no lock."""
+        """Have an idle worker call `_changed`, if all are idle. It takes no lock."""
         if not self._workers or self._claims:
             return False
         self._nudged = True
@@ -179,10 +191,8 @@ class Pool:
     def _fault(self, error: Exception) -> None:
         if isinstance(error, StoreError):
             self._log.warn("store", str(error))
-            return
-        self._log.warn(
-            "fault", f"a worker for {self._target.name} failed: {diagnostics.printable(repr(error))}"
-        )
+        else:
+            self._log.warn("fault", f"a worker for {self._target.name} failed: {printable(repr(error))}")
 
     def _work(self, worker: _Worker) -> float:
         """Make one attempt if there is one to make. Returns how long to wait for the next."""
@@ -200,11 +210,7 @@ class Pool:
         try:
             with worker.mutex:
                 if not self.halted:
-                    batch = self._handler.lease(
-                        closing=self._closing,
-                        flush_pending=demand.flush_pending_since is not None,
-                        own_first=demand.own_first,
-                    )
+                    batch = self._handler.lease(demand, closing=self._closing)
                     attempt = batch and self._begin(worker, batch)
             if attempt:
                 self._attempt(worker, attempt)
@@ -247,9 +253,7 @@ class Pool:
             if not (isinstance(error, Exception) or on_own_thread()):  # a signal handler's, such as Ctrl-C
                 self._handler.settle(attempt, ExportResult(Outcome.UNREACHABLE, "interrupted"))
                 raise
-            result = ExportResult(
-                Outcome.UNREACHABLE, diagnostics.printable(repr(error)), type(error).__name__
-            )
+            result = ExportResult(Outcome.UNREACHABLE, printable(repr(error)), type(error).__name__)
         with worker.mutex:
             if worker.batch is None:  # the hard stop has taken it back
                 return

@@ -1,4 +1,4 @@
-"""Diverts records to a stock exporter's own `export` while the application has patched the exporter.
+"""Chooses a processor's target, and diverts to a stock exporter's own `export` while that is patched.
 
 A patch may withhold or redact records, so those records are neither encoded by us nor spooled.
 """
@@ -6,19 +6,23 @@ A patch may withhold or redact records, so those records are neither encoded by 
 import os
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from batchproc.host.diagnostics import warn_once
 from batchproc.host.lockfree import Once
 from batchproc.internals import patches
+from batchproc.otlp.destination import Destination, protocol_from_environment, resolve
+from batchproc.otlp.environment import PastedKeyError, VariableError
 from batchproc.otlp.patches import is_pool_patched
+from batchproc.otlp.sender import Target
 from batchproc.pipeline.giving_up import GiveUpAfter
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.wiring import Hooks
 from batchproc.sdk.exporters import ExporterTarget
-from batchproc.sdk.handle import PipelineHandle
-from batchproc.sdk.stock_exporters import warn_of_own_export
-from batchproc.sdk.targets import choose_target, timeout_of
+from batchproc.sdk.handle import PipelineHandle, Waiter
+from batchproc.sdk.stock_exporters import target_of, warn_of_own_export
 from batchproc.settings.options import Options
 from batchproc.settings.unknown import warn_of_unknown_variables
 from batchproc.signals import Signal
@@ -32,13 +36,12 @@ class DivertingHandle(PipelineHandle):
     ) -> None:
         """*given* is an SDK exporter, a `Destination`, or None for OTLP as the variables say."""
         warn_of_unknown_variables()
-        exporter, target = choose_target(signal, given, options)
+        exporter, target = _choose_target(signal, given, options)
         if os.environ.get("OTEL_PYTHON_SDK_INTERNAL_METRICS_ENABLED", "").strip().lower() == "true":
             from batchproc.sdk.self_metrics import Watch
 
-            hooks = hooks._replace(
-                on_attempt=Watch(signal, target, options, self.stats, meter_provider).attempt
-            )
+            watch = Watch(signal, target, options, self.stats, meter_provider)
+            hooks = hooks._replace(on_attempt=watch.attempt)
         self._second: Once[PipelineHandle] = Once()
         self.bypassed = None if isinstance(target, ExporterTarget) else exporter
         """The stock exporter in whose place we send, if there is one."""
@@ -61,7 +64,7 @@ class DivertingHandle(PipelineHandle):
             return self
         if (second := self._second.get()) is None:
             warn_of_own_export(self.bypassed, self.signal, patch)
-            target = ExporterTarget(self.bypassed, self.signal, timeout_of(self.options))
+            target = ExporterTarget(self.bypassed, self.signal, _timeout_of(self.options))
             options = replace(self.options, spool="off", workers=None)
             ours = PipelineHandle(self.signal, self.bypassed, target, options, self._hooks)
             second = self._second.set(ours)
@@ -72,9 +75,7 @@ class DivertingHandle(PipelineHandle):
         finishes = [first, second.begin_flush(deadline)] if second else [first]
         return lambda **how: all([finish(**how) for finish in finishes])  # noqa: C419
 
-    def begin_stop(
-        self, deadline: float, after: GiveUpAfter, *, shorten: bool = False
-    ) -> Callable[..., object]:
+    def begin_stop(self, deadline: float, after: GiveUpAfter, *, shorten: bool = False) -> Waiter:
         first, second = super().begin_stop(deadline, after, shorten=shorten), self._second.get()
         finishes = [first, second.begin_stop(deadline, after, shorten=shorten)] if second else [first]
         return lambda **how: [finish(**how) for finish in finishes]
@@ -84,12 +85,10 @@ class DivertingHandle(PipelineHandle):
         if (handle := self._second.get()) is None:
             return first
         second = handle.stats()
-        sums: dict[str, Any] = {
-            name: x + getattr(second, name) for name, x in vars(first).items() if type(x) is int
-        }
+        counters = [name for name, value in vars(first).items() if type(value) is int]
         total = replace(
             first,
-            **sums,
+            **{name: getattr(first, name) + getattr(second, name) for name in counters},
             dropped=dict(Counter(first.dropped) + Counter(second.dropped)),
             backlog_age_millis=max(first.backlog_age_millis, second.backlog_age_millis),
             last_error=second.last_error or first.last_error,
@@ -99,3 +98,44 @@ class DivertingHandle(PipelineHandle):
     def _close_exporter(self, deadline: float) -> None:
         if self._second.get() is None:  # otherwise the second handle does, when it has drained
             super()._close_exporter(deadline)
+
+
+class NoDestination:
+    """The exporter when the variables name no usable destination. Its records are counted as lost."""
+
+    def __init__(self, cause: str) -> None:
+        self._cause = cause
+
+    def export(self, records: object, **_: object) -> None:
+        raise ValueError(self._cause)
+
+
+def _timeout_of(options: Options) -> float | None:
+    return options.export_timeout_millis / 1000 if options.export_timeout_millis else None
+
+
+def _choose_target(signal: Signal, given: Any, options: Options) -> tuple[Any, Target]:
+    """The SDK exporter that is ours to shut down, if there is one, and the target."""
+    timeout = _timeout_of(options)
+    if given is None or isinstance(given, Destination):
+        try:
+            return None, resolve(given, signal, timeout=timeout)
+        except VariableError as error:
+            given = None if given or isinstance(error, PastedKeyError) else _stock_exporter(signal)
+            if given is None:
+                warn_once(f"{error}. No {signal.noun} can be sent until you correct that and restart")
+                return None, ExporterTarget(NoDestination(str(error)), signal, timeout)
+            warn_once(f"{error}. Check the variables; {signal.noun} go where the stock exporter sends them")
+    if not callable(getattr(given, "export", None)):
+        raise TypeError(f"expected an exporter, a Destination or None, not {type(given).__name__}")
+    return given, target_of(given, signal, timeout=timeout) or ExporterTarget(given, signal, timeout)
+
+
+def _stock_exporter(signal: Signal) -> Any:
+    """The stock exporter for the variables, which accepts some that we do not. None if it refuses too."""
+    from importlib.metadata import entry_points
+
+    name = "otlp_proto_http" if protocol_from_environment(signal) == "http/protobuf" else "otlp_proto_grpc"
+    with suppress(Exception):
+        return entry_points(group=f"opentelemetry_{signal.label}_exporter")[name].load()()
+    return None

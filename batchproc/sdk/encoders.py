@@ -9,15 +9,13 @@ from opentelemetry.sdk.version import __version__
 from batchproc._native import Codec
 from batchproc.host.diagnostics import printable, warn_once
 from batchproc.internals import layout
-from batchproc.internals.encoders import is_patched, stock_function
-from batchproc.internals.patches import is_stock
+from batchproc.internals.patches import is_encoder_patched, is_stock, stock_encoder
 from batchproc.internals.samples import sample
 from batchproc.otlp.requests import field_values
 from batchproc.otlp.sender import EXPORTER, Target
 from batchproc.signals import Signal
 
-STOCK_PATH = "stock-encoder"
-"""The value of `Stats.path` while the stock encoder is in use."""
+STOCK_PATH = "stock-encoder"  # the value of `Stats.path` while the stock encoder is in use
 
 
 class StockEncoder:
@@ -28,7 +26,7 @@ class StockEncoder:
 
     def __init__(self, signal: Signal, snapshot: Callable[[Any], object] | None) -> None:
         """*snapshot* turns a processor's record into an exporter's, if the two differ."""
-        self._encode = stock_function(signal)
+        self._encode = stock_encoder(signal)
         self._snapshot = snapshot
         self._codec = layout.codec(signal, private=False)
 
@@ -64,7 +62,7 @@ def choose(signal: Signal, target: Target, snapshot: Callable[[Any], object] | N
             return layout.codec(signal), False
         return layout.codec(signal, private=False), False
     try:
-        stock_function(signal)
+        stock_encoder(signal)
     except ImportError as error:
         warn_once(
             f"cannot find the stock encoder of {signal.noun} ({printable(str(error))}), so fields that are "
@@ -74,7 +72,7 @@ def choose(signal: Signal, target: Target, snapshot: Callable[[Any], object] | N
     try:
         if not layout.recognised(signal):
             cause = "have fields that batchproc does not know"
-        elif not is_stock(stock_function(signal)) or is_patched(signal):
+        elif not is_stock(stock_encoder(signal)) or is_encoder_patched(signal):
             cause = "have a patched encoder"
         elif not _encoders_agree(signal, snapshot):
             cause = "are encoded differently by batchproc"
@@ -93,7 +91,7 @@ def choose(signal: Signal, target: Target, snapshot: Callable[[Any], object] | N
 def _encoders_agree(signal: Signal, snapshot: Callable[[Any], object] | None) -> bool:
     codec, record = layout.codec(signal), sample(signal)
     if signal is Signal.METRICS:
-        stock = stock_function(signal)(record)
+        stock = stock_encoder(signal)(record)
         ours = type(stock).FromString(codec.collection(record, 1 << 20)[0])
         _ignore_omitted(*(request.resource_metrics[0].scope_metrics[0] for request in (stock, ours)))
         return bool(stock == ours)

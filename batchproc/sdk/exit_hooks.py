@@ -16,7 +16,7 @@ from typing import Protocol
 
 from batchproc import _native
 from batchproc.host import clock, diagnostics, green
-from batchproc.host.forks import PerProcess, on_fork
+from batchproc.host.forks import on_fork, per_process
 from batchproc.host.lockfree import Once, TryLock
 from batchproc.host.threads import Latch, spawn
 from batchproc.internals import exits, runtime
@@ -25,11 +25,9 @@ from batchproc.sdk.exporters import in_background
 from batchproc.settings.options import Options
 
 GRACE_SHARE = 0.8
-COLLECT_SHARE = 0.5
-"""The part of a drain that collecting metrics may take."""
+COLLECT_SHARE = 0.5  # the part of a drain that collecting metrics may take
 COLLECT_PAUSE_SECONDS = 0.1
-INTERRUPTED_SECONDS = 0.5
-"""What is left for all shutdowns together, once Ctrl-C has interrupted one."""
+INTERRUPTED_SECONDS = 0.5  # what is left for all shutdowns together, once Ctrl-C has interrupted one
 
 Collect = Callable[[float], None]
 """Collects from one metric reader into its exporter, by a deadline. It never raises."""
@@ -52,22 +50,16 @@ _Ref = weakref.ref[Drainable]
 class _Process:
     def __init__(self) -> None:
         self.active: dict[float, set[_Ref]] = {}
-        """The handles that may have something to drain, by the drain's length, so that `refresh` walks none."""
+        """The handles that may have something to drain, by the drain's length in seconds."""
         self.last_collection: Once[Latch] = Once()
         self.main_thread_draining = TryLock()
 
 
-_processes: PerProcess[_Process] = PerProcess()
-_guarded: dict[_Ref, float] = {}
-"""Each handle's drain, in seconds."""
+_process = per_process(_Process)
+_guarded: dict[_Ref, float] = {}  # each handle's drain, in seconds
 _with_metrics: "weakref.WeakSet[Drainable]" = weakref.WeakSet()
-_interrupt = (math.inf, -math.inf)
-"""The deadline that Ctrl-C has set, and until when it applies."""
+_interrupt = (math.inf, -math.inf)  # the deadline that Ctrl-C has set, and until when it applies
 _their_handler: object = None
-
-
-def _process() -> _Process:
-    return _processes.get_or_make(_Process)
 
 
 def drain_seconds(options: Options) -> float:
@@ -214,9 +206,8 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
 def _respond_on_main_thread() -> None:
     if green.exports_need_hub() and _native.sigterm_seconds_left() is not None:
         return  # a signal handler cannot yield to the hub, so the native layer's thread drains alone
-    if (
-        draining := _process().main_thread_draining
-    ).try_acquire():  # a repeated signal leaves the first to finish
+    draining = _process().main_thread_draining
+    if draining.try_acquire():  # a repeated signal leaves the first to finish
         try:
             # The signal may have interrupted code that holds a lock which collecting needs. Then that code
             # must run on, and the native layer's thread brings us back here.

@@ -13,7 +13,7 @@ DEFAULT_TIMEOUT = 30.0
 
 
 class ExporterTarget:
-    """It is its own sender, since an exporter owns its connections and cannot be cancelled."""
+    """A target that is its own sender, since an exporter owns its connections and cannot be cancelled."""
 
     protocol = EXPORTER
     max_request_bytes = None
@@ -54,9 +54,8 @@ class ExporterTarget:
         if self._flushing and not self._flushing.wait(deadline, exclusive=exclusive):
             return False
         results: list[object] = []
-        self._flushing = done = in_background(
-            lambda: results.append(call(self._exporter.force_flush, deadline))
-        )
+        flush = self._exporter.force_flush
+        self._flushing = done = in_background(lambda: results.append(call(flush, deadline)))
         return done.wait(deadline, exclusive=exclusive) and results[0] is not False
 
 
@@ -71,9 +70,8 @@ def call(method: Callable[..., object], deadline: float) -> object:
     try:
         return green.call(invoke, exports=False)
     except BaseException as error:
-        diagnostics.warn(
-            diagnostics.printable(f"{getattr(method, '__qualname__', 'an exporter')} raised {error!r}")
-        )
+        name = getattr(method, "__qualname__", "an exporter")
+        diagnostics.warn(diagnostics.printable(f"{name} raised {error!r}"))
         return False
 
 

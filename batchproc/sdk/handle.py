@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from batchproc import _native
-from batchproc.host import clock, diagnostics, fake_files
+from batchproc.host import clock, diagnostics, files
 from batchproc.host.forks import PerProcess
 from batchproc.host.lockfree import Once
 from batchproc.host.threads import Latch
@@ -25,6 +25,7 @@ from batchproc.signals import Signal
 from batchproc.wal.contract import WriteAheadLog
 
 DEFAULT_TIMEOUT_MILLIS = 30_000
+Waiter = Callable[..., object]
 
 
 def deadline_after(timeout_millis: float | None) -> float:
@@ -40,9 +41,9 @@ class _Running(NamedTuple):
 
 
 class PipelineHandle:
-    """Its methods take no lock, so finalizers and signal handlers may call them.
+    """No method takes a lock, so finalizers and signal handlers may call them.
 
-    Those that begin something return a function that waits for it, and takes `Latch.wait`'s keywords.
+    Each `begin_` method returns a function that waits for the result, and takes `Latch.wait`'s keywords.
     """
 
     def __init__(self, signal: Signal, exporter: Any, target: Target, options: Options, hooks: Hooks) -> None:
@@ -59,7 +60,7 @@ class PipelineHandle:
         self._built_here: PerProcess[bool] = PerProcess()
         self._built_here.set(True)
         self._deadline: Once[float] = Once()
-        fake_files.opt_out()
+        files.opt_out_of_pyfakefs()
         exit_hooks.guard(self, options)
 
     @property
@@ -136,16 +137,15 @@ class PipelineHandle:
 
     def shutdown(self, timeout_millis: float | None) -> None:
         """The shutdown that the application or the SDK asks for."""
-        finish = self.begin_stop(
-            exit_hooks.cut_short(deadline_after(timeout_millis)), GiveUpAfter.STOCK_RETRIES
-        )
+        deadline = exit_hooks.cut_short(deadline_after(timeout_millis))
+        finish = self.begin_stop(deadline, GiveUpAfter.STOCK_RETRIES)
         try:
             finish()
         except KeyboardInterrupt:
             exit_hooks.note_interrupt()
             raise
 
-    def begin_drain(self, deadline: float, ending: Ending) -> Callable[..., object]:
+    def begin_drain(self, deadline: float, ending: Ending) -> Waiter:
         """The shutdown that we start ourselves, as the process ends."""
         if ending is Ending.SIGTERM:
             after = GiveUpAfter.STOCK_RETRIES if self.options.spool == "on" else GiveUpAfter.ONE_SECOND
@@ -164,9 +164,7 @@ class PipelineHandle:
 
         return wait
 
-    def begin_stop(
-        self, deadline: float, after: GiveUpAfter, *, shorten: bool = False
-    ) -> Callable[..., object]:
+    def begin_stop(self, deadline: float, after: GiveUpAfter, *, shorten: bool = False) -> Waiter:
         self._collect_from_children(final=True)
         self._spooling.jobs.close()
         first_deadline = self._deadline.set(deadline)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import IntEnum
 from types import FrameType
 from typing import Any
@@ -19,40 +20,33 @@ class Timing(IntEnum):
 
     UNKNOWN = 0
     NOW = 1
-    HOLD = 2
-    """When its batch seals."""
-    LATER = 3
-    """When its chain returns."""
+    HOLD = 2  # when its batch seals
+    LATER = 3  # when its chain returns
     IGNORE = 4
 
 
+@dataclass(eq=False, repr=False)
 class IntakeResolver:
     """Answers what the native `Intake` asks rarely. Its fields are caches, each replaced whole."""
 
-    def __init__(
-        self,
-        processor: Any,
-        inlet: Inlet,
-        codec: Codec,
-        chains: Chains,
-        stock: StockEncoder | None,
-        priority: Callable[[Any], str] | None,
-    ) -> None:
-        self._processor = processor
-        self._inlet = inlet
-        self._codec = codec
-        self._chains = chains
-        self._stock = stock
-        self._priority_function = priority
+    _processor: Any
+    _inlet: Inlet
+    _codec: Codec
+    _chains: Chains
+    _stock: StockEncoder | None
+    _priority_function: Callable[[Any], str] | None
+
+    def __post_init__(self) -> None:
         self._log = diagnostics.Throttle()
         self._resource: tuple[object, bytes] | None = None
         self.path = "native"
-        self.wait_for_room = inlet.wait_for_room
-        prioritize, encode = self._priority if priority else None, stock.encode if stock else None
-        self.intake = Intake(inlet.ring, codec, self, deferred_of, prioritize, processor._snapshot, encode)
+        self.wait_for_room = self._inlet.wait_for_room
+        prioritize, snapshot = self._priority if self._priority_function else None, self._processor._snapshot
+        encode = self._stock.encode if self._stock else None
+        self.intake = Intake(self._inlet.ring, self._codec, self, deferred_of, prioritize, snapshot, encode)
 
     def forget(self) -> None:
-        """Done every second or so, to see changes made to a resource in place, and to free old scopes."""
+        """Clear the caches, to see changes made to a resource in place, and to free old scopes."""
         self._resource = None
         self.intake.forget()
 
@@ -88,9 +82,7 @@ class IntakeResolver:
 
     def note_loss(self, error: type[BaseException] | None) -> None:
         """Only the *error*'s type is kept, since its message may quote the record."""
-        self._inlet.note_loss(
-            "" if error in (None, OverflowError) else f"it raised {error and error.__name__}"
-        )
+        self._inlet.note_loss(f"it raised {error.__name__}" if error and error is not OverflowError else "")
 
     def _priority(self, record: object) -> int:
         assert self._priority_function

@@ -41,15 +41,8 @@ class BatchLogRecordProcessor(Processor, LogRecordProcessor):
         meter_provider: "MeterProvider | None" = None,
         **options: Any,
     ) -> None:
-        options.update(
-            max_queue_size=max_queue_size,
-            schedule_delay_millis=schedule_delay_millis,
-            max_export_batch_size=max_export_batch_size,
-            export_timeout_millis=export_timeout_millis,
-        )
-        Processor.__init__(
-            self, exporter, meter_provider, options, "OTEL_BLRP_", schedule_delay_millis=1000.0
-        )
+        stock = max_queue_size, schedule_delay_millis, max_export_batch_size, export_timeout_millis
+        Processor.__init__(self, exporter, meter_provider, stock, options)
         log_recursion.install()
 
     def _wants_scope(self, scope: object) -> bool:

@@ -13,7 +13,7 @@ from batchproc import _native
 from batchproc.host import clock, diagnostics
 from batchproc.host.forks import on_fork
 from batchproc.internals import readers
-from batchproc.internals.encoders import stock_function
+from batchproc.internals.patches import stock_encoder
 from batchproc.otlp.destination import Destination
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.pipeline import Pipeline
@@ -28,8 +28,7 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.sdk.metrics.view import Aggregation
 
-POINT_BYTES = 600
-"""Roughly the memory that one of the SDK's data points holds."""
+POINT_BYTES = 600  # roughly the memory that one of the SDK's data points holds
 
 
 class MetricExporter(export.MetricExporter):
@@ -55,9 +54,8 @@ class MetricExporter(export.MetricExporter):
         settings = replace(read_options(options), schedule_delay_millis=0.0)
         self._handle = handle = _MetricsHandle(self, exporter, settings, meter_provider)
         temporality, aggregation = readers.preferences(handle.exporter)
-        super().__init__(
-            temporality | (preferred_temporality or {}), aggregation | (preferred_aggregation or {})
-        )
+        temporality = temporality | (preferred_temporality or {})
+        super().__init__(temporality, aggregation | (preferred_aggregation or {}))
         self._codec, self._stock_encodes = encoders.choose(Signal.METRICS, handle.target, None)
         exit_hooks.collect_before_draining(handle)
 
@@ -92,7 +90,7 @@ class MetricExporter(export.MetricExporter):
         request = None
         if self._stock_encodes:  # only its own encoder knows all that such an SDK collects
             with suppress(Exception):
-                request = stock_function(Signal.METRICS)(data).SerializeToString()
+                request = stock_encoder(Signal.METRICS)(data).SerializeToString()
         if request is None:
             limit = self._handle.options.max_memory_bytes
             request, points, unencodable, too_large, metric = self._codec.collection(data, limit)
@@ -111,7 +109,7 @@ def _estimate_size(data: MetricsData) -> int:
 
 
 class _MetricsHandle(DivertingHandle):
-    """It lets a drain collect from the readers that feed its *owner*."""
+    """A handle that lets a drain collect from the readers that feed its *owner*."""
 
     def __init__(self, owner: MetricExporter, given: Any, options: Options, meter_provider: Any) -> None:
         self._owner = weakref.ref(owner)
@@ -125,9 +123,7 @@ class _MetricsHandle(DivertingHandle):
         if delta and not (self._built_here.get() or self.started):
             return []
         try:
-            return [
-                partial(_collect, reader) for reader in readers.all_readers() if readers.holds(reader, owner)
-            ]
+            return [partial(_collect, one) for one in readers.all_readers() if readers.holds(one, owner)]
         except AttributeError:
             diagnostics.warn(
                 "cannot find this SDK's metric readers, so the latest metrics are not sent; "

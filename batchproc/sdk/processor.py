@@ -1,12 +1,11 @@
 """What the span and log processors share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from batchproc import _native
 from batchproc.host.forks import PerProcess
 from batchproc.internals import chains, patches
-from batchproc.internals import encoders as stock_encoders
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.wiring import Hooks
 from batchproc.sdk import encoders
@@ -16,6 +15,7 @@ from batchproc.sdk.intake import IntakeResolver
 from batchproc.settings.options import read_options
 from batchproc.signals import Signal
 
+_STOCK_OPTIONS = ("max_queue_size", "schedule_delay_millis", "max_export_batch_size", "export_timeout_millis")
 _STALE: tuple[object, ...] = ({}, None, 1)
 """A snapshot that never holds, so that the next record checks for patches."""
 
@@ -25,22 +25,20 @@ class Processor(_native.ProcessorBase):
     _snapshot: Callable[[Any], object] | None = None
     """Makes what an exporter that takes objects is given, if that is not the record itself."""
 
-    def __init__(
-        self,
-        exporter: Any,
-        meter_provider: Any,
-        given: Mapping[str, object],
-        stock_prefix: str,
-        **defaults: object,
-    ) -> None:
-        options, signal = read_options(given, stock_prefix, **defaults), self._signal
+    def __init__(self, exporter: Any, meter_provider: Any, stock: Iterable[object], given: Any) -> None:
+        """*stock* holds the stock processor's four options, and *given* maps the others by name."""
+        given, signal = given | dict(zip(_STOCK_OPTIONS, stock, strict=True)), self._signal
+        if signal is Signal.TRACES:
+            options = read_options(given, "OTEL_BSP_")
+        else:
+            options = read_options(given, "OTEL_BLRP_", schedule_delay_millis=1000.0)
         self._chains = chains.watched_chains(signal)
         self._resolvers: PerProcess[dict[PipelineHandle, IntakeResolver]] = PerProcess()
         self._patch: str | None = None
         hooks = Hooks(on_tick=self._on_tick, encode_held=self._encode_held)
         self._handle = handle = DivertingHandle(signal, exporter, options, hooks, meter_provider)
-        self._codec, stock = encoders.choose(signal, handle.target, self._snapshot)
-        self._stock_encoder = encoders.StockEncoder(signal, self._snapshot) if stock else None
+        self._codec, stock_encodes = encoders.choose(signal, handle.target, self._snapshot)
+        self._stock_encoder = encoders.StockEncoder(signal, self._snapshot) if stock_encodes else None
         if handle.bypassed:
             self._set_patched(False, _STALE)
 
@@ -107,14 +105,14 @@ class Processor(_native.ProcessorBase):
     # Called from C
 
     def _wants_scope(self, scope: object) -> bool:
-        """For a scope's first record, and again every second or so."""
+        """Whether to export a scope's records. It is asked at the first, and again every second or so."""
         return True
 
     def _check_patches(self) -> bool:
-        """When the snapshot of a stock exporter no longer holds. True if records must go through `export`."""
-        snapshot = patches.snapshot(self._handle.bypassed) + stock_encoders.snapshot(self._signal)
+        """Look for patches, as the exporter has changed. True if records must go through its `export`."""
+        snapshot = patches.snapshot(self._handle.bypassed) + patches.encoder_snapshot(self._signal)
         patch = self._handle.find_patch()
-        if not (patch or self._stock_encoder) and stock_encoders.is_patched(self._signal):
+        if not (patch or self._stock_encoder) and patches.is_encoder_patched(self._signal):
             patch = "the stock encoder is patched"
         self._patch = patch or self._patch
         # Another thread may have patched or restored it meanwhile.
@@ -122,7 +120,7 @@ class Processor(_native.ProcessorBase):
         return bool(patch)
 
     def _open_intake(self, record: object, patched: int) -> _native.Intake | None:
-        """Until this process has had a record to export. Those that end while *patched* have their own intake."""
+        """The intake for this process's records, or for those that end while the exporter is *patched*."""
         try:
             if not self._codec.wanted(record):
                 return None

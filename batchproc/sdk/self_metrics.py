@@ -6,7 +6,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter_provider
+from opentelemetry.metrics import MeterProvider, Observation, get_meter_provider
 
 from batchproc.host import green
 from batchproc.otlp.sender import ExportResult, Target
@@ -16,12 +16,6 @@ from batchproc.pipeline.limits import Limits
 from batchproc.settings.options import Options
 from batchproc.signals import Signal
 
-_CREATE = {
-    "counter": "create_observable_counter",
-    "updown": "create_observable_up_down_counter",
-    "gauge": "create_observable_gauge",
-}
-
 _numbers = {signal: count() for signal in Signal}
 _watches: list["weakref.ref[Watch]"] = []
 # A meter keeps only the first callback that it is given for a name, so one callback serves every processor.
@@ -29,7 +23,7 @@ _instruments: "weakref.WeakKeyDictionary[MeterProvider, dict[str, Any]]" = weakr
 
 
 class Watch:
-    """It is reported for as long as its processor keeps it."""
+    """One processor's metrics, which are reported for as long as the processor keeps this object."""
 
     def __init__(
         self,
@@ -44,21 +38,18 @@ class Watch:
         self._identity = metrics.identify(signal, target, next(_numbers[signal]))
         self._metrics = metrics.observed(signal)
         provider = provider or get_meter_provider()
-        self._provider = _Provider(provider)
+        # The global provider is a stand-in until the application sets one.
+        self._provider = get_meter_provider if provider is get_meter_provider() else weakref.ref(provider)
         meter, made = provider.get_meter("batchproc"), _instruments.setdefault(provider, {})
         for metric in self._metrics:
             if metric.name not in made:
                 callbacks = [partial(_observe, self._provider, metric)]
-                create = getattr(meter, _CREATE[metric.kind])
+                create = getattr(meter, f"create_observable_{metric.kind}")
                 made[metric.name] = create(metric.name, callbacks, metric.unit, metric.description)
         about = metrics.DURATION
         if about.name not in made:
-            made[about.name] = meter.create_histogram(
-                about.name,
-                about.unit,
-                about.description,
-                explicit_bucket_boundaries_advisory=metrics.DURATION_BOUNDS,
-            )
+            advice: Any = {"explicit_bucket_boundaries_advisory": metrics.DURATION_BOUNDS}
+            made[about.name] = meter.create_histogram(about.name, about.unit, about.description, **advice)
         self._duration = made[about.name]
         _watches.append(weakref.ref(self, _watches.remove))
 
@@ -67,19 +58,12 @@ class Watch:
         green.call_soon(partial(self._duration.record, seconds, attributes))  # the SDK takes locks
 
     def observe(self, provider: object, metric: metrics.Observed) -> Iterator[Observation]:
-        if self._provider.resolve() is provider and metric in self._metrics:
+        if self._provider() is provider and metric in self._metrics:
             for value, attributes in metric.points(self._stats(), self._limits, self._identity):
                 yield Observation(value, attributes)
 
 
-class _Provider:
-    """The global provider is a stand-in until the application sets one."""
-
-    def __init__(self, provider: MeterProvider) -> None:
-        self.resolve = get_meter_provider if provider is get_meter_provider() else weakref.ref(provider)
-
-
-def _observe(provider: _Provider, metric: metrics.Observed, _: CallbackOptions) -> Iterator[Observation]:
+def _observe(provider: Callable[[], object], metric: metrics.Observed, _: object) -> Iterator[Observation]:
     for reference in _watches[:]:
         if one := reference():
-            yield from one.observe(provider.resolve(), metric)
+            yield from one.observe(provider(), metric)

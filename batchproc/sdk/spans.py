@@ -2,10 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from opentelemetry.sdk.trace import (
-    ReadableSpan,
-    SpanProcessor,
-)
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 
 from batchproc.otlp.destination import Destination
 from batchproc.sdk.processor import Processor
@@ -36,13 +33,8 @@ class BatchSpanProcessor(Processor, SpanProcessor):
         meter_provider: "MeterProvider | None" = None,
         **options: Any,
     ) -> None:
-        options.update(
-            max_queue_size=max_queue_size,
-            schedule_delay_millis=schedule_delay_millis,
-            max_export_batch_size=max_export_batch_size,
-            export_timeout_millis=export_timeout_millis,
-        )
-        Processor.__init__(self, span_exporter, meter_provider, options, "OTEL_BSP_")
+        stock = max_queue_size, schedule_delay_millis, max_export_batch_size, export_timeout_millis
+        Processor.__init__(self, span_exporter, meter_provider, stock, options)
 
     @property
     def span_exporter(self) -> "SpanExporter | None":

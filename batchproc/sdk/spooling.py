@@ -1,6 +1,9 @@
 """Whether a processor's data passes through the spool, and the store that follows from that."""
 
 import contextlib
+import hashlib
+import os
+import sys
 import weakref
 from collections.abc import Callable
 
@@ -8,7 +11,6 @@ from batchproc.host import diagnostics
 from batchproc.host import files as host
 from batchproc.host.forks import PerProcess
 from batchproc.otlp.sender import EXPORTER, Target
-from batchproc.sdk import program
 from batchproc.sdk.forked_jobs import ForkedJobs
 from batchproc.settings.options import Options
 from batchproc.signals import Signal
@@ -106,6 +108,27 @@ class Spooling:
 
 def _backlog_names(service: str) -> list[str]:
     """The name that keys this program's backlog, then the one that earlier releases used if it differs."""
-    if program.is_unnamed(service):
-        return [f"{service or 'unknown_service'} ({program.program_name()})", service]
+    if service.partition(":")[0] in ("", "unknown_service"):  # the SDK's default, which programs share
+        return [f"{service or 'unknown_service'} ({_program_name()})", service]
     return [service]
+
+
+def _describe_program() -> tuple[str, str]:
+    """The program as it was started, and the working directory."""
+    folder = ""
+    with contextlib.suppress(OSError):
+        folder = os.getcwd()
+    arguments, original = getattr(sys, "argv", None) or [""], sys.orig_argv
+    if arguments[0] in ("-c", "-m") and len(original) > len(arguments):
+        code = original[-len(arguments)].encode(errors="replace")
+        return f"{arguments[0]} {hashlib.sha256(code).hexdigest()[:16]}", folder
+    return os.path.normpath(os.path.join(folder, arguments[0])), folder
+
+
+_program, _folder = _describe_program()  # at import, since the application may change both
+
+
+def _program_name() -> str:
+    """The script's path. Many applications share a launcher such as gunicorn, so that adds the directory."""
+    installed = os.path.dirname(_program) == os.path.dirname(sys.executable or "") or "-packages" in _program
+    return f"{_program} in {_folder}" if installed else _program

@@ -28,18 +28,17 @@ _TUNING_OPTION = re.compile(
 
 
 def target_of(exporter: object, signal: Signal, *, timeout: float | None = None) -> Target | None:
-    """None if its own `export` must be used, which is logged for a stock exporter. *timeout* caps an attempt."""
+    """None if its own `export` must be used, which is logged if it is stock. *timeout* caps an attempt."""
     if not exporters.is_stock_exporter(exporter):
         return None
     from batchproc.otlp.target import attempt_timeout
 
     try:
         settings = exporters.settings_of(exporter, signal)
-        target = (
-            _http(settings, signal)
-            if isinstance(settings, HttpSettings)
-            else _grpc(exporter, settings, signal)
-        )
+        if isinstance(settings, HttpSettings):
+            target = _http(settings, signal)
+        else:
+            target = _grpc(exporter, settings, signal)
         target.headers()
         return replace(target, timeout=attempt_timeout(target.timeout, timeout))
     except Unfamiliar as error:
@@ -103,19 +102,14 @@ def _with_proxy_and_tls(target: "OtlpTarget", proxy: str | None, *files: Any) ->
 
 
 def _with_session(target: "OtlpTarget", settings: HttpSettings) -> "OtlpTarget":
-    """Ask `requests` what it would do with a plain session. Send through one that is, or becomes, customised."""
+    """Do what `requests` would with a plain session. Send through one that is, or becomes, customised."""
     from batchproc.otlp.session import SessionTransports
 
-    requests, session, url, options = (
-        sys.modules["requests"],
-        settings.session,
-        settings.endpoint,
-        settings.session_options,
-    )
+    requests = sys.modules["requests"]
+    session, url, options = settings.session, settings.endpoint, settings.session_options
     require(isinstance(session, requests.Session))
-    through_session = replace(
-        target, transport=SessionTransports(session, url, **options), identifiable=False
-    )
+    transports = SessionTransports(session, url, **options)
+    through_session = replace(target, transport=transports, identifiable=False)
     describe = partial(_describe, stock=requests.adapters.HTTPAdapter)
     plain = describe(requests.Session())
     merged = session.merge_environment_settings(url, {}, None, options.get("verify"), options.get("cert"))
@@ -139,21 +133,14 @@ def _with_session(target: "OtlpTarget", settings: HttpSettings) -> "OtlpTarget":
     return _with_proxy_and_tls(target, proxy, roots, *(pair if isinstance(pair, tuple) else (pair, None)))
 
 
-def _describe(session: Any, stock: type) -> object:
-    """It differs from a new session's once the session has been customised."""
+def _describe(session: Any, stock: Any) -> object:
+    """A value that differs from a new session's once the session has been customised."""
     adapters = [
         (prefix, type(x) is stock and (vars(x).keys(), vars(x.max_retries), x.poolmanager.connection_pool_kw))
         for prefix, x in list(session.adapters.items())
     ]
-    return (
-        type(session),
-        vars(session).keys(),
-        session.auth,
-        session.hooks,
-        session.params,
-        len(session.cookies),
-        adapters,
-    )
+    additions = session.auth, session.hooks, session.params, len(session.cookies)
+    return type(session), vars(session).keys(), additions, adapters
 
 
 def _grpc(exporter: object, settings: GrpcSettings, signal: Signal) -> "OtlpTarget":
@@ -180,15 +167,14 @@ def _grpc(exporter: object, settings: GrpcSettings, signal: Signal) -> "OtlpTarg
     )
     if settings.channel:
         return replace(target, transport=Channels(borrowed=settings.channel), identifiable=False)
-    if credentials:
-        target = (
-            _with_grpc_tls(target, settings.pems) if settings.pems else replace(target, identifiable=False)
-        )
+    if pems := settings.pems:
+        target = _with_grpc_tls(target, pems)
+    elif credentials:
+        target = replace(target, identifiable=False)
     if url and not routing:
         target = replace(target, proxy=proxy_from_environment(url, grpc=True))
-    idle = exporters.detach_channel(
-        exporter, partial(open_channel, address, credentials, options, target.compression)
-    )
+    reopen = partial(open_channel, address, credentials, options, target.compression)
+    idle = exporters.detach_channel(exporter, reopen)
     with gate.closing():
         idle.close()
     return target
@@ -210,9 +196,7 @@ def _with_grpc_tls(target: "OtlpTarget", pems: list[bytes | None]) -> "OtlpTarge
     settings = ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")
     paths = [Path(environment.variable(target.signal, setting)[1]).absolute() for setting in settings]
     files = [str(path) if pem else None for pem, path in zip(pems, paths, strict=True)]
-    held = [
-        path.read_bytes() if pem and path.is_file() else None for pem, path in zip(pems, paths, strict=True)
-    ]
+    held = [Path(file).read_bytes() if file and os.path.isfile(file) else None for file in files]
     if pems[0] and held == [pem or None for pem in pems]:
         return replace(target, tls=Tls(*files, grpc=True))
     return replace(target, routing=target.routing + "".join((pems[1] or b"").decode().split()))

@@ -10,8 +10,7 @@ from typing import Any
 
 NAME = "batchproc"
 SELECTOR = "OTEL_PYTHON_DISTRO"
-INNER_SELECTOR = "BATCHPROC_DISTRO"
-"""Names the distro to run beneath ours, as SELECTOR would have."""
+INNER_SELECTOR = "BATCHPROC_DISTRO"  # names the distro to run beneath ours, as SELECTOR would have
 
 
 def say(line: str) -> None:

@@ -13,8 +13,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from batchproc.settings import values
-from batchproc.settings.declaring import declared_in, flag, setting, variable
-from batchproc.settings.options import OPTIONS, Options
+from batchproc.settings.options import OPTIONS, Options, declared_in, flag, setting, variable
 from batchproc.settings.values import Address, address, count, positive_millis, size
 
 STORING, FLEET = "Storing and batching", "Shared stores and Kafka"
@@ -161,15 +160,8 @@ class Settings:
         return self.sources.get(name, flag(name))
 
 
-PER_DESTINATION = (
-    "protocol",
-    "compression",
-    "header",
-    "certificate_file",
-    "client_certificate_file",
-    "client_key_file",
-    "backlog_name",
-)
+_TLS_FILES = ("certificate_file", "client_certificate_file", "client_key_file")
+PER_DESTINATION = ("protocol", "compression", "header", *_TLS_FILES, "backlog_name")
 
 PIPELINE = {
     name: about._replace(group=STORING, **about.daemon)

@@ -4,8 +4,7 @@ import os
 import re
 
 from batchproc.host.diagnostics import printable, warn_once
-from batchproc.settings.declaring import variable
-from batchproc.settings.options import OPTIONS
+from batchproc.settings.options import OPTIONS, variable
 
 # Kubernetes sets these for a service whose name begins with ours.
 _SERVICE_LINK = r"(.*_)?(service_host|service_port(_.*)?|port(_\d+_.*)?)"

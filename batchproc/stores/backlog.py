@@ -13,8 +13,7 @@ from batchproc.stores.contract import Batch
 
 class ItemState(str, Enum):
     WAITING = "waiting"
-    LIVE = "live"
-    """A running process has it."""
+    LIVE = "live"  # A running process has it
     DEAD = "dead"
     DAMAGED = "damaged"
 
@@ -22,12 +21,10 @@ class ItemState(str, Enum):
 class Queue(NamedTuple):
     """One signal's data for one destination."""
 
-    id: str
-    """`<signal>-<hexadecimal key>`. People type the start of it."""
+    id: str  # `<signal>-<hexadecimal key>`. People type the start of it.
     signal: Signal
     endpoint: str
-    service: str
-    """These two are for people. They are empty if they are not known."""
+    service: str  # like `endpoint`, only for people, and empty if it is not known
 
 
 class Item(NamedTuple):
@@ -40,10 +37,8 @@ class Item(NamedTuple):
     offset: int
     records: int
     size: int
-    reason: str = ""
-    """Why it is a dead letter, or where the damage is."""
-    handle: object = None
-    """The backlog's own."""
+    reason: str = ""  # why it is a dead letter, or where the damage is
+    handle: object = None  # the backlog's own
 
 
 class Busy(Exception):

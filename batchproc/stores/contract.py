@@ -43,27 +43,21 @@ class Batch:
     """What one request carries. The store owns it while it waits, and then whoever has leased it."""
 
     payload: Payload
-    priority: int
-    """The lowest among its records."""
-    created: int
-    """Nanoseconds since the epoch."""
-    offset: int = 0
-    """Orders the parts of a split batch."""
+    priority: int  # the lowest among its records
+    created: int  # nanoseconds since the epoch
+    offset: int = 0  # orders the parts of a split batch
     tenant: Tenant = ()
     attempts: int = 0
-    expiries: int = 0
-    """How many leases on it in a row ran out unsettled, in a shared store."""
+    expiries: int = 0  # how many leases on it in a row ran out unsettled, in a shared store
     sequence: int | None = None
     """The sequence number of its first record in this process's ring. None if it came from elsewhere."""
-    wal_ref: WalRef | None = None
-    """The store drops it once the batch is settled, or has a file of its own."""
+    wal_ref: WalRef | None = None  # the store drops it once the batch is settled, or has a file of its own
     history: Any = None
     """What the policy has learnt about it. A store returns it to the same process, and saves it nowhere."""
     group: Hashable = None
     """A store holds a group back while its oldest is not due, and gives groups only every other turn."""
     due: float = 0.0
-    handle: Any = None
-    """Only the store uses `due` and `handle`."""
+    handle: Any = None  # only the store uses `due` and `handle`
 
     @property
     def count(self) -> int:
@@ -83,31 +77,24 @@ class Batch:
 class Pick(NamedTuple):
     """Which batch to lease for sending. By default, the oldest due one of the highest priority."""
 
-    since: int = 0
-    """Prefer the oldest created at or after this time."""
+    since: int = 0  # prefer the oldest created at or after this time
     any_priority: bool = False
     most_bytes: int = 0
-    most_items: int = 0
-    """A store may join the batches that follow to the one picked, within these two limits."""
-    flush_pending: bool = False
-    """Do not wait for more batches to join."""
+    most_items: int = 0  # A store may join the batches that follow to the one picked, within these two limits
+    flush_pending: bool = False  # do not wait for more batches to join
 
 
 class Victim(NamedTuple):
     """Which batch to lease for shedding: the oldest of the lowest priority, due or not."""
 
-    in_memory: bool
-    """It is memory that is short, not the store's own room."""
+    in_memory: bool  # it is memory that is short, not the store's own room
 
 
 class Usage(NamedTuple):
-    batches: int
-    """Waiting, due or not."""
-    size: int
-    """Bytes, waiting or leased."""
+    batches: int  # waiting, due or not
+    size: int  # bytes, waiting or leased
     memory_size: int
-    memory_items: int
-    """Records that wait in this process's memory."""
+    memory_items: int  # records that wait in this process's memory
     lowest_priority: int
     oldest: int | None
 

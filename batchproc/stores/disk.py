@@ -16,7 +16,6 @@ from batchproc.otlp.payloads import Encoded
 from batchproc.stores.contract import Batch, Observer, Pick, StoreError, Victim, WalRef
 from batchproc.stores.memory import MemoryStore
 from batchproc.stores.spool import formats
-from batchproc.stores.spool.damage import read_entry, set_aside
 from batchproc.stores.spool.directories import DEAD, Entry
 from batchproc.stores.spool.workspace import RETRY_SECONDS, Workspace
 
@@ -84,7 +83,7 @@ class DiskStore(MemoryStore):
     def _load(self, batch: Batch) -> bool:
         """Whether any of the batch could be read."""
         try:
-            found = read_entry(batch.handle).batches
+            found = batch.handle.read().batches
         except PermissionError:  # as after setuid: waiting would not help
             entry, batch.handle = batch.handle, None
             detail = f"this user may not read {entry.folder}; a process that may will send them"
@@ -92,7 +91,7 @@ class DiskStore(MemoryStore):
             return False
         payload = found[0].payload if found else Encoded.of(self._workspace.signal, b"")
         if (missing := batch.count - payload.records) > 0:
-            self.observer.dropped(batch, "damaged", set_aside(self._quota, batch.handle), missing)
+            self.observer.dropped(batch, "damaged", self._quota.set_aside(batch.handle), missing)
         elif missing < 0:
             self.observer.recovered(-missing)
         with self._mutex:
@@ -167,11 +166,7 @@ class DiskStore(MemoryStore):
         # Shedding cannot make room for a record that is larger than the whole spool.
         most = self._quota.max_batch_bytes - 2 * formats.BLOCK_BYTES
         with self._mutex:
-            due = [
-                (b, promised)
-                for b, promised in self._unwritten.items()
-                if b.created < created and b.size <= most
-            ]
+            due = [one for one in self._unwritten.items() if one[0].created < created and one[0].size <= most]
         due.sort(key=lambda pair: pair[1], reverse=True)  # parts go first, since they free the whole's file
         due.reverse()  # popping lets go of each batch as it is written
         while due:
@@ -207,16 +202,13 @@ class DiskStore(MemoryStore):
         workspace, dead = self._workspace, reason is not None
         if (directory := workspace.writable) is None:
             return None
-        data = formats.encode(
-            batch, workspace.about if reason is None else {**workspace.about, "reason": reason}
-        )
-        folder = os.path.join(directory.queue_dir, DEAD) if dead else directory.path
+        data = formats.encode(batch, workspace.about | ({} if reason is None else {"reason": reason}))
+        queue_dir = directory.queue_dir
+        folder = os.path.join(queue_dir, DEAD) if dead else directory.path
         entry = Entry(name := formats.batch_name(batch, data), folder, workspace.signal)
         try:
             workspace.sync_path(directory)  # first, since a survey misses room that has no file yet
-            if not self._quota.make_room(
-                name.room, directory.queue_dir, self.observer, for_dead_letter=dead, promised=promised
-            ):
+            if not self._quota.make_room(name.room, queue_dir, self.observer, dead=dead, promised=promised):
                 self._at_limit |= not dead
                 return None
             try:

@@ -12,8 +12,7 @@ from batchproc.host import clock
 from batchproc.host.threads import Mutex
 from batchproc.stores.contract import Batch, Pick, Priority, Store, Usage, Victim
 
-OVERHEAD = 400
-"""What a batch costs in memory beyond its payload."""
+OVERHEAD = 400  # what a batch costs in memory beyond its payload
 SMALLEST_OFF_HEAP = 64 << 10
 
 place = attrgetter("created", "offset")

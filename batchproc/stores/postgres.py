@@ -12,20 +12,11 @@ from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
 
 from batchproc.host.threads import Latch, spawn
+from batchproc.stores import shared_server as shared
 from batchproc.stores.contract import StoreError
-from batchproc.stores.location import Location
-from batchproc.stores.shared_server import (
-    CALL_SECONDS,
-    KEEPALIVE_SECONDS,
-    VERSION,
-    Purpose,
-    Reply,
-    Server,
-    StoreUnavailable,
-)
+from batchproc.stores.shared_server import CALL_SECONDS, Location, Purpose, Reply, Server, StoreUnavailable
 
-CONNECTIONS = 6
-"""And one more that listens, and at times one that vacuums."""
+CONNECTIONS = 6  # and one more that listens, and at times one that vacuums
 VACUUM_BYTES = 128 << 20
 """Autovacuum looks once a minute, and by then a busy fleet has left gigabytes of deleted rows."""
 
@@ -78,15 +69,14 @@ class PostgresServer(Server):
             ) from None
         self._parameters: Any = {
             "connect_timeout": CALL_SECONDS,
-            "keepalives_idle": KEEPALIVE_SECONDS,
+            "keepalives_idle": shared.KEEPALIVE_SECONDS,
             "application_name": "batchproc",
             **given,
         }
         self._parameters["client_encoding"] = "utf8"  # or a SQL_ASCII database would answer in bytes
         self._schema = sql.Identifier(location.prefix)
-        self._perform = (
-            sql.SQL("SELECT * FROM {}.perform(%s::jsonb, %b::bytea[])").format(self._schema).as_bytes()
-        )
+        perform = sql.SQL("SELECT * FROM {}.perform(%s::jsonb, %b::bytea[])")
+        self._perform = perform.format(self._schema).as_bytes()
         self._listen = sql.SQL("LISTEN {}").format(self._schema)
         self._listener: _Connection | None = None
         self._unvacuumed = 0
@@ -138,7 +128,7 @@ class PostgresServer(Server):
             name=self.location.prefix,
             schema=self._schema,
             definitions=sql.SQL(files(__package__).joinpath("postgres.sql").read_text("utf-8")),
-            version=VERSION,
+            version=shared.VERSION,
         )
         try:
             connection.execute(script)
@@ -180,12 +170,9 @@ class PostgresServer(Server):
                 self._unvacuumed, self._vacuumed = 0, spawn("batchproc-vacuum", self._vacuum)
 
     def _vacuum(self) -> None:
-        """It may take long. The server's lock keeps two from overlapping, and autovacuum backs it up."""
-        with (
-            contextlib.suppress(psycopg.Error),
-            psycopg.connect(autocommit=True, **self._parameters) as connection,
-        ):
-            connection.execute(sql.SQL("VACUUM (SKIP_LOCKED) {}.batches").format(self._schema))
+        """A vacuum may take long. The server's lock keeps two apart, and autovacuum backs it up."""
+        with contextlib.suppress(psycopg.Error), psycopg.connect(autocommit=True, **self._parameters) as own:
+            own.execute(sql.SQL("VACUUM (SKIP_LOCKED) {}.batches").format(self._schema))
 
     def _notifications(self, seconds: float) -> Iterable[str]:
         assert self._listener

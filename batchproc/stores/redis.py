@@ -12,20 +12,12 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from batchproc.stores import shared_server as shared
 from batchproc.stores.contract import StoreError
-from batchproc.stores.location import Location
-from batchproc.stores.shared_server import (
-    CALL_SECONDS,
-    KEEPALIVE_SECONDS,
-    VERSION,
-    Purpose,
-    Reply,
-    Server,
-    StoreUnavailable,
-)
+from batchproc.stores.shared_server import CALL_SECONDS, Location, Purpose, Reply, Server, StoreUnavailable
 
 _KEYS = ("state", "metas", "payloads", "delayed", "leased", "dead", "lane0", "lane1", "lane2")
-_KEEPALIVE = {socket.TCP_KEEPIDLE: KEEPALIVE_SECONDS} if hasattr(socket, "TCP_KEEPIDLE") else {}
+_KEEPALIVE = {socket.TCP_KEEPIDLE: shared.KEEPALIVE_SECONDS} if hasattr(socket, "TCP_KEEPIDLE") else {}
 _WRITE_NOTHING = "return redis.call('HDEL', KEYS[1], '')"
 """A script that counts as a write, though no queue has that name. Even a full server runs it."""
 _MISTAKE = re.compile(
@@ -69,7 +61,7 @@ class RedisServer(Server):
         if purpose != "operate" and (info.get("role") == "slave" or not self._is_writable()):
             raise StoreUnavailable("it is a read-only replica; give the address of the primary")
         if purpose == "serve" and not self._client.exists(format_key):
-            self._client.set(format_key, VERSION, nx=True)
+            self._client.set(format_key, shared.VERSION, nx=True)
         version = self._client.get(format_key)
         self._check_version(version and version.decode(errors="replace"), purpose)
         if purpose == "serve":
@@ -91,7 +83,7 @@ class RedisServer(Server):
         return None
 
     def _is_writable(self) -> bool:
-        """It also raises if the user may not run scripts on our keys."""
+        """Raises if the user may not run scripts on our keys."""
         try:
             self._client.register_script(_WRITE_NOTHING)([self._queues])
         except redis.ResponseError as error:

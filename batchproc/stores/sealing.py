@@ -1,7 +1,6 @@
 """Turning the ring's records into batches."""
 
 import json
-from collections.abc import Iterator
 from functools import partial
 
 from batchproc._native import Chunk
@@ -69,8 +68,8 @@ def _drafts_of(chunk: Chunk, by_priority: bool) -> dict[tuple[bytes, int], _Draf
 
 
 def batches_of(
-    signal: Signal, chunk: Chunk, *, by_priority: bool, created: int, sequence: int | None = None
-) -> Iterator[Batch]:
+    signal: Signal, chunk: Chunk, created: int, sequence: int | None = None, *, by_priority: bool
+) -> list[Batch]:
     """One batch for each tenant, and for each priority if the chunk was taken by priority.
 
     Records in a mapped segment stay there until their batch drops its `wal_ref`.
@@ -81,6 +80,7 @@ def batches_of(
         requests = [chunk.render(layout) for layout in layouts]
         if not chunk.discard_damaged():  # after the copy, since a file can be truncated at any moment
             break
+    batches = []
     for ((tenant, _), draft), layout, request in zip(drafts.items(), layouts, requests, strict=True):
         payload = Encoded.of(signal, request, draft.count)
         batch = Batch(payload, draft.priority, created, tenant=decode_tenant(tenant), sequence=sequence)
@@ -88,4 +88,5 @@ def batches_of(
             batch.wal_ref = WalRef(partial(chunk.release, layout))
         else:
             chunk.release(layout)
-        yield batch
+        batches.append(batch)
+    return batches

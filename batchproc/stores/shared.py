@@ -11,17 +11,9 @@ from typing import Any
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Mutex
 from batchproc.signals import Signal
+from batchproc.stores import shared_server
 from batchproc.stores.contract import Batch, Observer, Pick, Store, StoreError, Usage, Victim
-from batchproc.stores.shared_server import (
-    POLL_SECONDS,
-    Reply,
-    Server,
-    batch_in,
-    meta_of,
-    place_of,
-    queue_name,
-    tidying,
-)
+from batchproc.stores.shared_server import POLL_SECONDS, Reply, Server, meta_of, place_of
 
 JOINED_BYTES = 1 << 20
 MOST_KEPT_APART = 4096
@@ -41,7 +33,7 @@ class SharedStore(Store):
 
     A batch is handed over to the fleet when it is put or released, and borrowed back when it is leased.
     It never sheds, since a client was told that every batch in it is safe: when full, it has no room.
-    `_mutex` guards every mutable field. `_usage` and `_due_at` are replaced whole, and may be read without it.
+    `_mutex` guards every mutable field. `_usage` and `_due_at` may be read without it.
     """
 
     def __init__(
@@ -59,7 +51,7 @@ class SharedStore(Store):
         """After a small batch, workers wait *gather_seconds* so that the following ones can be joined."""
         self.server = server
         self._gather_seconds = min(gather_seconds, MOST_GATHER_SECONDS)
-        self.queue = queue_name(signal, identity, server.location.prefix)
+        self.queue = shared_server.queue_name(signal, identity, server.location.prefix)
         self._ordered = signal is Signal.METRICS
         self._max_bytes = max_bytes
         self._about = {**about, "max_bytes": max_bytes, "max_age_millis": int(min(max_age * 1000, 1e13))}
@@ -68,17 +60,14 @@ class SharedStore(Store):
         self._asked_at = -math.inf
         self._usage = Usage(0, 0, 0, 0, 0, None)
         self._due_at = math.inf
-        self._clock = 0
-        """The server's clock, less our monotonic one."""
+        self._clock = 0  # the server's clock, less our monotonic one
         self._skew = 0
-        self._delivered: deque[dict[str, Any]] = deque()
-        """Acknowledgements that the server may have missed."""
+        self._delivered: deque[dict[str, Any]] = deque()  # acknowledgements that the server may have missed
         self._apart: dict[str, Any] = {}
         """By id, the histories of the batches that we split or saw fail. They must not be joined again."""
         self._joins = True
         self._gather_until = 0.0
-        self._held_until: set[float] = set()
-        """When the backlogs of failing sources fall due."""
+        self._held_until: set[float] = set()  # when the backlogs of failing sources fall due
 
     def open(self, observer: Observer, ready: Callable[[], None]) -> None:
         super().open(observer, ready)
@@ -168,7 +157,7 @@ class SharedStore(Store):
             most_bytes=min(pick.most_bytes, JOINED_BYTES),
             most_items=min(pick.most_items, JOINED_BYTES),
         )
-        if batch := batch_in(self.queue, reply):
+        if batch := shared_server.batch_in(self.queue, reply):
             batch.handle = {"ids": [meta["id"] for meta in reply["batches"]], "token": token}
         return batch
 
@@ -225,7 +214,7 @@ class SharedStore(Store):
         while self._delivered:
             self._call("acknowledge", **self._delivered[0])
             self._delivered.popleft()
-        reply = self._call("tidy", **tidying(self._about, used=self._usage.size))
+        reply = self._call("tidy", **shared_server.tidying(self._about, used=self._usage.size))
         if expired := reply.get("expired"):
             self.observer.cleared(expired, "expired")
         if reply.get("discarded"):

@@ -10,7 +10,7 @@ from batchproc.stores.backlog import Busy, Item, ItemState, Queue
 from batchproc.stores.contract import Batch, StoreError
 from batchproc.stores.shared_server import connect, meta_of, place_of, queue_name, signal_of
 
-HOLD_MILLIS = 120_000
+LEASE_MS = 120_000
 """Taking is a lease, so a command that is killed keeps an item from the fleet for this long."""
 
 
@@ -27,13 +27,9 @@ class SharedBacklog:
         for name, about in self._server.queues().items():
             queue = Queue(name, signal_of(name), about["endpoint"], about["service"])
             for meta in self._server.metas(name):
-                reason, whole = meta.get("reason") or "", meta["id"]
-                state = (
-                    ItemState.DEAD if reason else ItemState.LIVE if meta.get("held") else ItemState.WAITING
-                )
-                yield Item(
-                    whole[32:], queue, state, *place_of(whole), meta["count"], meta["size"], reason, whole
-                )
+                reason, key, held = meta.get("reason") or "", meta["id"], meta.get("held")
+                state = ItemState.DEAD if reason else ItemState.LIVE if held else ItemState.WAITING
+                yield Item(key[32:], queue, state, *place_of(key), meta["count"], meta["size"], reason, key)
 
     def notes(self) -> list[str]:
         """Nothing is passed over: a store in another format is refused whole."""
@@ -47,9 +43,7 @@ class SharedBacklog:
         return [replace(batch, attempts=0, expiries=0)] if batch else None  # a replay starts afresh
 
     def take(self, item: Item) -> bool:
-        reply = self._server.call(
-            item.queue.id, "take", id=item.handle, token=self._token, millis=HOLD_MILLIS
-        )
+        reply = self._server.call(item.queue.id, "take", id=item.handle, token=self._token, millis=LEASE_MS)
         if reply.get("busy"):
             raise Busy
         if reply["batches"]:
@@ -64,7 +58,7 @@ class SharedBacklog:
         self._settle(item, "release", [batch.request.data for batch in rest], batches=metas, millis=0)
 
     def _settle(self, item: Item, operation: str, payloads: Sequence[bytes] = (), **request: Any) -> None:
-        """If our hold has run out, the item is the fleet's again, which at worst delivers it twice."""
+        """If our lease has run out, the item is the fleet's again, which at worst delivers it twice."""
         self._taken.discard(item)
         self._server.call(item.queue.id, operation, payloads, ids=[item.handle], token=self._token, **request)
 

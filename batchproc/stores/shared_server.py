@@ -8,17 +8,18 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import import_module
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
+from urllib.parse import unquote
 
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp.payloads import Encoded
 from batchproc.signals import Signal
 from batchproc.stores.contract import ABANDONED, Batch, Observer, StoreError
-from batchproc.stores.location import Location, locate
 from batchproc.stores.sealing import decode_tenant, encode_tenant
 
 VERSION = 1
@@ -53,6 +54,33 @@ class Watched(Protocol):
     def poll(self) -> bool: ...
 
 
+class Location(NamedTuple):
+    url: str  # for the client library, so without our own parameter
+    prefix: str
+    shown: str
+    secrets: tuple[str, ...]
+
+
+def locate(scheme: str, rest: str) -> Location:
+    match = re.fullmatch(r"(?:([^@/?#]*)@)?([^@?#]*)(?:\?([^@#]*))?", rest)
+    if match is None:  # part of a password could be taken for the host, and shown
+        raise StoreError(f"the {scheme}:// URL is ambiguous; percent-encode any @, /, ? or # in its password")
+    pairs = [pair.partition("=") for pair in (match[3] or "").split("&") if pair]
+    prefix = next((unquote(value) for name, _, value in pairs if name == "prefix"), "batchproc")
+    if not re.fullmatch(r"[\w.:{}-]{1,63}", prefix, re.ASCII):
+        raise StoreError(
+            f"the {scheme}:// URL's prefix must be 1 to 63 letters, digits or any of _ . : - {{ }}"
+        )
+    query = "&".join("".join(pair) for pair in pairs if pair[0] != "prefix")
+    secrets = [(match[1] or "").partition(":")[2], *(value for name, _, value in pairs if "password" in name)]
+    return Location(
+        f"{scheme}://{rest.partition('?')[0]}{'?' * bool(query)}{query}",
+        prefix,
+        f"{scheme}://{match[2]}" + f"?prefix={prefix}" * (prefix != "batchproc"),
+        tuple(form for secret in secrets if secret for form in (secret, unquote(secret))),
+    )
+
+
 def connect(url: str, purpose: Purpose = "serve") -> "Server":
     """Raises `StoreUnavailable` if a later try may succeed, or `StoreError` for a mistake in the settings."""
     scheme, _, rest = url.strip().partition("://")
@@ -74,13 +102,11 @@ class Server(ABC):
     `_mutex` guards `_stores` and `_watcher`. Any thread may set `failure`, and only a reconnect clears it.
     """
 
-    errors: tuple[type[Exception], ...]
-    """What the client library raises."""
+    errors: tuple[type[Exception], ...]  # what the client library raises
 
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.promise = ""
-        """What an acknowledgement is worth, given the server's settings."""
+        self.promise = ""  # what an acknowledgement is worth, given the server's settings
         self.failure: str | None = None
         self._sender = os.urandom(8).hex()
         self._mutex = Mutex()

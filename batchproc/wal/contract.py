@@ -19,8 +19,7 @@ class WriteAheadLog:
     """Gives the ring a mapped segment with this much room, if it can. Producers call it."""
     lacks_segments = False
     """The ring has had to use plain memory, so its records are safe only once the store has written them."""
-    recovering = False
-    """More of a dead process's batches are about to be put in the store."""
+    recovering = False  # more of a dead process's batches are about to be put in the store
 
     def open(self, ring: Ring, observer: Observer, ready: Callable[[], None]) -> None:
         """The last two arguments are as for `Store.open`."""

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Generator, Sequence
+from functools import partial
 
 from batchproc._native import Ring
 from batchproc.host import clock, diagnostics
@@ -18,23 +19,18 @@ from batchproc.wal.segments import Segments
 
 MERGED_BYTES = 512 << 10
 CHECK_SECONDS = 2.0
-SLICE_SECONDS = 0.05
-"""How long recovery keeps the builder from its other work."""
+SLICE_SECONDS = 0.05  # how long recovery keeps the builder from its other work
 
 
 def spooled(
-    workspace: Workspace,
-    memory_bytes: int,
-    former_identities: Sequence[bytes] = (),
-    *,
-    recovers_at_once: bool = True,
+    workspace: Workspace, memory_bytes: int, former: Sequence[bytes] = (), *, recovers_at_once: bool = True
 ) -> Storage:
-    """A disk store and its log, which also recovers what was left under *former_identities*.
+    """A disk store and its log, which also recovers what was left under the *former* identities.
 
     A forked job should not recover at once: it may exit at any moment, and its parent does the work.
     """
     store = DiskStore(workspace, memory_bytes)
-    return Storage(store, _SpoolLog(workspace, store, memory_bytes, former_identities, recovers_at_once))
+    return Storage(store, _SpoolLog(workspace, store, memory_bytes, former, recovers_at_once))
 
 
 class _SpoolLog(WriteAheadLog):
@@ -44,17 +40,12 @@ class _SpoolLog(WriteAheadLog):
     """
 
     def __init__(
-        self,
-        workspace: Workspace,
-        store: DiskStore,
-        memory_bytes: int,
-        former_identities: Sequence[bytes],
-        recovers_at_once: bool,
+        self, workspace: Workspace, store: DiskStore, memory_bytes: int, former: Sequence[bytes], eager: bool
     ) -> None:
         self._workspace = workspace
         self._quota = quota = workspace.quota
         self._store = store
-        self._former_identities = former_identities
+        self._former = former
         self._merged_bytes = min(MERGED_BYTES, quota.max_bytes // 32, memory_bytes // 16)
         self._segments = Segments(workspace)
         self._log = diagnostics.Throttle()
@@ -64,9 +55,9 @@ class _SpoolLog(WriteAheadLog):
         self._recovered = 0
         self._opened_at = clock.monotonic()
         self._check_at = 0.0
-        self._recover_at = 0.0 if recovers_at_once else self._opened_at + SCAN_SECONDS
+        self._recover_at = 0.0 if eager else self._opened_at + SCAN_SECONDS
         self._closed = False
-        self.recovering = recovers_at_once
+        self.recovering = eager
         self.add_segment = self._add_segment
         workspace.open()
 
@@ -121,7 +112,7 @@ class _SpoolLog(WriteAheadLog):
             self._workspace.fail(error)
             return False
         unsafe = [batch for batch in self._store.unwritten() if batch.wal_ref is None or not ring_synced]
-        # They are queued and will be sent, so a client that was refused now would send them twice.
+        # These batches are queued, so a client that was refused for lack of room would send them twice.
         return all(self._store.write_out(batch, promised=True) for batch in unsafe)
 
     def checkpoint(self, created_before: int) -> bool:
@@ -155,9 +146,7 @@ class _SpoolLog(WriteAheadLog):
 
     def _join_scanner(self) -> None:
         if directory := self._workspace.directory:
-            former = [
-                self._quota.folder.queue_dir(self._workspace.signal, x) for x in self._former_identities
-            ]
+            former = map(partial(self._quota.folder.queue_dir, self._workspace.signal), self._former)
             self._scanner = OrphanScanner.of(self._quota, (*former, directory.queue_dir))
             self._scanner.join(directory.path, self._recover_all)
 
@@ -220,11 +209,8 @@ class _SpoolLog(WriteAheadLog):
         if self._recovery is not None:
             self._recovery.close()
         if self._recovered:
-            workspace = self._workspace
-            records, endpoint = (
-                diagnostics.counted(self._recovered, workspace.signal.noun),
-                workspace.about.get("endpoint"),
-            )
+            workspace, endpoint = self._workspace, self._workspace.about.get("endpoint")
+            records = diagnostics.counted(self._recovered, workspace.signal.noun)
             line = f"recovered {records} for {endpoint} that another process left in {workspace.folder.path}"
             workspace.warn_once(f"recovered {endpoint}", line)
         self._recovery, self._recovered = None, 0

@@ -12,8 +12,7 @@ from batchproc.stores.spool.directories import ProcessDirectory, process_dirs_in
 from batchproc.stores.spool.quota import Quota
 
 SCAN_SECONDS = 2.0
-MOST_RECHECKS = 4
-"""A scan stops after finding this many owners alive that an earlier scan found alive."""
+MOST_RECHECKS = 4  # A scan stops after finding this many owners alive that an earlier scan found alive
 
 _random = random.SystemRandom()
 _scanners: "weakref.WeakKeyDictionary[Quota, dict[tuple[str, ...], OrphanScanner]]" = (
@@ -29,8 +28,7 @@ class OrphanScanner:
 
     def __init__(self, queue_dirs: tuple[str, ...]) -> None:
         self.queue_dirs = queue_dirs
-        self.first_look = TryLock()
-        """Taken for good by the pipeline that looks for backlogs under other keys."""
+        self.first_look = TryLock()  # taken for good by the pipeline that looks for backlogs under other keys
         self._ours: dict[str, Callable[[], None]] = {}
         """For each of this process's directories, the function that makes its pipeline recover."""
         self._living: set[str] = set()

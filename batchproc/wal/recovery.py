@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 
@@ -11,7 +12,6 @@ from batchproc.otlp.sender import Tenant
 from batchproc.signals import Signal
 from batchproc.stores.contract import Batch, WalRef
 from batchproc.stores.spool import formats
-from batchproc.stores.spool.damage import read_entry, set_aside
 from batchproc.stores.spool.directories import Entry, ProcessDirectory, in_order
 from batchproc.stores.spool.quota import Quota
 
@@ -19,24 +19,19 @@ SMALL_BYTES = 32 << 10
 MOST_MERGED_FILES = 2000
 
 
+@dataclass(eq=False, repr=False)
 class Recovery:
     """One pass over orphaned directories. Small files are merged, so that they take few requests."""
 
-    def __init__(
-        self,
-        quota: Quota,
-        signal: Signal,
-        directory: ProcessDirectory,
-        most_bytes: int,
-        queue: Callable[[Batch], None],
-    ) -> None:
-        """*queue* gets each batch: unread with its file as its handle, or read with a `wal_ref`."""
-        self._quota = quota
-        self._signal = signal
-        self._directory = directory
-        self._most_bytes = most_bytes
-        self._queue = queue
-        self._cutoff = quota.expiry_cutoff()
+    _quota: Quota
+    _signal: Signal
+    _directory: ProcessDirectory
+    _most_bytes: int
+    _queue: Callable[[Batch], None]
+    """Takes each batch: unread with its file as its handle, or read with a `wal_ref`."""
+
+    def __post_init__(self) -> None:
+        self._cutoff = self._quota.expiry_cutoff()
         self._sources: list[Entry] = []
         self._parts: dict[tuple[int, Tenant], list[Batch]] = {}
         self._size = 0
@@ -78,10 +73,10 @@ class Recovery:
 
     def _read(self, entry: Entry, created: int) -> list[Batch] | None:
         """None for a damaged batch file, whose loss is counted when it is leased."""
-        _, batches, damaged = read_entry(entry, created)
+        _, batches, damaged = entry.read(created)
         if entry.name.kind == "ring":
             if damaged:
-                diagnostics.warn(f"part of a spool file is damaged and lost; {set_aside(self._quota, entry)}")
+                diagnostics.warn(f"part of a spool file is damaged and lost; {self._quota.set_aside(entry)}")
             return batches
         if [batch.count for batch in batches] != [entry.name.records]:
             return None

@@ -24,8 +24,7 @@ class Segments:
         self._workspace = workspace
         self._quota = workspace.quota
         self._files: dict[str, Entry] = {}
-        self._in_use: set[str] = set()
-        """The files that still take records."""
+        self._in_use: set[str] = set()  # the files that still take records
         self._can_map = True
         self._touch_at = 0.0
 
@@ -59,12 +58,12 @@ class Segments:
         return True
 
     def _stop_mapping(self) -> None:
-        self._can_map, workspace = False, self._workspace
+        self._can_map, workspace, noun = False, self._workspace, self._workspace.signal.noun
         if sys.platform == "linux" and not self._quota.for_daemon:  # the daemon syncs before it answers
             workspace.warn_once(
                 "unmapped",
                 f"the filesystem of {workspace.folder.path} cannot hold a mapped queue, so a crash can lose "
-                f"the last 2 s of {workspace.signal.noun}. Set BATCHPROC_SPOOL to a folder on ext4, XFS or tmpfs",
+                f"the last 2 s of {noun}. Set BATCHPROC_SPOOL to a folder on ext4, XFS or tmpfs",
             )
 
     def delete(self, paths: list[str]) -> None:
@@ -95,6 +94,6 @@ class Segments:
         ring.disown_segments()
         self._workspace.warn_once(
             "files",
-            f"files in {self._workspace.folder.path} were deleted, truncated or made unreadable while in use, "
-            "and their records may be lost. Keep cleaners out of that folder",
+            f"files in {self._workspace.folder.path} were deleted, truncated or made unreadable while in "
+            "use, and their records may be lost. Keep cleaners out of that folder",
         )

@@ -176,7 +176,7 @@ def test_a_dead_letter_that_is_refused_again_stays_with_no_wait(app, backend):
     assert (replay(backend).code, backend.names, stored()) == (0, ["dead-0", "dead-1"], {})
 
 
-def test_dead_letters_replayed_into_the_daemon_that_buries_them_do_not_loop(backend, tmp_path):
+def test_dead_letters_replayed_into_the_daemon_that_made_them_do_not_loop(backend, tmp_path):
     backend.reply = lambda _: Reply.bad_request()
     with Daemon(tmp_path, *to(backend), "--max-attempts=1") as daemon:
         daemon.post(request_of("a"))

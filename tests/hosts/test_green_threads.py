@@ -210,3 +210,28 @@ tracer.start_span("lost").end()
     statement, code = ENDINGS[ending]
     ours = run(patched + program + statement)
     assert ours.code == code and "dropped 1 span" in ours.err, ours.err
+
+
+def test_a_hub_on_another_thread_runs_the_exporter(unpatched):
+    program = """
+from _thread import start_new_thread
+from time import sleep
+patch()
+done = []
+def serve():
+    global MAIN
+    MAIN = threading.get_native_id()
+    green.sleep(0)
+    provider, tracer = traced(batch_processor(exporter := Wrapper(), schedule_delay_millis=10))
+    tracer.start_span("elsewhere").end()
+    while not exporter.places:
+        green.sleep(0.01)
+    done.append((provider.force_flush(), exporter.places))
+start_new_thread(serve, ())
+while not done:
+    sleep(0.01)
+print(done, flush=True)
+os._exit(0)
+"""
+    ours = run(unpatched + program)
+    assert (ours.out, ours.names) == ("[(True, {True})]\n", ["elsewhere"]), ours.err

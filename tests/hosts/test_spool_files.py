@@ -198,7 +198,8 @@ def test_after_setuid_what_can_be_read_is_sent_and_the_rest_reported(backend):
     program = """
 import glob, time
 app.burst(600, "before")
-while app.processor._handle.pipeline._storage.store.usage().memory_size or not glob.glob(spool + "/v1/*/*/*.batch"):
+store = app.processor._handle.pipeline._storage.store
+while store.usage().memory_size or not glob.glob(spool + "/v1/*/*/*.batch"):
     time.sleep(0.01)
 os.setuid(12345)
 app.burst(10, "after")
@@ -233,11 +234,11 @@ end("after", 1)
 def test_a_ring_truncated_while_it_is_sealed_sends_no_garbage():
     program = f"""{START}
 from batchproc.pipeline import builder
-def truncating(signal, chunk, seal=builder.batches_of, **how):
+def truncating(*what, seal=builder.batches_of, **how):
     builder.batches_of = seal
     for path in spooled("*.ring"):
         os.truncate(path, 2000)
-    return seal(signal, chunk, **how)
+    return seal(*what, **how)
 builder.batches_of = truncating
 end("span", 100)
 processor = provider._active_span_processor._span_processors[0]

@@ -19,8 +19,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from batchproc._native import split, survey
 from batchproc.otlp.from_json import from_json
-from batchproc.otlp.repair import repair
-from batchproc.otlp.requests import describe, is_repeated, request_type, validate
+from batchproc.otlp.requests import describe, is_repeated, repair, request_type, validate
 from batchproc.otlp.to_json import to_json
 from batchproc.signals import Signal
 

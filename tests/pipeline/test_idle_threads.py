@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from batchproc.pipeline import builder_thread, starting
+from batchproc.pipeline import builder_thread, workers
 from tests.support.app import Recorder, eventually
 
 pytestmark = pytest.mark.native
@@ -22,7 +22,7 @@ def test_an_interrupted_start_is_tried_again_by_the_next_record(app):
     one = app(exporter, schedule_delay_millis=10)
     one.end("first")
     eventually(lambda: exporter.names and not one.processor._handle.pipeline._thread._role.locked)
-    with patch.object(starting, "spawn", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with patch.object(workers, "spawn", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         one.end("interrupted")
     one.end("last")
     eventually(lambda: "last" in exporter.names)

@@ -49,7 +49,7 @@ def run(program, *args):
     return subprocess.run(command, capture_output=True, text=True, timeout=60, cwd=Path(__file__).parents[2])
 
 
-def test_the_stock_exporter_is_adopted_and_the_backend_gets_what_it_would_have_sent(each_backend, make):
+def test_the_stock_exporter_is_bypassed_and_the_backend_gets_what_it_would_have_sent(each_backend, make):
     app = make(each_backend.exporter(Signal.LOGS))
     theirs = logs.stock.SimpleLogRecordProcessor(each_backend.exporter(Signal.LOGS))
     both = logs.sdk.LoggerProvider(shutdown_on_exit=False)

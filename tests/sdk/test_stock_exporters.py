@@ -35,7 +35,7 @@ CA, CLIENTS = trustme.CA(), trustme.CA()
 BALANCED = (("grpc.lb_policy_name", "round_robin"),)  # only grpcio can do this
 
 
-def adopted(backend, **options):
+def target_at(backend, **options):
     if unknown := options.keys() - inspect.signature(type(backend.exporter())).parameters.keys():
         pytest.skip(f"this SDK has no {unknown}")
     target = target_of(backend.exporter(**options), Signal.TRACES)
@@ -77,7 +77,7 @@ def foreign(request):
 
 
 @pytest.mark.parametrize("signal", Signal)
-def test_the_exporter_of_each_signal_is_adopted_for_that_signal_alone(backend, signal):
+def test_the_exporter_of_each_signal_is_read_for_that_signal_alone(backend, signal):
     exporter = backend.exporter(signal, timeout=7)
     assert [other for other in Signal if target_of(exporter, other)] == [signal]
     assert (target_of(exporter, signal).timeout, target_of(exporter, signal, timeout=2).timeout) == (7, 2)
@@ -118,7 +118,7 @@ def test_we_send_the_headers_that_the_exporter_sends(backend, env, tmp_path, log
 def test_grpc_compression_holds(rpc, env, monkeypatch, algorithm, version):
     with Proxy() as proxy:
         env("", grpc_proxy=proxy.url)
-        target = adopted(rpc, compression=algorithm)
+        target = target_at(rpc, compression=algorithm)
         monkeypatch.setattr(grpc, "__version__", version)
         send_once(target, "x" * 100_000)
     assert rpc.names == ["x" * 100_000]
@@ -130,19 +130,19 @@ def test_grpc_compression_holds_where_grpcio_names_it_in_bytes(rpc, monkeypatch)
         return ((b"grpc.default_compression_algorithm", int(algorithm)),)
 
     monkeypatch.setattr(grpc._compression, "create_channel_option", as_in_1_66)
-    assert adopted(rpc, compression=grpc.Compression.Gzip).compression == "gzip"
+    assert target_at(rpc, compression=grpc.Compression.Gzip).compression == "gzip"
 
 
 @pytest.mark.parametrize("option", [("grpc.default_compression_algorithm", 1), ("grpc.minimal_stack", 1)])
 def test_a_channel_option_may_overrule_the_compression(rpc, option):
-    send_once(adopted(rpc, compression=grpc.Compression.Gzip, channel_options=(option,)), "x" * 1000)
+    send_once(target_at(rpc, compression=grpc.Compression.Gzip, channel_options=(option,)), "x" * 1000)
     assert rpc.names == ["x" * 1000]
 
 
 @pytest.mark.parametrize("algorithm", ["identity", "deflate"])
 def test_no_header_changes_the_compression_that_is_announced(rpc, algorithm):
     headers = {"grpc-internal-encoding-request": algorithm, "grpc-encoding": algorithm}
-    send_once(adopted(rpc, compression=grpc.Compression.Gzip, headers=headers), "x" * 1000)
+    send_once(target_at(rpc, compression=grpc.Compression.Gzip, headers=headers), "x" * 1000)
     assert rpc.names == ["x" * 1000]
 
 
@@ -151,9 +151,9 @@ def test_proxy_variables_hold(backend, env):
         env("", http_proxy=proxy.url)
         backend.exporter().export([])
         by_stock = len(proxy.heads)  # none in the first 1.45 releases, over HTTP
-        send_once(adopted(backend), "x" * 100_000)
+        send_once(target_at(backend), "x" * 100_000)
         env("", no_proxy="127.0.0.1")
-        send_once(adopted(backend), "x" * 200_000)
+        send_once(target_at(backend), "x" * 200_000)
     assert by_stock == 1 or (SDK == 45 and backend.protocol != "grpc")
     # Bytes tell what went through, where connections do not: old exporters' channels may share one.
     assert (len(backend.names), proxy.relayed // 100_000) == (2, by_stock)
@@ -165,7 +165,7 @@ def test_certificates_from_variables_hold_and_rotate(protocol, env, tmp_path):
     env(CERTIFICATE=write_roots(tmp_path, CA))
     env(CLIENT_CERTIFICATE=files["client_certificate_file"], CLIENT_KEY=files["client_key_file"])
     with Backend(protocol, tls=Tls(CA, CLIENTS)) as backend:
-        target = adopted(backend)
+        target = target_at(backend)
         assert send_once(target).outcome is Outcome.DELIVERED
         if not is_opaque(backend):
             backend.stop()
@@ -178,16 +178,16 @@ def test_certificates_from_variables_hold_and_rotate(protocol, env, tmp_path):
 @pytest.mark.skipif(SDK == 45, reason="that exporter does not read the variable")
 def test_the_requests_ca_bundle_holds(env, tmp_path):
     with Backend(tls=Tls(CA)) as backend:
-        assert send_once(adopted(backend)).code == "SSLCertVerificationError"
+        assert send_once(target_at(backend)).code == "SSLCertVerificationError"
         env("", REQUESTS_CA_BUNDLE=write_roots(tmp_path, CA))
-        assert send_once(adopted(backend)).outcome is Outcome.DELIVERED
+        assert send_once(target_at(backend)).outcome is Outcome.DELIVERED
 
 
 @pytest.mark.skipif(SDK != 45, reason="only that exporter trusts the system's authorities alone")
 def test_we_trust_no_authority_that_the_exporter_does_not(monkeypatch, tmp_path):
     monkeypatch.setattr("certifi.where", lambda: write_roots(tmp_path, CA))
     with Backend(tls=Tls(CA)) as backend:
-        assert send_once(adopted(backend)).code == "SSLCertVerificationError"
+        assert send_once(target_at(backend)).code == "SSLCertVerificationError"
 
 
 def test_grpc_credentials_hold_and_decide_the_identity():
@@ -198,7 +198,7 @@ def test_grpc_credentials_hold_and_decide_the_identity():
     alice, bob = CLIENTS.issue_cert("alice.test"), CLIENTS.issue_cert("bob.test")
     with_token = grpc.composite_channel_credentials(tls(alice), grpc.access_token_call_credentials("t"))
     with Backend("grpc", tls=Tls(CA, CLIENTS)) as backend:
-        targets = [adopted(backend, credentials=c) for c in (tls(alice), tls(alice), tls(bob), with_token)]
+        targets = [target_at(backend, credentials=c) for c in (tls(alice), tls(alice), tls(bob), with_token)]
         assert {send_once(target).outcome for target in targets} == {Outcome.DELIVERED}
     assert backend.requests[-1].headers["authorization"] == "Bearer t"
     first, again, other, opaque = (target.identity() for target in targets)
@@ -210,13 +210,15 @@ def test_grpc_credentials_hold_and_decide_the_identity():
 def test_server_only_tls_has_the_identity_of_the_same_destination(protocol):
     with Backend(protocol, tls=Tls(CA)) as backend:
         expected = target_for(backend.destination(headers={"key": "k"})).identity()
-        assert adopted(backend, headers={"key": "k"}).identity() == (None if is_opaque(backend) else expected)
+        assert target_at(backend, headers={"key": "k"}).identity() == (
+            None if is_opaque(backend) else expected
+        )
 
 
 def test_channel_options_hold(rpc):
     options = (("grpc.primary_user_agent", "mine"), ("grpc.max_send_message_length", 100))
     for extra in ((), BALANCED):
-        target = adopted(rpc, channel_options=options + extra)
+        target = target_at(rpc, channel_options=options + extra)
         assert [send_once(target, name).outcome for name in ("a", "b" * 100)] == [
             Outcome.DELIVERED,
             Outcome.TOO_LARGE,
@@ -228,7 +230,7 @@ def test_options_that_reroute_a_channel_hold_and_change_its_identity():
     credentials = grpc.ssl_channel_credentials(CA.cert_pem.bytes())
     with Backend("grpc", tls=Tls(CA, names=("other.test",))) as backend, Proxy() as proxy:
         plain, tuned, rerouted = (
-            adopted(backend, credentials=credentials, channel_options=options)
+            target_at(backend, credentials=credentials, channel_options=options)
             for options in (
                 None,
                 (("grpc.keepalive_time_ms", 10_000),),
@@ -245,7 +247,7 @@ def test_options_that_reroute_a_channel_hold_and_change_its_identity():
 
 def test_retryable_codes_hold(rpc):
     rpc.reply = lambda request: Reply(grpc=request.names[0])
-    target = adopted(rpc, retryable_error_codes=[grpc.StatusCode.INTERNAL])
+    target = target_at(rpc, retryable_error_codes=[grpc.StatusCode.INTERNAL])
     assert [send_once(target, code).outcome for code in ("INTERNAL", "ABORTED")] == [
         Outcome.RETRY,
         Outcome.DENIED,
@@ -253,14 +255,14 @@ def test_retryable_codes_hold(rpc):
 
 
 def test_the_request_size_limit_holds(http):
-    target = adopted(http, max_request_size=50)
+    target = target_at(http, max_request_size=50)
     assert (target.max_request_bytes, send_once(target, "x" * 50).outcome) == (50, Outcome.TOO_LARGE)
     assert not http.requests
 
 
 def test_a_session_that_its_owner_changes_later_is_really_used(http):
     session = requests.Session()
-    target = adopted(http, session=session, headers={"key": "k"})
+    target = target_at(http, session=session, headers={"key": "k"})
     session.auth = ("me", "hunter2")
     http.reply = lambda request: Reply.bad_request(request.headers["authorization"])
     assert send_once(target).detail == "HTTP 400: ***"
@@ -276,7 +278,7 @@ def test_a_custom_session_is_used_by_one_thread(http):
             threads.append(threading.get_ident())
             return super().request(*args, **kwargs)
 
-    target = adopted(http, session=Recording())
+    target = target_at(http, session=Recording())
     with opened(target) as lasting, ThreadPoolExecutor(4) as pool:
         lasting.send(payload(), ())
         assert {answer.outcome for answer in pool.map(send_once, [target] * 20)} == {Outcome.DELIVERED}
@@ -292,7 +294,7 @@ def test_sessions_and_channels_classify_answers_and_survive_a_restart(foreign):
         "d": Reply(body=bytes(5 << 20)),
     }
     backend.reply = lambda request: replies.get(request.names[0])
-    with opened(adopted(backend, **options)) as sender:
+    with opened(target_at(backend, **options)) as sender:
         a, b, c, d = (sender.send(payload(name), ()) for name in replies)
         assert (a.retry_after, b.rejected, c.outcome, d.code) == (3, 1, Outcome.TOO_LARGE, "ResponseTooLarge")
         backend.stop()
@@ -304,12 +306,12 @@ def test_sessions_and_channels_classify_answers_and_survive_a_restart(foreign):
 def test_sessions_and_channels_time_out(foreign):
     backend, options = foreign
     backend.hold()
-    assert send_once(adopted(backend, timeout=1, **options)).outcome is Outcome.TIMED_OUT
+    assert send_once(target_at(backend, timeout=1, **options)).outcome is Outcome.TIMED_OUT
 
 
 def test_sessions_and_channels_can_be_cancelled(foreign):
     backend, options = foreign
-    answers = cancel_while_held(backend, adopted(backend, timeout=600, **options))
+    answers = cancel_while_held(backend, target_at(backend, timeout=600, **options))
     assert [answer.code for answer in answers] == ["CANCELLED"] * 2
 
 

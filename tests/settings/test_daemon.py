@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from batchproc.settings.daemon import DECLARED, FLEET, SettingsError, load
-from batchproc.settings.declaring import flag
+from batchproc.settings.options import flag
 from tests.cli.running import run
 from tests.support.backend import Backend
 from tests.support.daemon import COMMAND, request_of

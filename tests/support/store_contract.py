@@ -119,7 +119,7 @@ class StoreContract:
         assert drain(store) == ["a", "b"]
         assert store.usage()[:4] == (0, 0, 0, 0)
 
-    def test_higher_lanes_go_first_and_each_lane_in_order(self, store, put):
+    def test_higher_priorities_go_first_and_each_in_order(self, store, put):
         priorities = [Priority.LOW, Priority.NORMAL, Priority.HIGH] * 2
         put(
             *(
@@ -129,7 +129,7 @@ class StoreContract:
         )
         assert drain(store) == ["HIGH2", "HIGH5", "NORMAL1", "NORMAL4", "LOW0", "LOW3"]
 
-    def test_any_lane_means_the_oldest_of_all(self, store, put):
+    def test_any_priority_means_the_oldest_of_all(self, store, put):
         put(batch_of("a", priority=Priority.LOW), batch_of("b", priority=Priority.HIGH), batch_of("c"))
         assert drain(store, Pick(any_priority=True)) == ["a", "b", "c"]
 
@@ -190,7 +190,7 @@ class StoreContract:
             (["a"], 'HTTP 400: it\'s "bad"')
         ]
 
-    def test_shedding_takes_the_oldest_of_the_lowest_lane_and_never_a_leased_batch(self, store, put):
+    def test_shedding_takes_the_oldest_of_the_lowest_priority_and_never_a_leased_batch(self, store, put):
         if self.shared:
             pytest.skip("a shared store refuses data when it is full")
         put(batch_of("leased", priority=Priority.LOW))

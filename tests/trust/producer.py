@@ -52,7 +52,7 @@ class Producer:
             app.flush(1000)
             assert_balanced(app.stats())
 
-    def has_adopted_all(self):
+    def has_recovered_all(self):
         return all(app.stats().recovered == self.orphans[label] for label, app in self.apps.items())
 
     def stop(self):
@@ -61,7 +61,7 @@ class Producer:
         return {label: dataclasses.asdict(app.stats()) for label, app in self.apps.items()}
 
     def fork(self, *, crash):
-        if not self.has_adopted_all():  # or the child might, and take its count of them to the grave
+        if not self.has_recovered_all():  # or the child might, and take its count of them to the grave
             return
         if crash and any(app.stats().backlog_bytes > 1 << 20 for app in self.apps.values()):
             return  # a full spool has no room for a newcomer's ring
@@ -102,7 +102,7 @@ def main(url, protocol, rate):
             break
         turn()
     with contextlib.suppress(AssertionError):  # the ledgers will show it
-        eventually(producer.has_adopted_all)
+        eventually(producer.has_recovered_all)
     producer.stopping.set()
     steady.join()
     for label, ledger in producer.stop().items():

@@ -111,7 +111,7 @@ def tracing(app):
 
 
 def handing_over(to, spool):
-    """A processor gives each span to a pool, whose threads reach ours just as the passage is ending."""
+    """A processor gives each span to a pool, whose threads reach ours just as the chain is ending."""
     app, pool, handed = App(to, spool=spool), ThreadPoolExecutor(2), threading.local()
 
     class Handover(SpanProcessor):
@@ -146,7 +146,7 @@ SCENARIOS = {
     "blocking": lambda to, spool: replaying(App(to, spool="off", overflow="block", **SMALL)),
     "another exporter": lambda to, spool: replaying(App(Recorder(), max_queue_size=512)),
     "a later processor": lambda to, spool: tracing(App(to, spool=spool, after=[SpanProcessor()])),
-    "passages shared by threads": handing_over,
+    "deferred commits shared by threads": handing_over,
     "logs": lambda to, spool: emitting(LogApp(to, spool=spool)),
 }
 

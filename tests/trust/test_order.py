@@ -43,14 +43,14 @@ def test_spans_survive_a_kill_while_their_file_is_being_written(app, backend, an
 
 
 @pytest.mark.parametrize("most", [None, 5], ids=["whole", "split"])
-@pytest.mark.parametrize("place", ["its_own_ring", "an_adopted_ring", "an_adopted_file"])
+@pytest.mark.parametrize("place", ["its_own_ring", "a_recovered_ring", "a_recovered_file"])
 def test_spans_survive_a_kill_while_they_are_being_sent(app, backend, place, most):
-    if place == "an_adopted_ring":
+    if place == "a_recovered_ring":
         run(backend, "app.burst(20); os._exit(0)", schedule_delay_millis=3_600_000)
-    elif place == "an_adopted_file":
+    elif place == "a_recovered_file":
         leave_backlog(app, backend, 20)
     backend.hold()
-    program = "app.burst(20); app.flush(0)" if place == "its_own_ring" else "app.end('adopter')"
+    program = "app.burst(20); app.flush(0)" if place == "its_own_ring" else "app.end('successor')"
     with start(backend, f"{STUCK_DISK}{program}; input()", max_export_batch_size=most) as process:
         eventually(lambda: any("span-0" in request.names for request in backend.requests))
         process.kill()

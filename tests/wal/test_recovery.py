@@ -135,7 +135,7 @@ def test_an_unreadable_ring_does_not_hide_the_files_beside_it(app, backend, tmp_
     eventually(lambda: set(names) <= set(backend.names), 10)
 
 
-def test_racing_heirs_adopt_each_span_exactly_once(app, backend):
+def test_racing_processes_recover_each_span_exactly_once(app, backend):
     dead = [
         start(
             backend,
@@ -234,7 +234,7 @@ def test_an_interrupted_batch_is_due_at_once_and_has_lost_no_attempt(app, backen
     assert sorted(backend.names) == ["a", "successor"]
 
 
-def test_flush_and_shutdown_wait_only_briefly_for_adopted_data(app, backend):
+def test_flush_and_shutdown_wait_only_briefly_for_recovered_data(app, backend):
     leave_backlog(app, backend, 5)
     freed = threading.Event()
     backend.reply = lambda request: None if request.names == ["successor"] else freed.wait(60) and None

@@ -115,6 +115,20 @@ static PyObject *Processor_accept(ProcessorBase *processor, PyObject *const *arg
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+static _Thread_local bool in_collector; /* for sdk/log_recursion.py */
+
+/* A Python callback would run pending signal handlers inside the collector, which swallows what they raise. */
+static PyObject *note_collection(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    in_collector = count > 0 && PyUnicode_Check(args[0]) && PyUnicode_CompareWithASCIIString(args[0], "start") == 0;
+    Py_RETURN_NONE;
+}
+
+static PyObject *collecting(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    return PyBool_FromLong(in_collector);
+}
+
 /* What is logged on one of our own threads may have been caused by exporting. */
 static PyObject *Processor_emit(ProcessorBase *processor, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
@@ -172,6 +186,8 @@ PyTypeObject ProcessorBaseType = {
 
 PyMethodDef processor_functions[] = {
     {"class_version", class_version, METH_VARARGS, NULL},
+    {"collecting", collecting, METH_NOARGS, NULL},
+    {"note_collection", METHOD(note_collection), METH_FASTCALL, NULL},
     {"snapshot_holds", py_snapshot_holds, METH_O, NULL},
     {0},
 };

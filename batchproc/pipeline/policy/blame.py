@@ -4,22 +4,14 @@ import math
 
 from batchproc.host.clock import Clock
 from batchproc.otlp.requests import describe
-from batchproc.otlp.sender import Outcome
+from batchproc.otlp.sender import ExportResult, Outcome
 from batchproc.pipeline import splitting
-from batchproc.pipeline.policy.history import (
-    MEMORY_SECONDS,
-    SAMPLE_POSITIONS,
-    Family,
-    History,
-    Split,
-    Tolerance,
-)
+from batchproc.pipeline.policy.history import MEMORY_SECONDS, SAMPLE_POSITIONS, Family, History, Split
 from batchproc.pipeline.policy.sizes import SizeLimits
 from batchproc.pipeline.splitting import Parts
 from batchproc.stores.contract import Batch
 
-STOCK_BATCH = 512
-"""A batch that we grew past the stock processor's size is never given up whole."""
+STOCK_BATCH = 512  # A batch that we grew past the stock processor's size is never given up whole
 MOST_ROUNDS = 3
 FAILURES_TO_SPLIT = 4
 BUDGET, BUDGET_PER_SECOND = 100.0, 1.0
@@ -139,9 +131,8 @@ class Blame:
         strikes = self.tolerated_strikes(history)
         oversize = batch.size > self._sizes.bytes.accepted
         if history.refused:
-            known = history.was_dead_letter or (
-                family.has_dead_letter and not self.is_in_doubt(batch, history)
-            )
+            like_sibling = family.has_dead_letter and not self.is_in_doubt(batch, history)
+            known = history.was_dead_letter or like_sibling
             needed, seconds = 1 if known else REFUSAL_STRIKES, 0.0
         elif result.outcome is Outcome.THROTTLED and (rate_limited or not oversize):
             needed, seconds = FAILURE_STRIKES, MEMORY_SECONDS
@@ -190,3 +181,23 @@ def _fan_out(count: int, most_rounds: int) -> int:
     """How many parts bring this many records down to single ones in one, two or three rounds."""
     rounds = max(min(1 if count <= 16 else 2 if count <= 256 else 3, most_rounds), 1)
     return min(math.ceil(count ** (1 / rounds)), splitting.MOST_PARTS)
+
+
+class Tolerance:
+    """By answer, the most strikes that a request has lately had and then been accepted unchanged.
+
+    One broken server among several fails innocent requests again and again. The more that is seen, the more
+    it takes to blame a request.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[int, float]] = {}
+
+    def note_accepted(self, history: History, now: float) -> None:
+        if (strikes := history.strikes - history.earlier_strikes) > 0 and not history.failed_size:
+            most = max(strikes, self.of(history.result, now))
+            self._seen[history.result.code] = (most, now + MEMORY_SECONDS)
+
+    def of(self, result: ExportResult, now: float) -> int:
+        strikes, until = self._seen.get(result.code, (0, 0.0))
+        return strikes if now < until else 0

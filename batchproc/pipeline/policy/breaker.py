@@ -11,14 +11,13 @@ from batchproc.signals import Signal
 FIRST_BACKOFF, FLUSH_BACKOFF = 0.1, 1.0
 USUAL_BACKOFF, LONGEST_BACKOFF = 5.0, 30.0
 MAX_RETRY_AFTER = 3600.0
-RATE_LIMITS = (Outcome.THROTTLED, Outcome.RETRY)
-"""Some gateways answer 503 for a rate limit."""
+RATE_LIMITS = (Outcome.THROTTLED, Outcome.RETRY)  # some gateways answer 503 for a rate limit
 RATE_LIMIT_SECONDS = 60.0
 """A failure that waiting ends within this time is taken for a rate limit, and remembered as long."""
 
 
 def backoff(clock: Clock, failures: int, failing_since: float) -> float:
-    """It doubles up to 5 s. From there it is a twentieth of the failure's age, up to 30 s."""
+    """The pause doubles up to 5 s. From there it is a twentieth of the failure's age, up to 30 s."""
     most = min(max((clock.monotonic() - failing_since) / 20, USUAL_BACKOFF), LONGEST_BACKOFF)
     return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 16), most) * (0.8 + 0.4 * clock.random())
 
@@ -32,15 +31,11 @@ class CircuitBreaker:
         self.control = Control(signal, clock)
         self.failing = False
         self.failing_since = self.failed_at = self.accepted_at = -math.inf
-        self.held_until = -math.inf
-        """The end of the wait that the backend asked for."""
-        self.result = ExportResult(Outcome.DELIVERED)
-        """To the latest failed attempt."""
-        self.pauses = self.refusals = 0
-        """Counted since the last success."""
+        self.held_until = -math.inf  # the end of the wait that the backend asked for
+        self.result = ExportResult(Outcome.DELIVERED)  # to the latest failed attempt
+        self.pauses = self.refusals = 0  # counted since the last success
         self.in_flight = 0
-        self.sends_bad_data = False
-        """Of a tenant or resource: its data has been refused while others passed."""
+        self.sends_bad_data = False  # of a tenant or resource: its data has been refused while others passed
         self.new_failures: set[int] = set()
         """The creation times of up to two batches that first failed after data was last accepted."""
         self._paused_at = self._retry_at = -math.inf

@@ -13,8 +13,7 @@ from batchproc.pipeline.policy.history import REFUSALS, History
 from batchproc.signals import Signal
 from batchproc.stores.contract import Batch
 
-STEP_ASIDE_SECONDS = 0.05
-"""How long a batch is put back for, so that the store offers the next."""
+STEP_ASIDE_SECONDS = 0.05  # how long a batch is put back for, so that the store offers the next
 MOST_SKIPS, SINGLE_SKIP = 16, 1 / 16
 """A skipped batch may have been read from a file, so one search skips few. Single records count for less."""
 LONGEST_CHAIN = 32
@@ -29,12 +28,9 @@ class Control:
     def __init__(self, signal: Signal, clock: Clock) -> None:
         self._signal = signal
         self._clock = clock
-        self.pending = False
-        """The next attempt is to be a control."""
-        self.waits = False
-        """It has met a rate limit, and so is to be sent again after the pause."""
-        self.by_source = False
-        """It is to come from a tenant or resource that is not among `failed_sources`."""
+        self.pending = False  # the next attempt is to be a control
+        self.waits = False  # it has met a rate limit, and so is to be sent again after the pause
+        self.by_source = False  # it is to come from a tenant or resource that is not among `failed_sources`
         self.failed_sources: set[Hashable] = set()
         self._since = self._source_since = self._first_created = self._failures = 0
         self._skips = 0.0
@@ -73,10 +69,7 @@ class Control:
         self._source_since, self._tried_every_source = 0, all_tried
 
     def try_next(self, *, partly_accepted: bool) -> bool:
-        """Whether a control that has failed is followed at once by another.
-
-        It is, among untried sources and within a batch that was *partly_accepted*.
-        """
+        """Whether another control follows at once: from an untried source, or a *partly_accepted* batch."""
         if not (self.by_source or partly_accepted) or self._chain_left == 0:
             return False
         self._chain_left, self._skips = self._chain_left - 1, 0

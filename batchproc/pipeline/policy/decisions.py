@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from batchproc.host.clock import Clock
@@ -14,10 +15,9 @@ from batchproc.pipeline.policy.dequeue import DequeuePolicy
 from batchproc.pipeline.policy.failures import Failures
 from batchproc.pipeline.policy.history import History
 from batchproc.pipeline.policy.outages import OutageLog, likely_cause
-from batchproc.pipeline.policy.preparing import Preparer
+from batchproc.pipeline.policy.preparing import Attempt, GiveUp, Preparer, Requeue, Step
 from batchproc.pipeline.policy.sizes import SizeLimits
 from batchproc.pipeline.policy.sources import SeenSources, Source, Sources, governing
-from batchproc.pipeline.policy.steps import Attempt, Delivered, GiveUp, Requeue
 from batchproc.signals import Signal
 from batchproc.stores.contract import Batch, Pick
 
@@ -36,37 +36,34 @@ class Status(NamedTuple):
     last_attempt_failed: bool
     breaker_open: bool
     backing_off: bool
-    held_until: float
-    """The end of the wait that the backend asked for."""
-    most_bytes: int
-    """The largest request that is worth sending."""
+    held_until: float  # the end of the wait that the backend asked for
+    most_bytes: int  # the largest request that is worth sending
     failing_alone: frozenset[Source]
 
 
+@dataclass(eq=False, repr=False)
 class Policy:
     """For an OTLP destination. It is not thread-safe: only the `ResultHandler` calls it, under its mutex."""
 
-    def __init__(
-        self,
-        signal: Signal,
-        target: Target,
-        limits: Limits,
-        clock: Clock,
-        warn: Callable[[str], None],
-        seen: SeenSources,
-    ) -> None:
-        self._target = target
-        self._limits = limits
-        self._clock = clock
-        self.destination = CircuitBreaker(signal, clock)
-        self.sources = Sources(signal, clock, self.destination, seen)
-        self.sizes = SizeLimits(limits.batch_bytes, limits.batch_items)
-        self.order = DequeuePolicy(signal, clock, oldest_first=limits.oldest_first)
-        self._blame = Blame(self.sizes, clock)
-        self._log = OutageLog(target.name, clock, warn)
-        self._empty = EmptyControl(clock)
-        self._preparer = Preparer(signal, clock, self.sources, self.sizes, self._blame, self._empty)
-        self._failures = Failures(clock, self.sources, self.sizes, self._blame, self.order, self._log)
+    _signal: Signal
+    _target: Target
+    _limits: Limits
+    _clock: Clock
+    _warn: Callable[[str], None]
+    _seen: SeenSources
+
+    def __post_init__(self) -> None:
+        self.destination = CircuitBreaker(self._signal, self._clock)
+        self.sources = Sources(self._signal, self._clock, self.destination, self._seen)
+        self.sizes = SizeLimits(self._limits.batch_bytes, self._limits.batch_items)
+        self.order = DequeuePolicy(self._signal, self._clock, oldest_first=self._limits.oldest_first)
+        self._blame = Blame(self.sizes, self._clock)
+        self._log = OutageLog(self._target.name, self._clock, self._warn)
+        self._empty = EmptyControl(self._clock)
+        self._preparer = Preparer(
+            self._signal, self._clock, self.sources, self.sizes, self._blame, self._empty
+        )
+        self._failures = Failures(self._clock, self.sources, self.sizes, self._blame, self.order, self._log)
         self.failing_since: float | None = None
         self.last_failure = ExportResult(Outcome.DELIVERED)
         self.failed_at = -math.inf
@@ -118,7 +115,7 @@ class Policy:
 
     # Before an attempt
 
-    def prepare(self, batch: Batch, *, more_waiting: bool) -> Attempt | Requeue | GiveUp:
+    def prepare(self, batch: Batch, *, more_waiting: bool) -> Step:
         step = self._decide(batch)
         if isinstance(step, Attempt):
             for breaker in step.breakers:
@@ -128,7 +125,7 @@ class Policy:
             self.failing_since = None  # the failures were the batch's own
         return step
 
-    def _decide(self, batch: Batch) -> Attempt | Requeue | GiveUp:
+    def _decide(self, batch: Batch) -> Step:
         if batch.history and (reason := self._exhausted(batch)):
             return GiveUp(reason)
         return self._preparer.prepare(batch)
@@ -144,7 +141,8 @@ class Policy:
 
     # After an attempt
 
-    def settle(self, attempt: Attempt, result: ExportResult) -> Delivered | Requeue | GiveUp:
+    def settle(self, attempt: Attempt, result: ExportResult) -> Requeue | GiveUp | None:
+        """None if the batch was delivered."""
         for breaker in attempt.breakers:
             breaker.in_flight -= 1
         if attempt.empty:
@@ -152,7 +150,7 @@ class Policy:
         self._last_attempt_failed = result.outcome is not Outcome.DELIVERED
         if result.outcome is Outcome.DELIVERED:
             self._accept(attempt)
-            return Delivered.DELIVERED
+            return None
         batch, now = attempt.batch, self._clock.monotonic()
         if self.failing_since is None:
             self.failing_since = attempt.started
@@ -212,7 +210,7 @@ class ExporterPolicy(Policy):
     def _decide(self, batch: Batch) -> Attempt:
         return Attempt(batch, [self.destination], self._clock.monotonic())
 
-    def settle(self, attempt: Attempt, result: ExportResult) -> Delivered | Requeue | GiveUp:
+    def settle(self, attempt: Attempt, result: ExportResult) -> Requeue | GiveUp | None:
         if self._clock.monotonic() - self.failed_at > UNRELATED_SECONDS:
             self.failing_since = None
         step = super().settle(attempt, result)

@@ -1,6 +1,7 @@
 """After an attempt that failed: whom the failure counts against, and who backs off."""
 
 import math
+from dataclasses import dataclass
 
 from batchproc.host.clock import Clock
 from batchproc.otlp.sender import ExportResult, Outcome
@@ -9,40 +10,26 @@ from batchproc.pipeline.policy.breaker import LONGEST_BACKOFF, CircuitBreaker, b
 from batchproc.pipeline.policy.dequeue import DequeuePolicy
 from batchproc.pipeline.policy.history import REFUSALS, History
 from batchproc.pipeline.policy.outages import OutageLog
+from batchproc.pipeline.policy.preparing import Attempt, Requeue
 from batchproc.pipeline.policy.sizes import SizeLimits
-from batchproc.pipeline.policy.sources import (
-    Sources,
-    count_against,
-    governing,
-    sole_source,
-)
-from batchproc.pipeline.policy.steps import Attempt, Requeue
+from batchproc.pipeline.policy.sources import Sources, count_against, governing, sole_source
 from batchproc.pipeline.splitting import Parts
 from batchproc.stores.contract import Batch
 
-REFUSALS_TO_CONTROL = 4
-"""A refused batch and its samples. If the control is refused too, it is an outage."""
+REFUSALS_TO_CONTROL = 4  # A refused batch and its samples. If the control is refused too, it is an outage.
 # Pauses before the first control: from another source, from a span's own, and from a log's or a point's own.
 PAUSES_TO_OTHER_SOURCE, PAUSES_TO_CONTROL, PAUSES_TO_OVERTAKE = 2, 4, 5
 PAUSES_WITHIN_RETRY_AFTER = 4
 
 
+@dataclass(eq=False, repr=False)
 class Failures:
-    def __init__(
-        self,
-        clock: Clock,
-        sources: Sources,
-        sizes: SizeLimits,
-        blame: Blame,
-        order: DequeuePolicy,
-        log: OutageLog,
-    ) -> None:
-        self._clock = clock
-        self._sources = sources
-        self._sizes = sizes
-        self._blame = blame
-        self._order = order
-        self._log = log
+    _clock: Clock
+    _sources: Sources
+    _sizes: SizeLimits
+    _blame: Blame
+    _order: DequeuePolicy
+    _log: OutageLog
 
     def weigh(self, attempt: Attempt, result: ExportResult) -> Requeue:
         """The backend saw the request and did not take it. Either of them may be at fault."""
@@ -54,11 +41,10 @@ class Failures:
         breaker = self._sources.at_fault(batch, history, result)
         known_bad = False
         if result.outcome in REFUSALS:  # any source's success is evidence of bad data, which pauses no source
-            breaker.sends_bad_data |= (
-                breaker is not self._sources.destination
-                and history.failed_at < self._sources.destination.accepted_at
-            )
-            known_bad, breaker = breaker.sends_bad_data, self._sources.destination
+            destination = self._sources.destination
+            others_passed = breaker is not destination and history.failed_at < destination.accepted_at
+            breaker.sends_bad_data |= others_passed
+            known_bad, breaker = breaker.sends_bad_data, destination
         count_against(history, breaker, batch)
         if history.family.first_failed_at == math.inf:
             breaker.note_new_failure(batch.created)
@@ -136,9 +122,8 @@ class Failures:
         by_source &= pauses >= (1 if throttled else PAUSES_TO_OTHER_SOURCE)
         pauses -= PAUSES_WITHIN_RETRY_AFTER if result.retry_after else 0
         if self._order.oldest_first:  # a control of the same source may overtake, so it follows every third
-            due = (
-                pauses >= PAUSES_TO_OVERTAKE + 3 * self._blame.tolerated_strikes(history) and pauses % 3 == 2
-            )
+            first = PAUSES_TO_OVERTAKE + 3 * self._blame.tolerated_strikes(history)
+            due = pauses >= first and pauses % 3 == 2
         else:  # the two kinds of control take turns
             due = pauses >= PAUSES_TO_CONTROL and (control.by_source or not by_source)
         due |= with_control and not result.retry_after

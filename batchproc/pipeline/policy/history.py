@@ -4,13 +4,10 @@ import math
 
 from batchproc.otlp.sender import ExportResult, Outcome
 
-REFUSALS = (Outcome.REFUSED, Outcome.TOO_LARGE)
-"""The answers that claim a fault in the request itself."""
-MOST_SAMPLES = 3
-"""If this many fail while other data passes, the whole batch is taken to be bad."""
+REFUSALS = (Outcome.REFUSED, Outcome.TOO_LARGE)  # the answers that claim a fault in the request itself
+MOST_SAMPLES = 3  # if this many fail while other data passes, the whole batch is taken to be bad
 SAMPLE_POSITIONS = (0, 1, 1 / 2, 3 / 4, 1 / 4, 7 / 8, 5 / 8, 3 / 8, 1 / 8)
-MEMORY_SECONDS = 600.0
-"""How long the policy acts on what it has seen of a backend's habits."""
+MEMORY_SECONDS = 600.0  # how long the policy acts on what it has seen of a backend's habits
 
 
 class Family:
@@ -18,14 +15,11 @@ class Family:
 
     def __init__(self, first_failed_at: float = math.inf) -> None:
         self.first_failed_at = first_failed_at
-        self.accepted = False
-        """The backend has taken one of its records, so splitting the rest may save more."""
+        self.accepted = False  # the backend has taken one of its records, so splitting the rest may save more
         self.failures = 0
-        self.samples = 0
-        """Records that were split off to be sent alone."""
+        self.samples = 0  # records that were split off to be sent alone
         self.sample_position = 0.0
-        self.sampled_at = -math.inf
-        """When the latest sample was split off, until it is answered."""
+        self.sampled_at = -math.inf  # when the latest sample was split off, until it is answered
         self.has_strike = self.has_dead_letter = False
 
     @property
@@ -49,7 +43,7 @@ class Split:
 
 
 class History:
-    """One part's own record.
+    """The failures of one batch, which may be part of a request that was split.
 
     A failure says nothing of the data until the backend has gone straight on to accept something else.
     Until then it is *unconfirmed*. If that comes to pass, it is a *strike*.
@@ -63,17 +57,16 @@ class History:
         self.failed_at: float = parent.failed_at if parent else math.inf
         """When it last failed, or else the batch that it was part of."""
         self.was_dead_letter: bool = parent.was_dead_letter if parent else False
-        """It is being replayed, so a refusal needs no more evidence."""
+        """The batch is a dead letter being replayed, so a refusal needs no more evidence."""
         self.breaker: object = parent.breaker if parent else None
         """The one that its last failure counted against."""
-        self.tried_at = -math.inf
-        """When it last failed by itself, or gave a sample."""
+        self.tried_at = -math.inf  # when it last failed by itself, or gave a sample
         self.result = ExportResult(Outcome.DELIVERED)
         self.failures = self.pauses = self.strikes = self._other_strikes = 0
         self.earlier_strikes = 0
-        """Those from before a sample last left it, which may have been the sample's fault."""
+        """The strikes from before a sample last left it, which may have been the sample's fault."""
         self.failed_size: tuple[int, int] | None = None
-        """Its bytes and records when it last failed, if a sample has left it since."""
+        """The batch's bytes and records when it last failed, if a sample has left it since."""
         self.unconfirmed = self.stepped_aside = self.sought_control = self.is_sample = False
 
     @property
@@ -101,23 +94,3 @@ class History:
         family.failures += 1
         if self.is_sample:
             family.sampled_at = -math.inf
-
-
-class Tolerance:
-    """By answer, the most strikes that a request has lately had and then been accepted unchanged.
-
-    One broken server among several fails innocent requests again and again. The more that is seen, the more
-    it takes to blame a request.
-    """
-
-    def __init__(self) -> None:
-        self._seen: dict[str, tuple[int, float]] = {}
-
-    def note_accepted(self, history: History, now: float) -> None:
-        if (strikes := history.strikes - history.earlier_strikes) > 0 and not history.failed_size:
-            most = max(strikes, self.of(history.result, now))
-            self._seen[history.result.code] = (most, now + MEMORY_SECONDS)
-
-    def of(self, result: ExportResult, now: float) -> int:
-        strikes, until = self._seen.get(result.code, (0, 0.0))
-        return strikes if now < until else 0

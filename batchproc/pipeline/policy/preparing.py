@@ -1,6 +1,8 @@
 """Before an attempt: whether a leased batch is sent as it is, split, put back or given up."""
 
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from batchproc.host.clock import Clock
 from batchproc.otlp.sender import Outcome
@@ -11,7 +13,6 @@ from batchproc.pipeline.policy.control import STEP_ASIDE_SECONDS, EmptyControl
 from batchproc.pipeline.policy.history import REFUSALS, SAMPLE_POSITIONS, History
 from batchproc.pipeline.policy.sizes import SizeLimits
 from batchproc.pipeline.policy.sources import SourceBreaker, Sources, by_failure, count_against, governing
-from batchproc.pipeline.policy.steps import Attempt, GiveUp, Requeue
 from batchproc.pipeline.splitting import Parts
 from batchproc.signals import Signal
 from batchproc.stores.contract import Batch
@@ -20,24 +21,42 @@ SAMPLE_POLL_SECONDS, SAMPLE_WAIT_SECONDS = 0.01, 1.0
 DOUBTED_REFUSAL_SECONDS = 3.0
 
 
-class Preparer:
-    def __init__(
-        self,
-        signal: Signal,
-        clock: Clock,
-        sources: Sources,
-        sizes: SizeLimits,
-        blame: Blame,
-        empty: EmptyControl,
-    ) -> None:
-        self._signal = signal
-        self._clock = clock
-        self._sources = sources
-        self._sizes = sizes
-        self._blame = blame
-        self._empty = empty
+class Attempt(NamedTuple):
+    """Send the batch."""
 
-    def prepare(self, batch: Batch) -> Attempt | Requeue | GiveUp:
+    batch: Batch
+    breakers: list[CircuitBreaker]  # the destination's, and then any of its tenant's and resource's
+    started: float
+    empty: bool = False  # send a request with no records instead, as the control when there is no other data
+
+
+class Requeue(NamedTuple):
+    """Put the batch, or the parts that replace it, back in the store."""
+
+    delay: float = 0.0
+    parts: Parts = ()
+
+
+class GiveUp(NamedTuple):
+    """Make the batch a dead letter or, if it cannot be kept as one, drop it."""
+
+    reason: str
+    keep: bool = True
+
+
+Step = Attempt | Requeue | GiveUp
+
+
+@dataclass(eq=False, repr=False)
+class Preparer:
+    _signal: Signal
+    _clock: Clock
+    _sources: Sources
+    _sizes: SizeLimits
+    _blame: Blame
+    _empty: EmptyControl
+
+    def prepare(self, batch: Batch) -> Step:
         """Each stage either decides, or leaves the batch to the next."""
         sources = self._sources
         sources.seen.note(batch.tenant, batch.request.data)
@@ -58,7 +77,7 @@ class Preparer:
             return judgement
         return Attempt(batch, breakers, self._clock.monotonic())
 
-    def _arrange_control(self, batch: Batch, breakers: list[CircuitBreaker]) -> Attempt | Requeue | None:
+    def _arrange_control(self, batch: Batch, breakers: list[CircuitBreaker]) -> Step | None:
         """See that a failed batch is followed by other data, before it is sent again."""
         breaker, history = governing(breakers), batch.history
         if history and breaker.pauses:
@@ -92,12 +111,8 @@ class Preparer:
             return Requeue(parts=parts)
         if reason := self._blame.conviction(batch, history, rate_limited=usual_pauses > 0):
             return GiveUp(reason)
-        if (
-            history.refused
-            and history.strikes
-            and self._blame.is_in_doubt(batch, history)
-            and not history.failed_size
-        ):
+        refusal_stands = history.refused and history.strikes and not history.failed_size
+        if refusal_stands and self._blame.is_in_doubt(batch, history):
             # Some backends answer 400 for a rate limit. The wait also earns budget for splitting it.
             wait = history.failed_at + DOUBTED_REFUSAL_SECONDS - self._clock.monotonic()
             if wait > 0:
@@ -108,9 +123,7 @@ class Preparer:
     def _awaits_sample(self, batch: Batch, history: History) -> bool:
         return batch.count > 1 and self._clock.monotonic() < history.family.sampled_at + SAMPLE_WAIT_SECONDS
 
-    def _seek_control(
-        self, batch: Batch, history: History, breakers: list[CircuitBreaker]
-    ) -> Attempt | Requeue | None:
+    def _seek_control(self, batch: Batch, history: History, breakers: list[CircuitBreaker]) -> Step | None:
         """Get another request accepted, to confirm the batch's failure. None if it should be sent again."""
         breaker = governing(breakers)
         if self._awaits_sample(batch, history):
@@ -127,9 +140,7 @@ class Preparer:
             return Requeue(STEP_ASIDE_SECONDS)
         return self._without_control(batch, history, breakers)
 
-    def _without_control(
-        self, batch: Batch, history: History, breakers: list[CircuitBreaker]
-    ) -> Attempt | Requeue | None:
+    def _without_control(self, batch: Batch, history: History, breakers: list[CircuitBreaker]) -> Step | None:
         """The store has no other data to confirm the batch's failure with."""
         breaker, now = governing(breakers), self._clock.monotonic()
         source = breaker if isinstance(breaker, SourceBreaker) else None
@@ -167,11 +178,8 @@ class Preparer:
     def _wants_small_probe(self, breaker: CircuitBreaker, history: History | None) -> bool:
         """A rate limit counts requests, and a small probe would use up its turn. So it gets whole retries."""
         outcome = breaker.result.outcome
-        if (
-            not (breaker.pauses or breaker.control.pending)
-            or outcome is Outcome.UNREACHABLE
-            or (history and self._blame.is_suspect(history))
-        ):
+        probing = (breaker.pauses or breaker.control.pending) and outcome is not Outcome.UNREACHABLE
+        if not probing or (history and self._blame.is_suspect(history)):
             return False
         if outcome in RATE_LIMITS and not breaker.control.pending:
             usual = breaker.usual_pauses(breaker.result)

@@ -11,8 +11,7 @@ class Limit:
 
     def __init__(self, ceiling: int) -> None:
         self.value = self._ceiling = ceiling
-        self.accepted = 0
-        """The largest size that the backend has accepted since the limit last fell below it."""
+        self.accepted = 0  # the largest size that the backend has accepted since the limit last fell below it
         self._refused = UNLIMITED
         self._successes = 0
         self._successes_needed = SOON

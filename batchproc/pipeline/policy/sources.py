@@ -24,8 +24,7 @@ PROBE_WAIT, SECONDS_PER_BATCH, DUE_SPREAD = 0.25, 0.01, 0.05
 
 class Source(NamedTuple):
     tenant: Tenant
-    resource: bytes | None
-    """None for all of the tenant's."""
+    resource: bytes | None  # none for all of the tenant's
 
 
 class SourceBreaker(CircuitBreaker):
@@ -34,8 +33,7 @@ class SourceBreaker(CircuitBreaker):
         self.source = source
         self.parent = parent
         self.suspected_at = clock.monotonic()
-        self.data_failed_at = math.inf
-        """When the data that it is failing with had failed before that."""
+        self.data_failed_at = math.inf  # when the data that it is failing with had failed before that
         self.waits_until = -math.inf
         self._waiting = 0
         self._newest_waiting = self._newest_sent = 0
@@ -108,9 +106,8 @@ class Sources:
         if own and (own.failing or own.source.resource is not None or own.accepted_at < history.failed_at):
             own.suspected_at = self._clock.monotonic()
             own.data_failed_at = own.data_failed_at if own.failing else history.failed_at
-            return (
-                own if own.fails_alone or self._may_suspect(own.parent, history, result, own) else own.parent
-            )
+            suspected = own.fails_alone or self._may_suspect(own.parent, history, result, own)
+            return own if suspected else own.parent
         parent = own or self.destination
         if not self.seen.several or not self._may_suspect(parent, history, result):
             return parent
@@ -122,11 +119,7 @@ class Sources:
         return breaker
 
     def _may_suspect(
-        self,
-        parent: CircuitBreaker,
-        history: History,
-        result: ExportResult,
-        own: CircuitBreaker | None = None,
+        self, parent: CircuitBreaker, history: History, result: ExportResult, own: SourceBreaker | None = None
     ) -> bool:
         if parent.usual_pauses(result):  # every source is meeting a rate limit
             return history.strikes > 0
@@ -134,9 +127,7 @@ class Sources:
             return True
         if parent.pauses or result.outcome in REFUSALS:
             return False
-        others = [
-            one for one in self.isolated.values() if one.failing and not one.fails_alone and one is not own
-        ]
+        others = {one for one in self.isolated.values() if one.failing and not one.fails_alone} - {own}
         alone = sum(one.fails_alone for one in self.isolated.values())  # where some do, more are likely to
         return len(others) < (MOST_THROTTLED if result.outcome is Outcome.THROTTLED else 1) + 2 * alone
 

@@ -11,17 +11,8 @@ from batchproc._native import Claim
 from batchproc.host import files as host
 from batchproc.stores.backlog import Busy, Item, ItemState, Queue
 from batchproc.stores.contract import Batch, StoreError
-from batchproc.stores.spool import formats
-from batchproc.stores.spool.directories import (
-    DAMAGED,
-    DEAD,
-    LOCK,
-    Entry,
-    ProcessDirectory,
-    in_order,
-    is_process_dir,
-    owner_lives,
-)
+from batchproc.stores.spool import directories, formats
+from batchproc.stores.spool.directories import DAMAGED, DEAD, LOCK, Entry, ProcessDirectory
 from batchproc.stores.spool.folder import SpoolFolder
 
 MAX_IDLE_DIRECTORIES = 64
@@ -38,8 +29,8 @@ def _as_store_error() -> Iterator[None]:
 class FolderBacklog:
     """See `Backlog`. An item is a file, and its handle is the file's `Entry`.
 
-    Taking an item locks its process directory, as recovery would. It also locks `<queue directory>.lock`, which
-    keeps other commands from the queue's dead letters, and from sending its batches out of order.
+    Taking an item locks its process directory, as recovery would. It also locks `<queue directory>.lock`,
+    which keeps other commands from the queue's dead letters, and from sending its batches out of order.
     """
 
     def __init__(self, folder: str) -> None:
@@ -64,7 +55,7 @@ class FolderBacklog:
         for folder, group in groupby(self._spool.entries(), lambda entry: entry.folder):
             state = _state_of(folder)
             with _as_store_error():
-                for entry, created in in_order(group):
+                for entry, created in directories.in_order(group):
                     with contextlib.suppress(FileNotFoundError):  # delivered meanwhile
                         yield _item(entry, state, created)
 
@@ -92,7 +83,7 @@ class FolderBacklog:
                     if sys.platform != "win32" and os.stat(queue_dir).st_uid != os.geteuid():
                         raise StoreError(f"{self.location} belongs to another user; run this as that user")
                     self._queue_dirs[queue_dir] = _claim_queue_dir(queue_dir)
-                if is_process_dir(entry.folder) and entry.folder not in self._process_dirs:
+                if directories.is_process_dir(entry.folder) and entry.folder not in self._process_dirs:
                     if len(self._process_dirs) >= MAX_IDLE_DIRECTORIES + len(self._taken):
                         self._close_idle_directories()
                     self._process_dirs[entry.folder] = ProcessDirectory(entry.folder)
@@ -116,11 +107,8 @@ class FolderBacklog:
             self._taken.remove(entry)
             return
         with _as_store_error():
-            about = {
-                "signal": entry.signal.label,
-                "endpoint": item.queue.endpoint,
-                "service": item.queue.service,
-            }
+            queue = item.queue
+            about = {"signal": entry.signal.label, "endpoint": queue.endpoint, "service": queue.service}
             about |= {"reason": item.reason} if item.state is ItemState.DEAD else {}
             for batch in rest:
                 data = formats.encode(batch, about)
@@ -162,7 +150,7 @@ def _state_of(folder: str) -> ItemState:
         return ItemState.LIVE
     except OSError:
         pass  # a copy, perhaps, or read-only: `take` has the last word
-    return ItemState.LIVE if owner_lives(folder) else ItemState.WAITING
+    return ItemState.LIVE if directories.owner_lives(folder) else ItemState.WAITING
 
 
 def _item(entry: Entry, state: ItemState, created: int) -> Item:
@@ -177,9 +165,8 @@ def _item(entry: Entry, state: ItemState, created: int) -> Item:
     records = sum(batch.count for batch in contents.batches)
     reason = str(about.get("reason", ""))
     # A living process may be half way through writing a record.
-    if state is ItemState.DAMAGED or (
-        state is not ItemState.LIVE and (contents.damaged or records < name.records)
-    ):
+    incomplete = state is not ItemState.LIVE and (contents.damaged or records < name.records)
+    if state is ItemState.DAMAGED or incomplete:
         state, reason = ItemState.DAMAGED, f"{entry.path} is damaged"
     queue_dir = os.path.basename(os.path.dirname(entry.folder))
     queue = Queue(queue_dir, entry.signal, str(about.get("endpoint", "")), str(about.get("service", "")))

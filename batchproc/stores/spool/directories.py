@@ -98,11 +98,20 @@ class Entry(NamedTuple):
     def path(self) -> str:
         return os.path.join(self.folder, str(self.name))
 
+    def read(self, created: int = 0) -> formats.Contents:
+        """A file that can never be read counts as damaged."""
+        try:
+            return formats.read(self.signal, self.path, created)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EIO, errno.EISDIR):
+                raise
+            return formats.Contents({}, [], True)
+
     def records(self) -> int:
         if self.name.kind == "batch":
             return self.name.records
         with contextlib.suppress(OSError):
-            return sum(batch.count for batch in formats.read(self.signal, self.path).batches)
+            return sum(batch.count for batch in self.read().batches)
         return 0
 
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import platformdirs
 
-from batchproc.host import fake_files
 from batchproc.host import files as host
 from batchproc.signals import Signal
 from batchproc.stores.spool import formats
@@ -34,11 +33,12 @@ class SpoolFolder:
     def __init__(self, path: str) -> None:
         self.path = path
         self.root = os.path.join(path, formats.VERSION_FOLDER)
+        self._salt_file = os.path.join(self.root, "salt")
         self._salt = b""
 
     def new_process_dir(self, signal: Signal, identity: bytes) -> ProcessDirectory:
         """In the queue directory for *identity*, of which only a salted digest reaches the disk."""
-        fake_files.require_real()
+        host.require_real_filesystem()
         host.make_private(self.path, formats.VERSION_FOLDER)
         self._make_salt()
         queue_dir = self.queue_dir(signal, identity)
@@ -59,7 +59,7 @@ class SpoolFolder:
     def salt(self) -> bytes:
         """If its file is lost, it is the one that we last read or that a data file records. Else empty."""
         with contextlib.suppress(FileNotFoundError):
-            if len(salt := host.read(os.path.join(self.root, "salt"), SALT_BYTES)) == SALT_BYTES:
+            if len(salt := host.read(self._salt_file, SALT_BYTES)) == SALT_BYTES:
                 self._salt = salt
         for entry in () if self._salt else self.entries():
             with contextlib.suppress(KeyError, ValueError, TypeError):
@@ -68,20 +68,14 @@ class SpoolFolder:
 
     def _make_salt(self) -> None:
         """Processes that race here each append one, and all use the first: no lock or hard link needed."""
-        with host.opened(os.path.join(self.root, "salt"), os.O_WRONLY | os.O_CREAT | os.O_APPEND) as fd:
+        with host.opened(self._salt_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND) as fd:
             if (size := os.fstat(fd).st_size) < SALT_BYTES:
                 host.check_file_size(size + SALT_BYTES)
                 os.write(fd, (self.salt() or os.urandom(SALT_BYTES))[size:])
 
     def sync_path_to(self, directory: ProcessDirectory) -> None:
         self._make_salt()
-        for path in (
-            os.path.join(self.root, "salt"),
-            self.path,
-            self.root,
-            directory.queue_dir,
-            directory.path,
-        ):
+        for path in (self._salt_file, self.path, self.root, directory.queue_dir, directory.path):
             host.sync(path)
 
     def directories(self) -> Iterator[tuple[str, Signal]]:

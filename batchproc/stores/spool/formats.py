@@ -121,8 +121,7 @@ def begun(ring: str) -> int:
 class Contents(NamedTuple):
     about: dict[str, str]
     """The header: signal, endpoint, service and a dead letter's reason. Empty if it is damaged."""
-    batches: list[Batch]
-    """One for each priority and tenant: so at most one from a batch's file."""
+    batches: list[Batch]  # one for each priority and tenant: so at most one from a batch's file
     damaged: bool
 
 
@@ -157,7 +156,7 @@ def read(signal: Signal, path: str, created: int = 0) -> Contents:
         except (KeyError, ValueError, TypeError, RecursionError):  # it or its parent makes no sense
             damaged += len(body) + 1
     chunk = ring.take(sys.maxsize, sys.maxsize, True)
-    return Contents(about, list(batches_of(signal, chunk, by_priority=True, created=created)), damaged > 0)
+    return Contents(about, batches_of(signal, chunk, created, by_priority=True), damaged > 0)
 
 
 def batch_name(batch: Batch, data: bytes) -> Name:

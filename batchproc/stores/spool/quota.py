@@ -11,15 +11,8 @@ from batchproc._native import Counters
 from batchproc.host import clock
 from batchproc.host import files as host
 from batchproc.stores.contract import ABANDONED, Observer
-from batchproc.stores.spool.directories import (
-    DEAD,
-    Entry,
-    ProcessDirectory,
-    has_live_owner,
-    is_process_dir,
-    last_written,
-    paths_in,
-)
+from batchproc.stores.spool import directories
+from batchproc.stores.spool.directories import DAMAGED, DEAD, Entry, ProcessDirectory, is_process_dir
 from batchproc.stores.spool.folder import SpoolFolder
 from batchproc.stores.spool.formats import Name
 from batchproc.stores.spool.usage import SharedUsage
@@ -33,12 +26,12 @@ EVICTION_SHARE = 32
 class Quota:
     """Processes count the bytes in use together, and a survey of the folder corrects that count.
 
-    A process's stores share one. It has no lock, because the application's threads use it: the byte counts are
-    atomic, and the other fields are estimates that the next survey replaces.
+    A process's stores share one. It has no lock, because the application's threads use it: the byte counts
+    are atomic, and the other fields are estimates that the next survey replaces.
     """
 
     def __init__(self, path: str, max_bytes: int, max_age: float, *, for_daemon: bool = False) -> None:
-        """The daemon has acknowledged its data, so it evicts no other queue's, and may use the whole limit."""
+        """The daemon has acknowledged its data, so it evicts no other queue's, and may use all the limit."""
         self.folder = SpoolFolder(path)
         self.max_bytes = max_bytes
         self.max_age = max_age
@@ -50,10 +43,8 @@ class Quota:
         self.usage = SharedUsage(os.path.join(self.folder.root, "usage"))
         self.stores: list[Callable[[], int]] = []
         """For each open store of this process, a function that gives the bytes that it has yet to write."""
-        self._segment_bytes = Counters()
-        """The part of `used` that is this process's segments."""
-        self._reclaimable = 0
-        """The part of `used` that is dead letters and damaged files."""
+        self._segment_bytes = Counters()  # the part of `used` that is this process's segments
+        self._reclaimable = 0  # the part of `used` that is dead letters and damaged files
         self._growth = 0
         self._surveyed_until = self.sweep_at = 0.0
         self._has_abandoned = False
@@ -88,7 +79,7 @@ class Quota:
         """Every file, oldest first. It corrects the count of bytes in use, which includes drafts."""
         correct, entries, found = self.usage.begin_survey(), [], 0
         for folder, signal in self.folder.directories():
-            for text in map(os.path.basename, paths_in(folder)):
+            for text in map(os.path.basename, directories.paths_in(folder)):
                 if name := Name.parse(text.removesuffix(".tmp")):
                     found += name.room
                     entries += [] if text.endswith(".tmp") else [Entry(name, folder, signal)]
@@ -109,10 +100,8 @@ class Quota:
         Segments may have outgrown their share. Then only the requests in progress can pass the limit.
         """
         kept, claimed = self.used - self._reclaimable, sum([unwritten() for unwritten in self.stores])
-        return (
-            kept < self.max_bytes
-            and kept - self._segment_bytes.add(0, 0) + claimed + size <= self.max_batch_bytes
-        )
+        in_batches = kept - self._segment_bytes.add(0, 0)
+        return kept < self.max_bytes and in_batches + claimed + size <= self.max_batch_bytes
 
     def take_for_segment(self, size: int) -> bool:
         """Segments leave room for a batch's file, or they could never be emptied."""
@@ -145,25 +134,28 @@ class Quota:
         os.rename(entry.path, to.path)
         self._count_segment(entry.name, 1)
 
+    def set_aside(self, entry: Entry) -> str:
+        """Keep a copy of a damaged file for inspection, and say where."""
+        folder = os.path.join(os.path.dirname(entry.folder), DAMAGED)
+        try:
+            data = host.read(entry.path)
+            os.makedirs(folder, 0o700, exist_ok=True)
+            host.write_durably(os.path.join(folder, str(entry.name)), data)
+        except OSError:
+            return f"{entry.path} cannot be read"
+        self.sweep_soon()  # which counts the copy
+        return f"{entry.name} is set aside in {folder}"
+
     def remove(self, *entries: Entry) -> None:
         """Remove files of this process's own."""
         for entry in entries:
             self._remove(entry)
             self._count_segment(entry.name, -1)
 
-    def make_room(
-        self,
-        size: int,
-        queue_dir: str,
-        observer: Observer,
-        *,
-        for_dead_letter: bool = False,
-        promised: bool = False,
-    ) -> bool:
-        """Take room for a batch's file, clearing away what matters less if need be.
+    def make_room(self, size: int, queue_dir: str, observer: Observer, *, dead: bool, promised: bool) -> bool:
+        """Take room for the file of a batch or *dead* letter, clearing away what matters less if need be.
 
-        *promised* room comes from the segments' share. The daemon, which has acknowledged the data, gets it in
-        any case.
+        *promised* room comes from the segments' share. Data that the daemon acknowledged always gets it.
         """
         stale = clock.monotonic() >= self._surveyed_until
         if not self.usage.shared:
@@ -172,16 +164,14 @@ class Quota:
             stale &= self._is_full(size)
         in_the_way = self._reclaimable and (self._is_full(size) or self._disk_lacks(size))
         if stale or in_the_way or (self._has_abandoned and self._is_full(size)):
-            self.sweep(queue_dir, observer, size, for_dead_letter=for_dead_letter)
+            self.sweep(queue_dir, observer, size, dead=dead)
         most = math.inf if self.for_daemon else self._ceiling
         if not self._take(size, most if promised else self._batch_limit):
             return False
-        self._reclaimable += size if for_dead_letter else 0
+        self._reclaimable += size if dead else 0
         return True
 
-    def sweep(
-        self, queue_dir: str, observer: Observer, wanted: int = 0, *, for_dead_letter: bool = False
-    ) -> None:
+    def sweep(self, queue_dir: str, observer: Observer, wanted: int = 0, *, dead: bool = False) -> None:
         """Survey the folder, and delete what is too old or in the way of *wanted* more bytes.
 
         Dead letters and damaged files go first, then what dead processes left outside our *queue_dir*.
@@ -196,7 +186,7 @@ class Quota:
         for entry in entries:
             if is_process_dir(entry.folder) and os.path.dirname(entry.folder) != queue_dir:
                 abandoned.setdefault(entry.folder, []).append(entry)
-        evicts = not (for_dead_letter or self.for_daemon) and self._lacks(wanted)
+        evicts = not (dead or self.for_daemon) and self._lacks(wanted)
         self._clear_abandoned(abandoned, wanted, observer, evicts=evicts)
         self._has_abandoned = bool(abandoned) and not self.for_daemon and not (evicts and self._lacks(wanted))
 
@@ -219,14 +209,14 @@ class Quota:
     ) -> None:
         """A living process's files stay, and so do those that one is going to recover, until they expire."""
         too_old, spare = self.expiry_cutoff(), self.max_bytes // EVICTION_SHARE
-        is_served = cache(has_live_owner)
+        is_served = cache(directories.has_live_owner)
         for path, entries in by_directory.items():
             in_the_way = evicts and self._lacks(wanted, spare) and not is_served(os.path.dirname(path))
             if entries[0].name.created >= too_old and not in_the_way:
                 continue
             with contextlib.suppress(OSError), contextlib.closing(ProcessDirectory(path)):
                 for entry in entries:
-                    expired = last_written(entry) < too_old
+                    expired = directories.last_written(entry) < too_old
                     if expired or (in_the_way and self._lacks(wanted, spare)):
                         count = entry.records()
                         if self._remove(entry):

@@ -17,8 +17,7 @@ class Stranded(NamedTuple):
     records: int
     noun: str
     endpoint: str
-    replay: str
-    """The command that sends it."""
+    replay: str  # the command that sends it
 
 
 def find_stranded(
@@ -29,16 +28,12 @@ def find_stranded(
     for queue_dir, group in groupby(waiting, lambda entry: os.path.dirname(entry.folder)):
         entries = list(group)
         about = next(filter(None, (formats.header(entry.path) for entry in entries)), {})
-        if (
-            wanted(queue_dir, about)
-            and not has_live_owner(queue_dir)
-            and (records := sum(map(Entry.records, entries)))
-        ):
+        stranded = wanted(queue_dir, about) and not has_live_owner(queue_dir)
+        if stranded and (records := sum(map(Entry.records, entries))):
             replay = ["batchproc", "spool", "replay", spool.path, "--queue", os.path.basename(queue_dir)]
             endpoint = about.get("endpoint", "an unknown destination")
-            yield Stranded(
-                records, entries[0].signal.noun, endpoint, f"{shlex.join(replay)} --redirect --to URL"
-            )
+            command = f"{shlex.join(replay)} --redirect --to URL"
+            yield Stranded(records, entries[0].signal.noun, endpoint, command)
 
 
 def warn_of_other_keys(workspace: Workspace, own_queue_dirs: Container[str]) -> None:

@@ -67,7 +67,7 @@ class SharedUsage:
         self._counters.add(FREED, size)
 
     def begin_survey(self) -> Callable[[int], None]:
-        """The result takes the bytes that a survey found, and corrects the count.
+        """Returns a function that takes the bytes that a survey found, and corrects the count.
 
         A survey may or may not see what changes while it runs, so it corrects only what that cannot explain.
         """

@@ -22,8 +22,7 @@ class Workspace:
         self.quota = quota
         self.folder = quota.folder
         self.signal = signal
-        self.about = {"signal": signal.label, **about}
-        """The header of every file."""
+        self.about = {"signal": signal.label, **about}  # the header of every file
         self.directory: ProcessDirectory | None = None
         self._identity = identity
         self._path_synced = False

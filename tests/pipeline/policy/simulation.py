@@ -1,4 +1,4 @@
-"""The real policy, settler and memory store, run against a model backend in virtual time."""
+"""The real policy, result handler and memory store, run against a model backend in virtual time."""
 
 import collections
 import heapq
@@ -16,7 +16,7 @@ from batchproc.pipeline.ledger import Ledger
 from batchproc.pipeline.limits import Limits
 from batchproc.pipeline.policy.decisions import Policy
 from batchproc.pipeline.policy.sources import SeenSources
-from batchproc.pipeline.result_handler import ResultHandler
+from batchproc.pipeline.result_handler import Demand, ResultHandler
 from batchproc.settings.options import Options
 from batchproc.signals import Signal
 from batchproc.stores.contract import Batch, Priority
@@ -229,7 +229,7 @@ class Simulation:
                 return math.inf
             if (opens_at := self._handler.opens_at(None)) > self.now:
                 return opens_at
-            if (batch := self._handler.lease(closing=False)) is None:
+            if (batch := self._handler.lease(Demand())) is None:
                 return self.now + self.store.due_in() + 1e-6
             if attempt := self._handler.prepare(batch):
                 self._in_flight += 1

@@ -58,7 +58,7 @@ def test_another_exporter_has_no_spool(app, tmp_path):
 
 
 @pytest.mark.parametrize("difference", ["none", "header", "service", "endpoint"])
-def test_only_the_same_tenant_adopts_a_backlog(app, backend, difference):
+def test_only_the_same_tenant_recovers_a_backlog(app, backend, difference):
     leave_backlog(app, backend, 3, destination=backend.destination(headers={"x-key": "one"}))
     with Backend() as elsewhere:
         server = elsewhere if difference == "endpoint" else backend
@@ -152,7 +152,7 @@ def test_live_data_displaces_dead_letters_and_then_abandoned_destinations(app, b
     assert stats.dropped == {"spool_full": stats.recovered} and stats.recovered > 100
 
 
-def test_live_data_does_not_displace_what_a_living_process_is_to_adopt(app, backend, tmp_path):
+def test_live_data_does_not_displace_what_a_living_process_is_to_recover(app, backend, tmp_path):
     options = {"spool": str(tmp_path), "max_spool_bytes": 4 << 20}
     with start(
         backend, "app.end('successor'); app.flush(); print(flush=True); input()", **options

@@ -81,7 +81,7 @@ def test_version_one_is_still_read(app, backend, tmp_path):
     ("protocol", "key"),
     [("grpc", "5bdc245b911414c2610fdf4dbbc9de83"), ("http/protobuf", "549a206ee46a70a15e74d79704a2760b")],
 )
-def test_version_one_shelves_are_still_found(app, tmp_path, protocol, key):
+def test_version_one_queue_directories_are_still_found(app, tmp_path, protocol, key):
     (tmp_path / "v1").mkdir()
     (tmp_path / "v1" / "salt").write_bytes(b"0123456789abcdef")
     one = app(

@@ -32,7 +32,7 @@ def test_a_full_spool_is_not_surveyed_for_every_write(tmp_path, owner):
         add_file(os.path.join(spool.folder.queue_dir(Signal.TRACES, b"theirs"), owner))
     with patch.object(spool, "sweep", wraps=spool.sweep) as sweep:
         for _ in range(BLOCKS // 8):
-            assert spool.make_room(BLOCK_BYTES, process_dir.queue_dir, Mock())
+            assert spool.make_room(BLOCK_BYTES, process_dir.queue_dir, Mock(), dead=False, promised=False)
             add_file(process_dir.path)
     assert sweep.call_count <= 8
     assert spool.used >= spool.max_batch_bytes - spool.max_bytes // 16
