@@ -6,7 +6,7 @@ import time
 import pytest
 
 from benchmarks.trial import Sample
-from tests.hosts.comparing import run
+from tests.host.comparing import run
 from tests.support.backend import Reply
 
 OUTAGES = {

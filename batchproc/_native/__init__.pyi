@@ -149,7 +149,7 @@ def sigterm_seconds_left() -> float | None:
 
 def sigterm_die() -> None: ...
 
-# queue/ring.c, admission.c, segments.c and chunk.c
+# queue/ring.c, push.c, segments.c and chunk.c
 
 @final
 class ResourceScope:

@@ -25,7 +25,7 @@ Done = Callable[[AdmissionResult], None]
 
 # The most that is decoded on the event loop: a few milliseconds' worth.
 QUICK_PROTOBUF, QUICK_REPAIR, QUICK_JSON = 4 << 20, 128 << 10, 32 << 10
-LEAST_JOB = 256 << 10
+MIN_JOB_BYTES = 256 << 10
 """A request waiting for the decoder thread counts as at least this many bytes, to keep that queue short."""
 
 
@@ -80,7 +80,7 @@ class Admission:
         try:
             if not self._take_quickly(body, tenant, done):
                 self.check_size(body.signal, len(body.data))
-                self.hold(size := max(len(body.data), LEAST_JOB))
+                self.hold(size := max(len(body.data), MIN_JOB_BYTES))
                 self._decoder.submit(self._take_slowly, [body], tenant, done, size)
         except RequestError as error:
             done(error.bare())

@@ -42,7 +42,7 @@ class _Reporter:
         for line, written in _popping(self.lines):
             self.writing.append((line, written))
             with contextlib.suppress(BaseException):  # such as a GreenletExit
-                green.call(partial(_log, line), exports=False)
+                green.call(partial(logger.warning, "batchproc: %s", line), exports=False)
             written.set()
 
     def divert_to_stderr(self) -> None:
@@ -58,10 +58,6 @@ def _popping(lines: deque[tuple[str, Latch]]) -> Iterator[tuple[str, Latch]]:
     with contextlib.suppress(IndexError):
         while True:
             yield lines.popleft()
-
-
-def _log(line: str) -> None:
-    logger.warning("batchproc: %s", line)
 
 
 _reporter = per_process(_Reporter)

@@ -137,7 +137,7 @@ class Builder(ABC):
                     return self._arm(UNLIMITED if full else limits.seal_items, due, now)
                 if state.first >= end:
                     return now
-                # Under a cap on batches, a backlog could otherwise wait in the ring, where nothing overtakes.
+                # Under a cap on batches, a backlog could wait in the ring, where priority has no effect.
                 piled_up = state.items > limits.batch_items * limits.workers
                 state = self._seal(state, behind=not free or state.over or piled_up)
                 if self._unplaced:
@@ -152,6 +152,11 @@ class Builder(ABC):
                 state = self._seal(state, behind=not self._worker_is_free())
             self._place()
             self.account()
+
+    def all_placed(self) -> bool:
+        """Whether the store has every sealed batch. It waits for a seal that is in progress."""
+        with self._mutex:
+            return not self._unplaced
 
     def abandon_unplaced(self) -> None:
         with self._mutex:

@@ -73,8 +73,8 @@ class _Report(NamedTuple):
 class Ledger:
     """Counts where records went, knows which of the ring's records are still unsettled, and reports loss.
 
-    Writers take `_mutex`. Readers take no lock, so `_counts` is replaced whole, and the other fields that
-    they read are single values. It is the `Observer` of the store and the write-ahead log.
+    `_mutex` guards `_unsettled`, and changes to `_counts` and `orphaned`. Any thread may read those two, and
+    may set a detail or report in one atomic step. It is the `Observer` of the store and the write-ahead log.
     """
 
     def __init__(self, ring: Ring, noun: str, destination: str) -> None:

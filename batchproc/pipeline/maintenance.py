@@ -78,9 +78,8 @@ class Maintenance:
         """Make all that was submitted as safe as the store can. False if that fails."""
         if not (ring_synced := self._wal.sync_ring()):
             self._builder.seal_all()
-            # With the heap's records out of the ring, those in its segments need no file of their own.
-            ring_synced = self._wal.sync_ring()
-        return not self._builder.stalled and self._wal.sync_store(ring_synced=ring_synced)
+            ring_synced = self._wal.sync_ring()  # only mapped records are left, so this may now succeed
+        return self._builder.all_placed() and self._wal.sync_store(ring_synced=ring_synced)
 
     def _relieve_memory(self) -> None:
         state = self._account()

@@ -1,7 +1,7 @@
 """The export pipeline for one signal and one destination: all that the other packages may use of it.
 
-No method takes a lock, except the two that put a batch straight in the store. Callers queue a request, wake
-the builder thread and wait for its result. So a signal handler or finalizer may flush or stop at any moment.
+Callers queue a request, wake the builder thread and wait for its result, so a signal handler may flush or
+stop at any moment. They take locks only to put a batch straight in the store, or if no thread can start.
 """
 
 from collections.abc import Callable

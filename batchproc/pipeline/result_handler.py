@@ -11,8 +11,7 @@ from batchproc.pipeline.policy.decisions import Policy
 from batchproc.pipeline.policy.preparing import Attempt, GiveUp, Requeue
 from batchproc.stores.contract import Batch, Store
 
-MOST_EXPIRIES = 5
-"""An innocent batch loses a lease to each crash or store outage that it happens to be in flight for."""
+MOST_EXPIRIES = 5  # crashes and store outages also expire the leases of good batches, so allow several
 BLOCKED_SECONDS = 5.0
 
 
@@ -72,10 +71,11 @@ class ResultHandler:
 
     def settle(self, attempt: Attempt, result: ExportResult) -> None:
         batch, attempts = attempt.batch, attempt.batch.attempts
+        keep = result.rejected == ALL_BLOCKED and batch.sequence is None  # a mock must not drop others' data
         with self._mutex:
-            step = self._policy.settle(attempt, result)
+            step = self._policy.withdraw(attempt) if keep else self._policy.settle(attempt, result)
             self.status = self._policy.status()
-        if result.rejected == ALL_BLOCKED and batch.sequence is None:  # a test may not block recovered data
+        if keep:
             self._store.release(batch, BLOCKED_SECONDS)
         elif step:
             if result.outcome is not Outcome.DELIVERED and not attempt.empty:

@@ -1,6 +1,7 @@
 """The one place that puts a pipeline together."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from batchproc._native import Notifier, Ring
@@ -17,7 +18,7 @@ from batchproc.pipeline.ledger import Ledger
 from batchproc.pipeline.limits import Limits
 from batchproc.pipeline.maintenance import Maintenance
 from batchproc.pipeline.pipeline import Pipeline
-from batchproc.pipeline.policy.decisions import ExporterPolicy, Policy, Status
+from batchproc.pipeline.policy.decisions import ExporterPolicy, Policy
 from batchproc.pipeline.policy.sources import SeenSources
 from batchproc.pipeline.result_handler import ResultHandler
 from batchproc.pipeline.scheduler import Scheduler
@@ -68,10 +69,7 @@ def build_pipeline(
     policy_type = ExporterPolicy if takes_objects else Policy
     policy = policy_type(signal, target, limits, clock.SYSTEM, diagnostics.warn, seen)
     handler = ResultHandler(target, store, ledger, policy, clock.SYSTEM)
-
-    def status() -> Status:
-        return handler.status
-
+    status = partial(getattr, handler, "status")
     pool = Pool(target, store, handler, limits, lambda: scheduler.on_worker(), hooks.on_attempt)
     builder_type = ObjectBuilder if takes_objects else RequestBuilder
     builder = builder_type(signal, ring, storage, ledger, pool, limits, status, hooks.encode_held)

@@ -222,11 +222,10 @@ class Pool:
                 if self._turned_away:
                     self._turned_away = False
                     self._notifier.notify()
-        if batch is None:
-            return self._store.due_in()
-        del batch, attempt
-        self._changed()
-        return 0.0
+        leased, batch, attempt = batch is not None, None, None  # the batch's memory is freed here
+        if leased or demand.flush_pending_since is not None:  # a lease may expire what a flush waits for
+            self._changed()
+        return 0.0 if leased else self._store.due_in()
 
     def _begin(self, worker: _Worker, batch: Batch) -> Attempt | None:
         if (attempt := self._handler.prepare(batch)) is None:

@@ -61,7 +61,7 @@ class DivertingHandle(PipelineHandle):
     def current(self, patch: str | None) -> PipelineHandle:
         """The handle for a record that ends now, given the result of `find_patch`."""
         if not patch or self.closed:
-            return self
+            return (self.closed and not self.started and self._second.get()) or self
         if (second := self._second.get()) is None:
             warn_of_own_export(self.bypassed, self.signal, patch)
             target = ExporterTarget(self.bypassed, self.signal, _timeout_of(self.options))

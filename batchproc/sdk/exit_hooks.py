@@ -151,11 +151,7 @@ def _follow_their_handler() -> None:
     """
     global _their_handler
     with contextlib.suppress(TypeError):
-        _their_handler = weakref.ref(signal.getsignal(signal.SIGTERM), _on_handler_freed)
-
-
-def _on_handler_freed(_: object) -> None:
-    refresh()
+        _their_handler = weakref.ref(signal.getsignal(signal.SIGTERM), lambda _: refresh())
 
 
 def _shared_drain() -> float:

@@ -88,9 +88,4 @@ def _before_fork() -> None:
             jobs._parent = os.getpid()
 
 
-def _after_fork() -> None:
-    if _open:
-        polling.add(_collect_all)
-
-
-on_fork(before=_before_fork, after_in_parent=_after_fork)
+on_fork(before=_before_fork, after_in_parent=lambda: polling.add(_collect_all) if _open else None)

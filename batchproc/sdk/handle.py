@@ -41,7 +41,7 @@ class _Running(NamedTuple):
 
 
 class PipelineHandle:
-    """No method takes a lock, so finalizers and signal handlers may call them.
+    """No method waits for a lock that its own thread could hold, so signal handlers may call them.
 
     Each `begin_` method returns a function that waits for the result, and takes `Latch.wait`'s keywords.
     """
@@ -151,9 +151,9 @@ class PipelineHandle:
             after = GiveUpAfter.STOCK_RETRIES if self.options.spool == "on" else GiveUpAfter.ONE_SECOND
             finish = self.begin_stop(deadline, after, shorten=True)
             return finish if self.stats().pending else self.begin_stop(clock.monotonic(), after, shorten=True)
-        # Children that run one after another wait only once for a destination that hangs.
+        # Children that run one after another wait once for a destination that hangs, if they can spool.
         child, server, began = ending is Ending.CHILD_EXIT, server_of(self.target), clock.monotonic()
-        if child and forked_jobs.sibling_waited_in_vain(server):
+        if child and forked_jobs.sibling_waited_in_vain(server) and self.stats().spool:
             deadline = began
         finish = self.begin_stop(deadline, GiveUpAfter.ONE_ATTEMPT, shorten=True)
 

@@ -41,9 +41,12 @@ class IntakeResolver:
         self._resource: tuple[object, bytes] | None = None
         self.path = "native"
         self.wait_for_room = self._inlet.wait_for_room
-        prioritize, snapshot = self._priority if self._priority_function else None, self._processor._snapshot
+        prioritize, copy = (
+            self._priority if self._priority_function else None,
+            self._processor._copy_record,
+        )
         encode = self._stock.encode if self._stock else None
-        self.intake = Intake(self._inlet.ring, self._codec, self, deferred_of, prioritize, snapshot, encode)
+        self.intake = Intake(self._inlet.ring, self._codec, self, deferred_of, prioritize, copy, encode)
 
     def forget(self) -> None:
         """Clear the caches, to see changes made to a resource in place, and to free old scopes."""

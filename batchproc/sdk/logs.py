@@ -27,7 +27,7 @@ class BatchLogRecordProcessor(Processor, LogRecordProcessor):
     """
 
     _signal = Signal.LOGS
-    _snapshot = staticmethod(readable)
+    _copy_record = staticmethod(readable)
     _is_recursive = staticmethod(log_recursion.is_recursive)
 
     def __init__(

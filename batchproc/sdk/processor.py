@@ -22,7 +22,7 @@ _STALE: tuple[object, ...] = ({}, None, 1)
 
 class Processor(_native.ProcessorBase):
     _signal: ClassVar[Signal]
-    _snapshot: Callable[[Any], object] | None = None
+    _copy_record: Callable[[Any], object] | None = None
     """Makes what an exporter that takes objects is given, if that is not the record itself."""
 
     def __init__(self, exporter: Any, meter_provider: Any, stock: Iterable[object], given: Any) -> None:
@@ -37,8 +37,8 @@ class Processor(_native.ProcessorBase):
         self._patch: str | None = None
         hooks = Hooks(on_tick=self._on_tick, encode_held=self._encode_held)
         self._handle = handle = DivertingHandle(signal, exporter, options, hooks, meter_provider)
-        self._codec, stock_encodes = encoders.choose(signal, handle.target, self._snapshot)
-        self._stock_encoder = encoders.StockEncoder(signal, self._snapshot) if stock_encodes else None
+        self._codec, stock_encodes = encoders.choose(signal, handle.target, self._copy_record)
+        self._stock_encoder = encoders.StockEncoder(signal, self._copy_record) if stock_encodes else None
         if handle.bypassed:
             self._set_patched(False, _STALE)
 
@@ -79,7 +79,7 @@ class Processor(_native.ProcessorBase):
         deferred, last = self._chains.running()
         if not (commits and deferred):
             return None
-        # A deferred commit of their own makes all of them, even if a signal handler interrupts one.
+        # The early commits are grouped, so that all are made even if a signal handler interrupts one.
         stays, early = None, _native.DeferredCommit({}, None, None)
         for commit, record in deferred.take():
             ours = commit in commits
@@ -96,7 +96,7 @@ class Processor(_native.ProcessorBase):
     def _on_tick(self) -> None:
         for resolver in self._own_resolvers().values():
             resolver.forget()
-        if self._handle.bypassed:  # a snapshot leaves out the encoder's lesser helpers
+        if self._handle.bypassed:  # check in full, since the snapshot misses some of the encoder's helpers
             self._set_patched(False, _STALE)
 
     def _encode_held(self, count: int) -> None:

@@ -169,7 +169,7 @@ PIPELINE = {
     if about.daemon is not None
 }
 """The pipeline's options that the daemon takes."""
-DECLARED = declared_in(Settings) | PIPELINE
+DECLARED = declared_in(Settings) | {"max_spool_bytes": PIPELINE["max_spool_bytes"]} | PIPELINE
 
 
 def load(flags: Mapping[str, Any]) -> Settings:

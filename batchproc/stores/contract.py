@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from batchproc.otlp.payloads import Encoded, Payload
 from batchproc.otlp.sender import Tenant
 
-ABANDONED = "some were left by another process for another destination"
+UNSERVED = "some were left by another process for another destination"
 """The detail of `Observer.cleared`, for a queue that nobody serves."""
 
 
@@ -55,7 +55,7 @@ class Batch:
     history: Any = None
     """What the policy has learnt about it. A store returns it to the same process, and saves it nowhere."""
     group: Hashable = None
-    """A store holds a group back while its oldest is not due, and gives groups only every other turn."""
+    """A store holds a group back while its oldest is not due, and alternates groups with other batches."""
     due: float = 0.0
     handle: Any = None  # only the store uses `due` and `handle`
 

@@ -33,7 +33,7 @@ class SharedStore(Store):
 
     A batch is handed over to the fleet when it is put or released, and borrowed back when it is leased.
     It never sheds, since a client was told that every batch in it is safe: when full, it has no room.
-    `_mutex` guards every mutable field. `_usage` and `_due_at` may be read without it.
+    `_mutex` guards the fields, but `_usage`, `_due_at`, `_skew` and `_delivered` also have atomic uses.
     """
 
     def __init__(

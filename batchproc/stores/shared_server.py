@@ -19,7 +19,7 @@ from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch, Mutex, spawn
 from batchproc.otlp.payloads import Encoded
 from batchproc.signals import Signal
-from batchproc.stores.contract import ABANDONED, Batch, Observer, StoreError
+from batchproc.stores.contract import UNSERVED, Batch, Observer, StoreError
 from batchproc.stores.sealing import decode_tenant, encode_tenant
 
 VERSION = 1
@@ -248,7 +248,7 @@ class Server(ABC):
             while reply.get("more"):
                 reply = self.call(queue, "tidy", **tidying(about, idle))
                 if reply.get("expired"):
-                    observer.cleared(reply["expired"], "expired", ABANDONED)
+                    observer.cleared(reply["expired"], "expired", UNSERVED)
                 if reply.get("discarded"):
                     observer.discarded(reply["discarded"])
             if "expired" in reply and reply["size"]:  # the turn was ours, so nobody else is taking it

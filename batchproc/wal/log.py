@@ -82,7 +82,7 @@ class _SpoolLog(WriteAheadLog):
         except OSError as error:
             if not self._closed:
                 self._workspace.fail(error)
-        self.lacks_segments = not added
+        self.lacks_segments = not added and self._workspace.directory is not None
         return added
 
     def trim(self, spare_bytes: int) -> bool:

@@ -9,7 +9,7 @@ import trustme
 from batchproc.signals import Signal
 from batchproc.stores import shared, shared_server
 from batchproc.stores.backlog import Busy, ItemState
-from batchproc.stores.contract import Pick, Priority, StoreError
+from batchproc.stores.contract import Pick, Priority, StoreError, Victim
 from batchproc.stores.shared import LeaseLost
 from batchproc.stores.shared_backlog import SharedBacklog
 from batchproc.stores.shared_server import REACH, connect
@@ -131,7 +131,7 @@ def test_a_daemon_with_a_wrong_clock_neither_expires_nor_reorders_data(url, join
         for module in ("time", "batchproc.host.clock"):
             patch.setattr(f"{module}.time_ns", lambda: right() + error)
         store.put(batch_of("b"))
-        assert store.expire(time.time_ns() - DAY) == []
+        store.maintain()
         store.poll()
         assert abs(time.time_ns() - store.usage().oldest) < DAY
     time.sleep(0.6)
@@ -152,6 +152,7 @@ def test_old_batches_are_expired_and_counted_once_across_the_fleet(url, join):
 def test_a_queue_that_no_daemon_serves_is_expired_by_its_own_limit(url, join, caplog):
     for identity, max_age in ((b"short", 0.5), (b"long", 3600)):
         gone = new_store(url, identity=identity, max_age=max_age)
+        gone.observer = Witness()
         gone.put(batch_of("a"))
         gone.server.disconnect()
     witness, store = Witness(), join(url, max_age=0.001)
@@ -177,7 +178,7 @@ def test_a_full_store_has_no_room_for_any_daemon_and_sheds_nothing(url, join):
     one.put(batch_of("a", priority=Priority.LOW))
     one.put(batch_of("b", priority=Priority.LOW))
     eventually(lambda: not other.has_room(size))
-    assert one.lease_to_shed(in_memory=False) is None
+    assert one.lease(Victim(in_memory=False)) is None
     assert drain(one) == ["a", "b"]
     eventually(lambda: other.has_room(size))
 

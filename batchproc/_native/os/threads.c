@@ -306,6 +306,7 @@ int threads_init(PyObject *module)
         return -1;
     }
 #endif
+    gil_queue = NULL; /* a thread of an earlier interpreter may have exited while it held the lock */
     if (!own_greenlet && !(own_greenlet = PyContextVar_New("batchproc.own_greenlet", NULL)))
         return -1;
     if (PyModule_AddObjectRef(module, "own_greenlet", own_greenlet) < 0)

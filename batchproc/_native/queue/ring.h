@@ -114,7 +114,7 @@ struct Ring {
 
 extern PyTypeObject RingType, ResourceScopeType, ChunkType;
 
-/* admission.c. These are not locked unless they say so. */
+/* push.c. These are not locked unless they say so. */
 
 typedef enum {
     PUSH_FAILED = -1, /* an exception is set, and nothing was counted */

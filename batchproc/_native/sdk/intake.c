@@ -1,6 +1,6 @@
 /* The hot path: from on_end or on_emit to the ring.
  *
- * An Intake caches a "source" for each pair of resource and scope: their encoding, and the timing, which says whether
+ * An Intake caches an entry for each pair of resource and scope: their encoding, and the timing, which says whether
  * records are encoded at once or after the other processors have run. The `resolver`, in sdk/intake.py, sets both. */
 #include "sdk/intake.h"
 #include "encode/codec.h"
@@ -8,12 +8,12 @@
 #include "sdk/deferred.h"
 
 enum {
-    SLOTS = 2048,   /* in the table of sources, which is emptied when half full */
+    SLOTS = 2048,   /* in the cache, which is emptied when half full */
     MAX_HELD = 1024 /* objects waiting to be encoded; every processor has long finished with any older ones */
 };
 
-/* A source is a tuple of these. */
-enum { RESOURCE, SCOPE, RESOURCE_SCOPE, TIMING, CHAIN, CHAIN_FIELD, LINKS, SOURCE_LENGTH };
+/* An entry is a tuple of these. */
+enum { RESOURCE, SCOPE, RESOURCE_SCOPE, TIMING, CHAIN, CHAIN_FIELD, LINKS, ENTRY_LENGTH };
 enum { TIMING_UNKNOWN, TIMING_NOW, TIMING_HOLD, TIMING_LATER, TIMING_IGNORE };
 
 struct Intake {
@@ -23,8 +23,8 @@ struct Intake {
     Codec *codec;
     PyObject *resolver, *deferred_of, *prioritize, *snapshot, *encode; /* the last three may be None */
     /* An open-addressed table, guarded by the intake's critical section. */
-    PyObject **sources;
-    size_t source_count;
+    PyObject **cache;
+    size_t cached;
 };
 
 /* Locked. The slot that holds this pair, or else the empty one where it belongs. */
@@ -32,96 +32,96 @@ static PyObject **find_slot(Intake *intake, PyObject *resource, PyObject *scope)
 {
     size_t index = (size_t)(((uint64_t)(uintptr_t)resource * 31 + (uintptr_t)scope) * 0x9E3779B97F4A7C15u >> 40);
     for (;; index++) {
-        PyObject **slot = &intake->sources[index % SLOTS];
+        PyObject **slot = &intake->cache[index % SLOTS];
         if (!*slot || (PyTuple_GET_ITEM(*slot, SCOPE) == scope && PyTuple_GET_ITEM(*slot, RESOURCE) == resource))
             return slot;
     }
 }
 
-static int forget_sources(Intake *intake)
+static int clear_cache(Intake *intake)
 {
-    PyObject **sources;
+    PyObject **cache;
     Py_BEGIN_CRITICAL_SECTION(intake);
-    sources = intake->sources;
-    intake->sources = NULL;
-    intake->source_count = 0;
+    cache = intake->cache;
+    intake->cache = NULL;
+    intake->cached = 0;
     Py_END_CRITICAL_SECTION();
-    for (size_t i = 0; sources && i < SLOTS; i++)
-        Py_XDECREF(sources[i]);
-    PyMem_RawFree(sources);
+    for (size_t i = 0; cache && i < SLOTS; i++)
+        Py_XDECREF(cache[i]);
+    PyMem_RawFree(cache);
     return 0;
 }
 
-static void remember_source(Intake *intake, PyObject *source)
+static void remember_entry(Intake *intake, PyObject *entry)
 {
     PyObject *replaced = NULL;
     bool full = false;
     Py_BEGIN_CRITICAL_SECTION(intake);
-    if (!intake->sources)
-        intake->sources = PyMem_RawCalloc(SLOTS, sizeof(PyObject *));
-    if (intake->sources && !(full = intake->source_count >= SLOTS / 2)) {
-        PyObject **slot = find_slot(intake, PyTuple_GET_ITEM(source, RESOURCE), PyTuple_GET_ITEM(source, SCOPE));
+    if (!intake->cache)
+        intake->cache = PyMem_RawCalloc(SLOTS, sizeof(PyObject *));
+    if (intake->cache && !(full = intake->cached >= SLOTS / 2)) {
+        PyObject **slot = find_slot(intake, PyTuple_GET_ITEM(entry, RESOURCE), PyTuple_GET_ITEM(entry, SCOPE));
         replaced = *slot;
-        *slot = Py_NewRef(source);
-        intake->source_count += !replaced;
+        *slot = Py_NewRef(entry);
+        intake->cached += !replaced;
     }
     Py_END_CRITICAL_SECTION();
     Py_XDECREF(replaced);
     if (full)
-        forget_sources(intake);
+        clear_cache(intake);
 }
 
-static long timing_of(PyObject *source)
+static long timing_of(PyObject *entry)
 {
-    return (long)PyLong_AsUnsignedLongMask(PyTuple_GET_ITEM(source, TIMING));
+    return (long)PyLong_AsUnsignedLongMask(PyTuple_GET_ITEM(entry, TIMING));
 }
 
 /* Whether the timing is known, and no processor has joined the chain since it was chosen. */
-static bool timing_holds(PyObject *source)
+static bool timing_holds(PyObject *entry)
 {
-    PyObject *chain = PyTuple_GET_ITEM(source, CHAIN);
+    PyObject *chain = PyTuple_GET_ITEM(entry, CHAIN);
     if (chain == Py_None)
-        return timing_of(source) != TIMING_UNKNOWN;
-    PyObject *links = PyObject_GetAttr(chain, PyTuple_GET_ITEM(source, CHAIN_FIELD));
+        return timing_of(entry) != TIMING_UNKNOWN;
+    PyObject *links = PyObject_GetAttr(chain, PyTuple_GET_ITEM(entry, CHAIN_FIELD));
     if (!links)
         PyErr_Clear();
     Py_XDECREF(links);
-    return links == PyTuple_GET_ITEM(source, LINKS);
+    return links == PyTuple_GET_ITEM(entry, LINKS);
 }
 
 /* Asks the resolver. A new reference, or NULL with an exception set. */
-static PyObject *new_source(Intake *intake, PyObject *resource, PyObject *scope, PyObject *record, bool in_on_end)
+static PyObject *new_entry(Intake *intake, PyObject *resource, PyObject *scope, PyObject *record, bool in_on_end)
 {
     PyObject *shared = intake->ring->encodes
                            ? PyObject_CallMethod(intake->resolver, "resource_scope", "OOO", resource, scope, record)
                            : Py_NewRef(Py_None);
     PyObject *result = shared ? PyObject_CallMethod(intake->resolver, "timing", "OOi", scope, record, in_on_end) : NULL;
-    PyObject *source = NULL, *timing, *chain, *field, *links;
+    PyObject *entry = NULL, *timing, *chain, *field, *links;
     if (result && intake->ring->encodes && !Py_IS_TYPE(shared, &ResourceScopeType))
         PyErr_SetString(PyExc_TypeError, "expected a ResourceScope");
     else if (result && PyArg_ParseTuple(result, "O!OUO", &PyLong_Type, &timing, &chain, &field, &links))
-        source = PyTuple_Pack(SOURCE_LENGTH, resource, scope, shared, timing, chain, field, links);
+        entry = PyTuple_Pack(ENTRY_LENGTH, resource, scope, shared, timing, chain, field, links);
     Py_XDECREF(shared);
     Py_XDECREF(result);
-    return source;
+    return entry;
 }
 
 /* A new reference, or NULL with an exception set. `in_on_end` is true inside on_end itself. */
-static PyObject *source_of(Intake *intake, PyObject *record, bool in_on_end)
+static PyObject *entry_of(Intake *intake, PyObject *record, bool in_on_end)
 {
-    PyObject *resource, *scope, *source;
+    PyObject *resource, *scope, *entry;
     if (codec_source(intake->codec, record, &resource, &scope) < 0)
         return NULL;
     Py_BEGIN_CRITICAL_SECTION(intake);
-    source = intake->sources ? Py_XNewRef(*find_slot(intake, resource, scope)) : NULL;
+    entry = intake->cache ? Py_XNewRef(*find_slot(intake, resource, scope)) : NULL;
     Py_END_CRITICAL_SECTION();
-    if (source && in_on_end && !timing_holds(source))
-        Py_CLEAR(source);
-    if (!source && (source = new_source(intake, resource, scope, record, in_on_end)))
-        remember_source(intake, source);
+    if (entry && in_on_end && !timing_holds(entry))
+        Py_CLEAR(entry);
+    if (!entry && (entry = new_entry(intake, resource, scope, record, in_on_end)))
+        remember_entry(intake, entry);
     Py_DECREF(resource);
     Py_DECREF(scope);
-    return source;
+    return entry;
 }
 
 /* -1 with an exception set. */
@@ -210,17 +210,17 @@ static int push(Intake *intake, PyObject *record, ResourceScope *rs, int priorit
     return result == PUSH_DONE ? 0 : count_loss(intake, DROP_QUEUE_FULL, flags);
 }
 
-/* Queues a record that no other processor can still change. `source` and `priority` may be NULL and -1. */
-static int commit(Intake *intake, PyObject *record, PyObject *source, int priority, int flags)
+/* Queues a record that no other processor can still change. `entry` and `priority` may be NULL and -1. */
+static int commit(Intake *intake, PyObject *record, PyObject *entry, int priority, int flags)
 {
     if (priority < 0 && (priority = priority_of(intake, record)) < 0)
         return count_loss(intake, DROP_UNENCODABLE, flags);
     if (intake->ring->encodes) {
-        if (!(source = source ? Py_NewRef(source) : source_of(intake, record, false)))
+        if (!(entry = entry ? Py_NewRef(entry) : entry_of(intake, record, false)))
             return count_loss(intake, DROP_UNENCODABLE, flags);
-        ResourceScope *rs = (ResourceScope *)PyTuple_GET_ITEM(source, RESOURCE_SCOPE);
+        ResourceScope *rs = (ResourceScope *)PyTuple_GET_ITEM(entry, RESOURCE_SCOPE);
         int status = push(intake, record, rs, priority, flags);
-        Py_DECREF(source);
+        Py_DECREF(entry);
         return status;
     }
     PyObject *object = intake->snapshot == Py_None ? Py_NewRef(record) : PyObject_CallOneArg(intake->snapshot, record);
@@ -304,17 +304,17 @@ int intake_accept(Intake *intake, PyObject *record)
     int status = codec_wanted(intake->codec, record);
     if (status == 0)
         return 0;
-    PyObject *source = status < 0 ? NULL : source_of(intake, record, true);
-    if (!source)
+    PyObject *entry = status < 0 ? NULL : entry_of(intake, record, true);
+    if (!entry)
         return count_loss(intake, DROP_UNENCODABLE, 0);
-    long timing = timing_of(source);
+    long timing = timing_of(entry);
     if (timing == TIMING_NOW)
-        status = commit(intake, record, source, -1, 0);
+        status = commit(intake, record, entry, -1, 0);
     else if (timing == TIMING_LATER)
         status = commit_later(intake, record);
     else
         status = timing == TIMING_IGNORE ? 0 : hold(intake, record);
-    Py_DECREF(source);
+    Py_DECREF(entry);
     return status;
 }
 
@@ -326,7 +326,7 @@ static PyObject *Intake_encode_held(Intake *intake, PyObject *count)
 
 static PyObject *Intake_forget(Intake *intake, PyObject *Py_UNUSED(ignored))
 {
-    forget_sources(intake);
+    clear_cache(intake);
     Py_RETURN_NONE;
 }
 
@@ -345,15 +345,15 @@ static PyObject *Intake_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 static int Intake_traverse(Intake *intake, visitproc visit, void *arg)
 {
     Py_VISIT(intake->arguments);
-    for (size_t i = 0; intake->sources && i < SLOTS; i++)
-        Py_VISIT(intake->sources[i]);
+    for (size_t i = 0; intake->cache && i < SLOTS; i++)
+        Py_VISIT(intake->cache[i]);
     return 0;
 }
 
 static void Intake_dealloc(Intake *intake)
 {
     PyObject_GC_UnTrack(intake);
-    forget_sources(intake);
+    clear_cache(intake);
     dealloc_by_traversal((PyObject *)intake);
 }
 
@@ -362,7 +362,7 @@ PyTypeObject IntakeType = {
     .tp_new = Intake_new,
     .tp_dealloc = (destructor)Intake_dealloc,
     .tp_traverse = (traverseproc)Intake_traverse,
-    .tp_clear = (inquiry)forget_sources, /* a cycle through `arguments` has a Python object to break it */
+    .tp_clear = (inquiry)clear_cache, /* a cycle through `arguments` has a Python object to break it */
     .tp_methods = (PyMethodDef[]){
         COMMIT_METHOD,
         {"encode_held", METHOD(Intake_encode_held), METH_O, NULL},

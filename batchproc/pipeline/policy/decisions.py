@@ -141,10 +141,14 @@ class Policy:
 
     # After an attempt
 
-    def settle(self, attempt: Attempt, result: ExportResult) -> Requeue | GiveUp | None:
-        """None if the batch was delivered."""
+    def withdraw(self, attempt: Attempt) -> Requeue:
         for breaker in attempt.breakers:
             breaker.in_flight -= 1
+        return Requeue()
+
+    def settle(self, attempt: Attempt, result: ExportResult) -> Requeue | GiveUp | None:
+        """None if the batch was delivered."""
+        self.withdraw(attempt)
         if attempt.empty:
             return self._settle_empty(attempt, result)
         self._last_attempt_failed = result.outcome is not Outcome.DELIVERED

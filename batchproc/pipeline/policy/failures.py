@@ -17,7 +17,7 @@ from batchproc.pipeline.splitting import Parts
 from batchproc.stores.contract import Batch
 
 REFUSALS_TO_CONTROL = 4  # A refused batch and its samples. If the control is refused too, it is an outage.
-# Pauses before the first control: from another source, from a span's own, and from a log's or a point's own.
+# Backoffs before other data is tried: another source's, the same source's spans, and its logs or metrics.
 PAUSES_TO_OTHER_SOURCE, PAUSES_TO_CONTROL, PAUSES_TO_OVERTAKE = 2, 4, 5
 PAUSES_WITHIN_RETRY_AFTER = 4
 
@@ -36,7 +36,7 @@ class Failures:
         batch = attempt.batch
         history = batch.history = batch.history or History()
         if result.outcome is Outcome.THROTTLED and history.strikes and result.code != history.result.code:
-            self.pause(governing(attempt.breakers), attempt, result)  # it never got as far as its own fault
+            self.pause(governing(attempt.breakers), attempt, result)  # so its data was never read
             return Requeue()
         breaker = self._sources.at_fault(batch, history, result)
         known_bad = False
@@ -121,7 +121,7 @@ class Failures:
         by_source = self._sources.seen.several and bool(control.failed_sources)
         by_source &= pauses >= (1 if throttled else PAUSES_TO_OTHER_SOURCE)
         pauses -= PAUSES_WITHIN_RETRY_AFTER if result.retry_after else 0
-        if self._order.oldest_first:  # a control of the same source may overtake, so it follows every third
+        if self._order.oldest_first:  # such a control may reorder data, so it follows every third pause
             first = PAUSES_TO_OVERTAKE + 3 * self._blame.tolerated_strikes(history)
             due = pauses >= first and pauses % 3 == 2
         else:  # the two kinds of control take turns

@@ -10,7 +10,7 @@ from functools import cache
 from batchproc._native import Counters
 from batchproc.host import clock
 from batchproc.host import files as host
-from batchproc.stores.contract import ABANDONED, Observer
+from batchproc.stores.contract import UNSERVED, Observer
 from batchproc.stores.spool import directories
 from batchproc.stores.spool.directories import DAMAGED, DEAD, Entry, ProcessDirectory, is_process_dir
 from batchproc.stores.spool.folder import SpoolFolder
@@ -220,7 +220,7 @@ class Quota:
                     if expired or (in_the_way and self._lacks(wanted, spare)):
                         count = entry.records()
                         if self._remove(entry):
-                            observer.cleared(count, "expired" if expired else "spool_full", ABANDONED)
+                            observer.cleared(count, "expired" if expired else "spool_full", UNSERVED)
 
     def _remove(self, entry: Entry) -> bool:
         removed = host.remove(entry.path)  # if someone else has, a survey counts that

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.hosts.comparing import run
+from tests.host.comparing import run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it lists descriptors through /proc")
 

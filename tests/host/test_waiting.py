@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.hosts.comparing import PRELUDE, run
+from tests.host.comparing import PRELUDE, run
 from tests.support import logs
 from tests.support.app import eventually
 from tests.support.backend import Reply
@@ -215,3 +215,18 @@ print(len(seen))
         code, out, errors = start(f"WHERE = {where}" + program).finish()
         assert code == 0 and len(backend.names) - before == int(out) > 0
         assert errors.count("dropped 1 span") == 1
+
+
+def test_one_slow_answer_costs_later_children_nothing_without_a_spool():
+    program = """
+    import multiprocessing
+    fork = multiprocessing.get_context("fork")
+    provider, tracer = traced(batch_processor(http_exporter(), spool="off"))
+    for number in range(3):
+        job = fork.Process(target=lambda: tracer.start_span(f"job-{number}").end())
+        job.start()
+        job.join()
+    """
+    pauses = iter([3.0])
+    ours = run(program, reply=lambda _: time.sleep(next(pauses, 0)))
+    assert {"job-1", "job-2"} <= set(ours.names), ours.err

@@ -9,7 +9,7 @@ from pathlib import Path
 import opentelemetry.sdk.version
 import pytest
 
-from tests.hosts.comparing import compare, run
+from tests.host.comparing import compare, run
 from tests.support import logs
 from tests.support.backend import Reply
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.hosts.comparing import compare, run
+from tests.host.comparing import compare, run
 from tests.support.backend import Reply
 
 FREEZES = {

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.hosts.comparing import run
+from tests.host.comparing import run
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it forks or sends signals")
 

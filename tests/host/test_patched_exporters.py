@@ -8,7 +8,7 @@ from opentelemetry.sdk.metrics.export import MetricExportResult, PeriodicExporti
 
 import batchproc
 from batchproc.signals import Signal
-from tests.hosts.comparing import compare, run
+from tests.host.comparing import compare, run
 from tests.support import logs
 from tests.support.backend import Backend
 

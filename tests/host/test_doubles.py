@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from tests.hosts.comparing import compare, run
+from tests.host.comparing import compare, run
 from tests.support.app import eventually
 from tests.support.backend import Reply
 from tests.support.spools import leave_backlog

@@ -9,7 +9,7 @@ import tempfile
 
 import pytest
 
-from tests.hosts.comparing import compare, run
+from tests.host.comparing import compare, run
 from tests.support.app import eventually
 from tests.support.spools import data_files, leave_backlog, start
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.hosts.comparing import compare, run
+from tests.host.comparing import compare, run
 from tests.support.app import Recorder, eventually
 
 on_linux = pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux")

@@ -5,7 +5,7 @@ import trustme
 
 import batchproc
 from batchproc.settings.daemon import DECLARED
-from tests.hosts.comparing import run
+from tests.host.comparing import run
 from tests.support import logs
 from tests.support.backend import Backend, Tls
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from batchproc.host import clock
-from tests.hosts.comparing import PRELUDE, compare, run
+from tests.host.comparing import PRELUDE, compare, run
 from tests.support import spools
 from tests.support.app import Recorder, eventually
 from tests.support.spools import data_files, leave_backlog, size_of, start

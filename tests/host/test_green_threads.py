@@ -6,7 +6,7 @@ import time
 import pytest
 import trustme
 
-from tests.hosts.comparing import compare, run
+from tests.host.comparing import compare, run
 from tests.support.backend import PROTOCOLS, Reply, Tls
 from tests.support.sending import write_roots
 

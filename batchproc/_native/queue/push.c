@@ -1,4 +1,4 @@
-/* Admission: what the ring takes, what it counts, and when it wakes the builder. */
+/* Pushing: what the ring takes, what it counts, and when it wakes the builder. */
 #include "queue/ring.h"
 #include "queue/checksum.h"
 
