@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 NATIVE := $(wildcard batchproc/_native/*.[ch] batchproc/_native/*/*.[ch])
 PYTEST := $(abspath $(BIN))/python -m pytest -q -n $(JOBS) --dist worksteal
 MATRIX := $(CACHE)/matrix-$(firstword $(shell pwd | cksum))
-WITHOUT_PEERS := -m "not collector and not fleet and not backends"
+WITHOUT_PEERS := -m "not collector and not fleet and not backends and not libraries"
 
 
 # ---- Build and lint
@@ -50,7 +50,7 @@ lint-platforms: build
 
 # ---- Tests
 
-.PHONY: test test-collector test-fleet test-backends test-crashes test-sanitizers test-tsan test-mutants
+.PHONY: test test-collector test-fleet test-backends test-libraries test-crashes test-sanitizers test-tsan test-mutants
 
 test: build
 	$(PYTEST) $(WITHOUT_PEERS)
@@ -63,6 +63,11 @@ test-fleet: build kafka
 
 test-backends: nginx build backends
 	$(PYTEST) -m backends tests/backends
+
+# Real tracing libraries under `install`. CI names two of them in LIBRARIES.
+LIBRARIES ?= langfuse phoenix traceloop mlflow sentry logfire
+test-libraries: build $(LIBRARIES:%=build/libraries/%/.installed)
+	LIBRARIES="$(LIBRARIES)" $(PYTEST) -m libraries tests/libraries
 
 test-crashes: export CRASHES ?= 1000
 test-crashes: build
@@ -106,7 +111,7 @@ test-mutants: build build/matrix/3.14t-newest
 
 # A pair is PYTHON-SDK, and `make matrix-3.12-1.39` tests one. Each SDK here changed something that we read.
 PAIRS := 3.10-1.30 3.11-1.35 3.12-1.39 3.13-1.41 3.14-1.43 3.10-1.44 3.12-1.45 3.14-newest 3.14t-newest
-MATRIX_TESTS ?= tests $(addprefix --ignore=tests/,applications backends fleet manual)
+MATRIX_TESTS ?= tests $(addprefix --ignore=tests/,applications backends fleet libraries manual)
 pair_python = $(firstword $(subst -, ,$*))
 pair_sdk = $(patsubst %,==%.*,$(filter-out newest,$(lastword $(subst -, ,$*))))
 free_threaded = $(filter %t,$(pair_python))
@@ -142,11 +147,13 @@ build/matrix/%: $(VENV)/.installed setup.py $(NATIVE)
 BENCHMARK = mkdir -p build && $(BIN)/python -m pytest -q --tb=short benchmarks --benchmark-json=build/$@.json \
 	--tables=build/$@.md --benchmark-columns=min,median,max,rounds --benchmark-sort=name $(BENCH)
 
+FOR_BENCHMARKS := build collector web build/peers/.installed $(patsubst %,build/libraries/%/.installed,langfuse phoenix)
+
 # Three runs of the rows in docs/performance.md. It rewrites that page's table and the chart.
-bench: build collector web build/peers/.installed
+bench: $(FOR_BENCHMARKS)
 	@$(BIN)/python -m benchmarks.publish
 
-bench-grid: build collector web build/peers/.installed
+bench-grid: $(FOR_BENCHMARKS)
 	@$(BENCHMARK)
 
 bench-short: build collector
@@ -219,6 +226,13 @@ build/web/.installed: pyproject.toml | $(VENV)/.built
 	@echo "Installing web frameworks and servers into $(@D)"
 	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	@$(BIN)/uv pip install --quiet --python $(@D) --editable . --group web
+	@touch $@
+
+# Our dependencies are resolved together with the library's, and our code comes from this tree.
+build/libraries/%/.installed: tests/libraries/versions.txt pyproject.toml | $(VENV)/.built
+	@echo "Installing $* into $(@D)"
+	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	@grep "# $*$$" $< | $(BIN)/uv pip install --quiet --python $(@D) --requirements pyproject.toml --requirements -
 	@touch $@
 
 # The Node and Go SDKs, as clients of the daemon.

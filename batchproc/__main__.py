@@ -11,10 +11,7 @@ def main() -> None:
     if sys.argv[1:2] == ["run"]:  # it needs no extra, and the arguments are another program's
         sys.exit(import_module("batchproc.cli.run").main(sys.argv[2:]))
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
-        sys.exit(
-            f"batchproc: every command but `run` needs the daemon extra ({missing[0]} is missing). "
-            "Install it with: pip install 'batchproc[daemon]'"
-        )
+        sys.exit(import_module("batchproc.cli.without_extra").main(sys.argv[1:], missing[0]))
     from batchproc.cli.main import app
 
     app(prog_name="batchproc")

@@ -36,6 +36,12 @@ SECTIONS = {
             "Flask, throughput": "Flask, throughput",
             "Flask, p99 latency": "Flask, p99 latency",
         },
+        "test_libraries.py::test_llm_traces[langfuse]": {
+            "LLM traces through Langfuse": "An LLM span, Langfuse under `install()`"
+        },
+        "test_libraries.py::test_llm_traces[phoenix]": {
+            "LLM traces through Phoenix": "An LLM span, Phoenix under `install()`"
+        },
         "test_cost.py::test_flush[http-1]": {"Flush of one span, http": "A flush of one span, HTTP"},
         "test_cost.py::test_flush[grpc-1]": {"Flush of one span, grpc": "A flush of one span, gRPC"},
         "test_import.py::test_start[http]": {"Import, beside the http exporter": "Import"},

@@ -1,16 +1,13 @@
-"""`batchproc check`"""
+"""`batchproc check`. With `--app` it uses nothing from the daemon extra."""
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from batchproc.cli import output
 from batchproc.cli.blocking_sender import pipeline_notes
 from batchproc.cli.destinations import application_route, signals_with_endpoints
-from batchproc.cli.flags import with_settings
-from batchproc.cli.output import AsJson, Exit, fail
+from batchproc.cli.output import Exit, fail
 from batchproc.daemon.routes import routes
 from batchproc.otlp import environment
 from batchproc.otlp.sender import Target
@@ -24,23 +21,13 @@ from batchproc.stores.shared_server import connect
 
 _TLS_VARIABLES = ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")
 _VARIABLES = ("ENDPOINT", "PROTOCOL", "HEADERS", "COMPRESSION", "TIMEOUT", "INSECURE", *_TLS_VARIABLES)
-_APP_HELP = """Check an application's OTEL_EXPORTER_OTLP_* variables. \
-It is the default when they name an endpoint and no daemon setting does."""
+WIDEST_COLUMN = 48
 
 Shown = dict[str, dict[str, str]]  # each setting's value, and its source unless it is at its default
 
 
-@with_settings()
-def check(
-    settings: Settings,
-    application: Annotated[bool, typer.Option("--app", help=_APP_HELP)] = False,
-    signal: Annotated[str | None, output.signal_option("Try only this signal.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Show the effective settings, try each destination with an empty request, and explain any failure."""
+def check(settings: Settings, *, application: bool, signal: str | None, as_json: bool) -> Exit:
     from batchproc.cli import diagnosis
-    from batchproc.daemon.authenticator import Authenticator
-    from batchproc.daemon.listening import Certificates
     from batchproc.otlp.target import OtlpTarget
 
     if application and settings.sources.get("to") == "--to":
@@ -52,6 +39,9 @@ def check(
             signals = signals if signal else signals_with_endpoints() or signals
             found, shown = [application_route(settings, signals)], _application_settings(signals)
         else:
+            from batchproc.daemon.authenticator import Authenticator
+            from batchproc.daemon.listening import Certificates
+
             found, shown = routes(settings), _daemon_settings(settings)
             Authenticator(settings)  # built only to raise the errors that `serve` would
             Certificates.of(settings)
@@ -73,7 +63,7 @@ def check(
         }
         return result | diagnosis.diagnose(target, spelling)._asdict()
 
-    with pipeline_notes(), output.progress("Trying", None), ThreadPoolExecutor(len(targets)) as pool:
+    with pipeline_notes(), ThreadPoolExecutor(len(targets)) as pool:
         results = list(pool.map(examine, *zip(*targets, strict=True)))
     store = None if application else _try_store(settings)
     failed = any(result["problem"] for result in results) or bool(store and not store["ok"])
@@ -85,7 +75,7 @@ def check(
         _print_results(results)
         if store:
             _print_heading(store["ok"], store["detail"])
-    raise typer.Exit(Exit.UNREACHABLE if failed else Exit.OK)
+    return Exit.UNREACHABLE if failed else Exit.OK
 
 
 def _try_store(settings: Settings) -> dict[str, Any] | None:
@@ -101,9 +91,8 @@ def _try_store(settings: Settings) -> dict[str, Any] | None:
 
 
 def _print_heading(ok: bool, line: str) -> None:
-    outcome = output.text("OK ", "bold green") if ok else output.text("FAILED ", "bold red")
-    output.console().print()
-    output.console().print(outcome + output.text(line), soft_wrap=True)
+    output.say("")
+    output.say(f"{'OK' if ok else 'FAILED'} {line}")
 
 
 def _daemon_settings(settings: Settings) -> Shown:
@@ -131,13 +120,11 @@ def _application_settings(signals: list[Signal]) -> Shown:
 
 
 def _print_settings(shown: Shown, *, application: bool) -> None:
-    rows = [
-        (name, output.text(one["value"], "bold" if one["source"] else ""), output.text(one["source"], "dim"))
-        for name, one in shown.items()
-        if one["value"]
-    ]
-    headings = ("Application setting" if application else "Daemon setting", "Value", "From")
-    output.console().print(output.table(headings, rows))
+    rows = [("Application setting" if application else "Daemon setting", "Value", "From")]
+    rows += [(name, one["value"], one["source"]) for name, one in shown.items() if one["value"]]
+    names, values = (min(max(len(row[column]) for row in rows), WIDEST_COLUMN) for column in (0, 1))
+    for name, value, source in rows:
+        output.say(f"{name:<{names}}  {value:<{values}}  {source}".rstrip())
 
 
 def _print_results(results: list[dict[str, Any]]) -> None:
@@ -159,4 +146,4 @@ def _print_results(results: list[dict[str, Any]]) -> None:
             how += [f"proxy {result['proxy']}"] if result["proxy"] else []
             took = "" if result["problem"] else f"answered in {max(one['millis'] for one in same):.0f} ms"
             for line in filter(None, (", ".join(how), took, result["detail"], result["advice"])):
-                output.console().print(output.indented(line))
+                output.say(f"  {line}")

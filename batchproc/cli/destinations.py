@@ -1,9 +1,5 @@
 """Where a command sends: the daemon's `--to`, or else an application's OTEL_EXPORTER_OTLP_* variables."""
 
-from typing import Annotated
-
-import typer
-
 from batchproc.daemon.routes import Route, routes
 from batchproc.otlp import environment
 from batchproc.otlp.destination import resolve
@@ -13,11 +9,6 @@ from batchproc.signals import Signal
 
 _LIMITS = ("export_timeout_millis", "max_batch_bytes", "max_export_batch_size", "workers")
 SENDING_FLAGS = ("to", *(name for name in PER_DESTINATION if name != "backlog_name"), *_LIMITS)
-
-GIVE_UP_MILLIS = 30_000
-GiveUpMillis = Annotated[
-    int, typer.Option(min=0, metavar="MILLIS", help="Give up once the destination has failed for this long.")
-]
 
 
 def signals_with_endpoints() -> list[Signal]:

@@ -12,6 +12,8 @@ from batchproc.settings import values
 from batchproc.settings.daemon import DECLARED, Settings, SettingsError, load
 from batchproc.settings.options import flag
 from batchproc.settings.unknown import warn_of_unknown_variables
+from batchproc.settings.values import one_of
+from batchproc.signals import Signal
 
 Command = Callable[..., None]
 
@@ -76,3 +78,29 @@ def _parameter(name: str) -> inspect.Parameter:
     )
     annotation = Annotated[list[str] | None, option] if setting.many else Annotated[str | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def choice(*words: str) -> Callable[[str], str]:
+    """A parser for an option, in any letter case."""
+
+    def parse(given: str) -> str:
+        try:
+            return one_of(*words)(given)
+        except ValueError as error:
+            raise typer.BadParameter(f"it {error}") from None
+
+    return parse
+
+
+def signal_option(meaning: str, panel: str | None = None) -> Any:
+    form = "|".join(labels := [signal.label for signal in Signal])
+    return typer.Option("--signal", parser=choice(*labels), metavar=form, help=meaning, rich_help_panel=panel)
+
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+GIVE_UP_MILLIS = 30_000
+GiveUpMillis = Annotated[
+    int, typer.Option(min=0, metavar="MILLIS", help="Give up once the destination has failed for this long.")
+]

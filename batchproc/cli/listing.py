@@ -9,8 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from batchproc.cli import output
-from batchproc.cli.flags import with_settings
-from batchproc.cli.output import AsJson
+from batchproc.cli.flags import AsJson, with_settings
 from batchproc.cli.selection import Filter, Group, Selection, records, selected, with_filter
 from batchproc.host import clock
 from batchproc.host.diagnostics import counted

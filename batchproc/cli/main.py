@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from batchproc.cli.check import check
-from batchproc.cli.flags import with_settings
+from batchproc.cli import check as checking
+from batchproc.cli.flags import AsJson, signal_option, with_settings
 from batchproc.cli.listing import list_queues, show
 from batchproc.cli.output import Exit, fail
 from batchproc.cli.purge import purge
@@ -18,6 +18,9 @@ from batchproc.cli.status import status
 from batchproc.host import diagnostics
 from batchproc.settings.daemon import Settings
 from batchproc.stores.shared_server import StoreUnavailable
+
+_APP_HELP = """Check an application's OTEL_EXPORTER_OTLP_* variables. \
+It is the default when they name an endpoint and no daemon setting does."""
 
 # A traceback's local variables could show a secret.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -65,7 +68,20 @@ def serve(settings: Settings) -> None:
 
 
 app.command()(status)
-app.command()(check)
+
+
+@app.command()
+@with_settings()
+def check(
+    settings: Settings,
+    application: Annotated[bool, typer.Option("--app", help=_APP_HELP)] = False,
+    signal: Annotated[str | None, signal_option("Try only this signal.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the effective settings, try each destination with an empty request, and explain any failure."""
+    raise typer.Exit(checking.check(settings, application=application, signal=signal, as_json=as_json))
+
+
 app.command()(send)
 
 spool = typer.Typer(no_args_is_help=True, help="Look at, send or delete stored data, dead letters included.")
@@ -78,5 +94,5 @@ app.add_typer(spool, name="spool")
 
 @app.command()
 def run() -> None:
-    """Run a Python program with automatic instrumentation and batchproc's processors."""
+    """Run a Python program with automatic instrumentation and batchproc.install()."""
     # This only lists the command in --help. `__main__` handles `run` without importing this module.

@@ -5,13 +5,9 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
-
-import typer
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from batchproc.host.diagnostics import printable
-from batchproc.settings.values import one_of
-from batchproc.signals import Signal
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -33,26 +29,6 @@ class Exit(IntEnum):
     INTERRUPTED = 130
 
 
-def choice(*words: str) -> Callable[[str], str]:
-    """A parser for an option, in any letter case."""
-
-    def parse(given: str) -> str:
-        try:
-            return one_of(*words)(given)
-        except ValueError as error:
-            raise typer.BadParameter(f"it {error}") from None
-
-    return parse
-
-
-def signal_option(meaning: str, panel: str | None = None) -> Any:
-    form = "|".join(labels := [signal.label for signal in Signal])
-    return typer.Option("--signal", parser=choice(*labels), metavar=form, help=meaning, rich_help_panel=panel)
-
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
 def print_json(document: object, *, stderr: bool = False) -> None:
     """One line of ASCII."""
     print(json.dumps(document), file=sys.stderr if stderr else sys.stdout, flush=True)
@@ -68,7 +44,7 @@ def note(line: str) -> None:
 
 def fail(message: object, code: Exit = Exit.FAILED) -> NoReturn:
     note(str(message))
-    raise typer.Exit(code)
+    raise SystemExit(code)
 
 
 def text(value: object, style: str = "") -> "Text":

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from batchproc.cli import output
-from batchproc.cli.flags import with_settings
-from batchproc.cli.output import AsJson, Exit, fail
+from batchproc.cli.flags import AsJson, with_settings
+from batchproc.cli.output import Exit, fail
 from batchproc.cli.selection import IN_USE, Filter, Group, records, selected, with_filter
 from batchproc.host.diagnostics import counted
 from batchproc.settings.daemon import Settings

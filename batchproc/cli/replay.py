@@ -9,8 +9,8 @@ import typer
 
 from batchproc.cli import destinations, output
 from batchproc.cli.blocking_sender import BlockingSender, Tally, Unreachable, pipeline_notes
-from batchproc.cli.flags import with_settings
-from batchproc.cli.output import AsJson, Exit, fail
+from batchproc.cli.flags import GIVE_UP_MILLIS, AsJson, GiveUpMillis, with_settings
+from batchproc.cli.output import Exit, fail
 from batchproc.cli.selection import IN_USE, Filter, Group, Selection, records, selected, short_id, with_filter
 from batchproc.daemon.routes import Route
 from batchproc.settings.daemon import Settings
@@ -28,7 +28,7 @@ def replay(
     settings: Settings,
     wanted: Filter,
     redirect: Annotated[bool, typer.Option("--redirect", help=_REDIRECT_HELP)] = False,
-    patience_millis: destinations.GiveUpMillis = destinations.GIVE_UP_MILLIS,
+    patience_millis: GiveUpMillis = GIVE_UP_MILLIS,
     as_json: AsJson = False,
 ) -> None:
     """Send what was stored for the given destination, and delete what is delivered."""

@@ -1,4 +1,4 @@
-"""`batchproc run`: `opentelemetry-instrument`, with our processors."""
+"""`batchproc run`: `install`, and then `opentelemetry-instrument`."""
 
 import os
 import re

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from batchproc.cli import output
+from batchproc.cli import flags, output
 from batchproc.cli.flags import Command, expand_parameter
 from batchproc.cli.output import Exit, fail
 from batchproc.host.diagnostics import counted
@@ -47,9 +47,9 @@ class Filter:
     ] = None
     queues: Annotated[list[str] | None, _option("--queue", "ID", "A queue, as `list` names it.")] = None
     services: Annotated[list[str] | None, _option("--service", "NAME", "A service.")] = None
-    signal: Annotated[str | None, output.signal_option("A signal.", _PANEL)] = None
+    signal: Annotated[str | None, flags.signal_option("A signal.", _PANEL)] = None
     states: Annotated[
-        list[str] | None, _option("--state", "|".join(_STATES), "A state.", parser=output.choice(*_STATES))
+        list[str] | None, _option("--state", "|".join(_STATES), "A state.", parser=flags.choice(*_STATES))
     ] = None
     batches: Annotated[list[str] | None, _option("--batch", "ID", "A batch, as `show` names it.")] = None
 

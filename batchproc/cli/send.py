@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-from batchproc.cli import output
+from batchproc.cli import flags, output
 from batchproc.cli.blocking_sender import BlockingSender, Tally, Unreachable, pipeline_notes
-from batchproc.cli.destinations import GIVE_UP_MILLIS, SENDING_FLAGS, GiveUpMillis, is_stdout, one_route
-from batchproc.cli.flags import with_settings
-from batchproc.cli.output import AsJson, Exit, fail
+from batchproc.cli.destinations import SENDING_FLAGS, is_stdout, one_route
+from batchproc.cli.flags import GIVE_UP_MILLIS, AsJson, GiveUpMillis, with_settings
+from batchproc.cli.output import Exit, fail
 from batchproc.daemon.routes import Route
 from batchproc.host.diagnostics import counted
 from batchproc.otlp.lines import LinesTarget
@@ -71,7 +71,7 @@ def send(
     files: Annotated[
         list[str] | None, typer.Argument(metavar="FILE", help="With none, or for -, standard input.")
     ] = None,
-    signal: Annotated[str | None, output.signal_option("What the files hold, if it cannot be told.")] = None,
+    signal: Annotated[str | None, flags.signal_option("What the files hold, if it cannot be told.")] = None,
     patience_millis: GiveUpMillis = GIVE_UP_MILLIS,
     as_json: AsJson = False,
 ) -> None:

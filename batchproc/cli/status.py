@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from batchproc.cli import output
-from batchproc.cli.flags import with_settings
-from batchproc.cli.output import AsJson, Exit, fail
+from batchproc.cli.flags import AsJson, with_settings
+from batchproc.cli.output import Exit, fail
 from batchproc.host.diagnostics import counted
 from batchproc.pipeline.ledger import REASONS, Stats
 from batchproc.settings.daemon import Settings
@@ -108,7 +108,8 @@ def _fetch(admin: Address) -> Status:
 
 def _stats(pipeline: Status) -> Stats:
     """Ignores the fields that only a newer daemon knows."""
-    return Stats(**{name: pipeline["stats"][name] for name in vars(Stats())})
+    names = vars(Stats()).keys() - {"signal", "destination"}  # the pipeline itself has these two
+    return Stats(**{name: pipeline["stats"][name] for name in names})
 
 
 def _report(before: Status, now: Status) -> Status:

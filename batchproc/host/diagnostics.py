@@ -24,37 +24,40 @@ REPEAT_SECONDS = 30.0
 _DIVERT_SECONDS = 0.1  # kept for writing to stderr, since SIGTERM kills the process at the deadline
 
 
+_Line = tuple[int, str, Latch]  # its level, its text, and a latch that is set once it is written
+
+
 class _Reporter:
     """One process's queue of log lines. The deques are atomic, so it needs no lock."""
 
     def __init__(self) -> None:
-        self.lines: deque[tuple[str, Latch]] = deque(maxlen=256)
+        self.lines: deque[_Line] = deque(maxlen=256)
         self.latest: Latch | None = None
-        self.writing: deque[tuple[str, Latch]] = deque(maxlen=1)
+        self.writing: deque[_Line] = deque(maxlen=1)
         self._thread = OnDemandThread("batchproc-log", self._write, lambda: self.lines)
 
-    def add(self, line: str) -> None:
+    def add(self, level: int, line: str) -> None:
         self.latest = written = Latch()
-        self.lines.append((line, written))
+        self.lines.append((level, line, written))
         self._thread.start()
 
     def _write(self) -> None:
-        for line, written in _popping(self.lines):
-            self.writing.append((line, written))
+        for level, line, written in _popping(self.lines):
+            self.writing.append((level, line, written))
             with contextlib.suppress(BaseException):  # such as a GreenletExit
-                green.call(partial(logger.warning, "batchproc: %s", line), exports=False)
+                green.call(partial(logger.log, level, "batchproc: %s", line), exports=False)
             written.set()
 
     def divert_to_stderr(self) -> None:
         """For a process that is ending while a suspended greenlet holds a handler's lock."""
-        for line, written in (*_popping(self.writing), *_popping(self.lines)):
-            if not written.is_set and logger.getEffectiveLevel() <= logging.WARNING:
+        for level, line, written in (*_popping(self.writing), *_popping(self.lines)):
+            if not written.is_set and logger.getEffectiveLevel() <= level:
                 with contextlib.suppress(Exception):
                     os.write(sys.stderr.fileno(), f"batchproc: {line}\n".encode(errors="replace"))
             written.set()
 
 
-def _popping(lines: deque[tuple[str, Latch]]) -> Iterator[tuple[str, Latch]]:
+def _popping(lines: deque[_Line]) -> Iterator[_Line]:
     with contextlib.suppress(IndexError):
         while True:
             yield lines.popleft()
@@ -65,7 +68,13 @@ _reporter = per_process(_Reporter)
 
 def warn(line: str) -> None:
     """Log a warning soon. It never blocks, and any thread or signal handler may call it."""
-    _reporter().add(line)
+    _reporter().add(logging.WARNING, line)
+
+
+def info(line: str) -> None:
+    """As `warn`, at INFO."""
+    if logger.getEffectiveLevel() <= logging.INFO:  # unlike `isEnabledFor`, this takes no lock
+        _reporter().add(logging.INFO, line)
 
 
 @cache

@@ -2,7 +2,8 @@
 
 from _thread import RLock  # the one lock type that gevent and eventlet do not patch
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 from batchproc import _native
 from batchproc._native import Notifier
@@ -23,6 +24,10 @@ else:
             lock = RLock()
             for name in self.__slots__:
                 setattr(self, name, getattr(lock, name))
+
+
+calling_exporter: ContextVar[Any] = ContextVar("batchproc.calling_exporter", default=None)
+"""The target whose exporter this thread is calling, if it is one of ours and is in such a call."""
 
 
 class Latch:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import cache, partial, wraps
-from types import CodeType, FrameType
+from types import BuiltinMethodType, CodeType, FrameType
 from typing import Any, NamedTuple
 
 from batchproc._native import DeferredCommit, ProcessorBase, find_deferred, run_deferred
@@ -42,11 +42,17 @@ class Chains(NamedTuple):
         """Whether *processor* is in the chain, and nothing but unmodified batchproc runs from there on."""
         found = False
         for link in getattr(chain, self.links, ()) if type(chain) is self.serial else (chain,):
-            found = found or link is processor
-            name = getattr(getattr(link, self.method, None), "__name__", "")
-            if found and not (isinstance(link, ProcessorBase) and name == f"_{self.method}"):
+            ours = self._processor_behind(link)
+            if found and ours is None:
                 return False
+            found = found or (ours is not None and ours is processor)
         return found
+
+    def _processor_behind(self, link: object) -> object:
+        """Our processor, if a call of the link goes straight to it. A stock one's may, after `install`."""
+        method = getattr(link, self.method, None)
+        direct = type(method) is BuiltinMethodType and isinstance(method.__self__, ProcessorBase)
+        return method.__self__ if direct and method else None
 
     def calling(self, frame: FrameType | None, record: Any) -> tuple[Any, bool]:
         """The outermost chain above the *frame* that called the processor, or None if there is none.
@@ -101,11 +107,13 @@ class Chains(NamedTuple):
         """Any processor but the SDK's own may hide one of ours."""
         if (links := getattr(chain, self.links, None)) is None:  # this SDK keeps them elsewhere
             self.wrap(chain)
-        elif self.ends_with_us(chain, next((one for one in links if isinstance(one, ProcessorBase)), None)):
+            return
+        first = next(filter(None, map(self._processor_behind, links)), None)
+        if self.ends_with_us(chain, first):
             wrapper = getattr(vars(chain).get(self.method), "__self__", None)
             if isinstance(wrapper, _Wrapper) and getattr(wrapper.method, "__self__", None) is chain:
                 delattr(chain, self.method)
-        elif any(hasattr(link, self.links) or not type(link).__module__.startswith(_SDK) for link in links):
+        elif first or any(hasattr(x, self.links) or not type(x).__module__.startswith(_SDK) for x in links):
             self.wrap(chain)
 
     def watch_additions(self, cls: type) -> None:

@@ -1,6 +1,5 @@
 """The module in which the SDK builds providers for `opentelemetry-instrument`."""
 
-from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
@@ -13,10 +12,9 @@ def run_default_configurator() -> None:
     module._OTelSDKConfigurator().configure()
 
 
-def global_processors() -> Iterator[object]:
+def has_processors() -> bool:
+    """Whether the global tracer provider or logger provider has any."""
     logs = import_module(module.set_logger_provider.__module__)
-    for provider, chain, links in (
-        (get_tracer_provider(), "_active_span_processor", "_span_processors"),
-        (logs.get_logger_provider(), "_multi_log_record_processor", "_log_record_processors"),
-    ):
-        yield from getattr(getattr(provider, chain, None), links, ())
+    spans = getattr(get_tracer_provider(), "_active_span_processor", None)
+    records = getattr(logs.get_logger_provider(), "_multi_log_record_processor", None)
+    return bool(getattr(spans, "_span_processors", ()) or getattr(records, "_log_record_processors", ()))

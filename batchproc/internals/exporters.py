@@ -14,6 +14,7 @@ from batchproc.signals import Signal
 
 _PACKAGE = "opentelemetry.exporter.otlp.proto."
 _MODULE = re.compile(r"opentelemetry\.exporter\.otlp\.proto\.(grpc|http)\._?(trace|log|metric)_exporter")
+MOST_WRAPPED = 64
 
 
 class Unfamiliar(Exception):
@@ -56,12 +57,31 @@ def is_stock_exporter(exporter: object) -> bool:
     return any(cls.__module__.startswith(_PACKAGE) for cls in stock_classes(exporter)[:1])
 
 
-def settings_of(exporter: Any, signal: Signal) -> HttpSettings | GrpcSettings:
-    """Raises `Unfamiliar`, or anything else if this SDK keeps them elsewhere."""
+def signal_of(cls: type) -> Signal | None:
+    """The signal of a stock OTLP exporter's own class. None for any other class."""
+    if (match := _MODULE.fullmatch(cls.__module__)) and re.fullmatch(r"OTLP\w+Exporter", cls.__name__):
+        return next(signal for signal in Signal if signal.label.startswith(match[2]))
+    return None
+
+
+def exporters_in(holder: object) -> list[Any]:
+    """The exporters that a processor, reader or exporter has as attributes, and those that they wrap."""
+    found: dict[int, object] = {}
+    holders = [holder]
+    for one in holders:  # it grows as exporters are met
+        state = getattr(one, "__dict__", {})
+        for part in [*state.values(), *getattr(state.get("_batch_processor"), "__dict__", {}).values()]:
+            if hasattr(type(part), "export") and id(part) not in found and len(found) < MOST_WRAPPED:
+                holders.append(found.setdefault(id(part), part))
+    return holders[1:]
+
+
+def settings_of(exporter: Any, signal: Signal, export: object = None) -> HttpSettings | GrpcSettings:
+    """Raises `Unfamiliar`, or anything else if this SDK keeps them elsewhere. See `find_change`."""
     match = _MODULE.fullmatch(stock_classes(exporter)[0].__module__)
     if not match or not signal.label.startswith(match[2]):
         raise Unfamiliar(f"it is not an exporter of {signal.noun} that batchproc knows")
-    if change := find_change(exporter):
+    if change := find_change(exporter, export):
         raise Unfamiliar(change)
     require(not vars(exporter).get("_max_export_batch_size"), "it has its own `max_export_batch_size`")
     return _grpc_settings(exporter) if match[1] == "grpc" else _http_settings(exporter)

@@ -126,6 +126,15 @@ def logs_package(parent: str) -> ModuleType:
     return api if parent == "opentelemetry" else sdk
 
 
+def logs_export_package() -> ModuleType:
+    export: ModuleType
+    if logs_package("opentelemetry.sdk").__name__.endswith("._logs"):
+        import opentelemetry.sdk._logs.export as export
+    else:
+        import opentelemetry.sdk.logs.export as export
+    return export
+
+
 def _fields_of(sample: object) -> set[str]:
     return {*getattr(sample, "__dict__", ()), *getattr(sample, "__slots__", ())}
 

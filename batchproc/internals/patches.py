@@ -4,7 +4,7 @@ import dis
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, wraps
 from itertools import pairwise
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -30,10 +30,32 @@ _REPLACEABLE = frozenset([*_CONNECTION, "_client", "_transport", "_shutdown", "E
 # Methods that have no say in what is sent.
 _BYSTANDERS = frozenset(["__init__", "shutdown", "force_flush", "close"])
 
+_originals: dict[object, object] = {}
+_hooked_classes: set[type] = set()
+
 
 def is_stock(function: object) -> bool:
     """Whether a stock exporter package defines it. A wrapper can copy its name, but not its globals."""
+    function = _unhooked(function)
     return type(function) is FunctionType and function.__globals__.get("__name__", "").startswith(_PACKAGES)
+
+
+def hook_method(cls: type, name: str, make: Callable[[Any], Any]) -> None:
+    """Replace a stock exporter's method with `make(original)`, which then does not count as a patch."""
+    original = getattr(cls, name)
+    _originals[hook := wraps(original)(make(original))] = original
+    if name == "export" and is_stock(original):
+        _hooked_classes.add(cls)
+    setattr(cls, name, hook)
+
+
+def _unhooked(function: object) -> object:
+    return _originals.get(function, function) if type(function) is FunctionType else function
+
+
+def has_hook(exporter: object) -> bool:
+    """Whether `install` has hooked an unpatched `export` of one of the exporter's classes."""
+    return not _hooked_classes.isdisjoint(type(exporter).__mro__)
 
 
 def stock_classes(thing: object) -> list[type]:
@@ -59,10 +81,11 @@ def connection_of(exporter: object) -> list[object]:
     return [vars(part).get(name) for part in filter(stock_classes, _parts(exporter)) for name in _CONNECTION]
 
 
-def find_change(exporter: object) -> str | None:
+def find_change(exporter: object, export: object = None) -> str | None:
     """What may make an exporter send differently from a stock one that we know. None if nothing does.
 
     An attribute or method that we do not know is harmless unless the sending code uses it.
+    A hook gives the *export* that it replaced. Whatever overrides or wraps the hook has run already.
     """
     if vars(exporter).get("_shutdown"):
         return "it is already shut down"
@@ -76,9 +99,12 @@ def find_change(exporter: object) -> str | None:
             return f"it sends through a {type(part).__name__}"
         members += [item for cls in classes for item in vars(cls).copy().items()]
         members += [item for item in _module_of(part).copy().items() if item[0].startswith("encode_")]
+    if export:
+        members = [*(member for member in members if member[0] != "export"), ("export", export)]
     used, initialised, sending, foreign = {"export"}, set[str](), list[CodeType](), list[str]()
     for name, member in members:
         function = member.fget if type(member) is property else getattr(member, "__func__", member)
+        function = _unhooked(function)
         if not (type(function) is FunctionType and is_stock(function)):
             foreign += [name] if callable(member) or hasattr(member, "__get__") else []
         elif name == "__init__":
@@ -89,6 +115,7 @@ def find_change(exporter: object) -> str | None:
     if patched := next((name for name in foreign if name in used - _KNOWN_ATTRIBUTES and _sends(name)), None):
         return f"its `{patched}` is patched"
     defined = {name for name, _ in members}
+    used -= {"export"} if export else set()
     for part in parts:
         for name in _overrides(part):
             if name == "__getattribute__" or (name in used and _sends(name)):

@@ -5,7 +5,7 @@ from typing import Any
 
 from opentelemetry.sdk.metrics import MeterProvider
 
-WRAPPER_DEPTH = 3
+from batchproc.internals.exporters import exporters_in
 
 
 def all_readers() -> list[Any]:
@@ -14,13 +14,8 @@ def all_readers() -> list[Any]:
     return [reader for weak in registered.data.copy() if (reader := weak())]  # the copy is atomic
 
 
-def holds(holder: object, exporter: object, depth: int = WRAPPER_DEPTH) -> bool:
-    """Whether the exporter is an attribute of the holder, or of an exporter that wraps it there."""
-    parts = list(getattr(holder, "__dict__", {}).values())
-    return any(
-        part is exporter or (depth and hasattr(type(part), "export") and holds(part, exporter, depth - 1))
-        for part in parts
-    )
+def holds(reader: object, exporter: object) -> bool:
+    return any(one is exporter for one in exporters_in(reader))
 
 
 def on_next_measurement(reader: Any, callback: Callable[[], None]) -> None:

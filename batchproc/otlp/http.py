@@ -1,10 +1,8 @@
 """OTLP over HTTP/1.1. A worker has a connection to itself, and `http.client` parses the responses."""
 
 import http.client
-import io
+import zlib
 from typing import Any
-
-from urllib3 import HTTPHeaderDict, HTTPResponse
 
 from batchproc.host import clock
 from batchproc.otlp import patches, results
@@ -14,6 +12,7 @@ from batchproc.otlp.streams import SocketStream, Stream
 from batchproc.otlp.target import ConnectionExpiry, OtlpTarget, Transport
 
 _READ_BYTES = results.MAX_RESPONSE_BYTES + 1
+_GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
 
 
 class HttpTransport:
@@ -126,9 +125,8 @@ class HttpTransport:
             raise ConnectionResetError("the connection was closed in the middle of the answer")
         if response.will_close:
             self.close()
-        if "content-encoding" in headers:
-            decoder = HTTPResponse(io.BytesIO(body), HTTPHeaderDict(headers), preload_content=False)
-            body = decoder.read(_READ_BYTES)
+        if headers.get("content-encoding", "").lower() in ("gzip", "deflate"):
+            body = zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(body, _READ_BYTES)
         return results.from_http(response.status, headers, body)
 
 

@@ -57,6 +57,7 @@ class Builder(ABC):
     _limits: Limits
     _status: Callable[[], Status]
     _encode_held: Callable[[int], None]
+    _changed_delay: Callable[[], float | None]
 
     def __post_init__(self) -> None:
         self._store, self._wal = self._storage
@@ -172,7 +173,8 @@ class Builder(ABC):
 
     def _delay(self) -> float:
         """Records that no mapped segment holds are crash-safe only once stored, so they wait less."""
-        return min(self._limits.delay, LINGER_BEHIND) if self._wal.lacks_segments else self._limits.delay
+        delay = self._limits.delay if (changed := self._changed_delay()) is None else changed
+        return min(delay, LINGER_BEHIND) if self._wal.lacks_segments else delay
 
     def _idle(self, now: float) -> float:
         """The timer runs on after a seal, so that steady traffic costs one wake-up a batch, not two."""

@@ -27,18 +27,17 @@ class GiveUpAfter(Enum):
     """How long a caller retries data that stays safe if it gives up."""
 
     STOCK_RETRIES = auto()
-    ONE_SECOND = auto()  # the spool is known to last
+    ONE_SECOND = auto()  # the spool is known to last, or the caller is an `export`
     ONE_ATTEMPT = auto()  # the stock processor would not wait here at all
 
 
 class Flush:
     """One flush, or a shutdown's drain. `Flushes` owns it until `done`, but a caller may lower `deadline`."""
 
-    def __init__(self, deadline: float, give_up_after: GiveUpAfter | None = None) -> None:
-        """Only a drain is given *give_up_after*."""
+    def __init__(self, deadline: float, give_up_after: GiveUpAfter, *, final: bool = False) -> None:
         self.deadline = deadline
-        self.give_up_after = give_up_after or GiveUpAfter.STOCK_RETRIES
-        self.final = give_up_after is not None
+        self.give_up_after = give_up_after
+        self.final = final
         self.started = clock.monotonic()
         self.continues = math.inf  # when an earlier wait for this server began, if this one continues it
         self.sequence: int | None = None  # it waits for the records numbered below this

@@ -60,6 +60,10 @@ class Stats:
     """Where data outlives the process, if anywhere."""
     path: str = "native"
     """One of "native", "native-after-chain", "native-deferred", "stock-encoder" and "exporter"."""
+    signal: str = ""
+    """One of "traces", "logs" and "metrics"."""
+    destination: str = ""
+    """The endpoint without its secrets, or the name of another exporter's class."""
 
 
 class _Report(NamedTuple):

@@ -9,6 +9,13 @@ from batchproc.signals import Signal
 
 EXPORTER_QUEUE_ITEMS = {Signal.TRACES: 16384, Signal.LOGS: 16384, Signal.METRICS: 64}
 """The default queue for another exporter. For metrics, an item is a whole collection."""
+SMALLEST_ATTEMPT = 64
+
+
+def calls_per_attempt(options: Options, signal: Signal) -> int:
+    """An attempt costs more than a call of another exporter, so it makes several if the batches are tiny."""
+    shares_attempt = signal is not Signal.METRICS and not options.max_queue_size and not options.max_attempts
+    return max(SMALLEST_ATTEMPT // (options.max_export_batch_size or UNLIMITED), 1) if shares_attempt else 1
 
 
 class Limits(NamedTuple):
@@ -70,7 +77,7 @@ class Limits(NamedTuple):
             workers=workers,
             queue_items=queue_items,
             batch_bytes=self.memory_bytes // (4 * workers) or 1,
-            batch_items=batch_items,
+            batch_items=batch_items * calls_per_attempt(options, signal),
             seal_items=batch_items,
             attempts=options.max_attempts or 1,
         )

@@ -9,9 +9,9 @@ from dataclasses import dataclass, fields
 
 from batchproc import _native
 from batchproc.host import clock, diagnostics
-from batchproc.host.threads import Latch
+from batchproc.host.threads import Latch, calling_exporter
 from batchproc.otlp.payloads import Counts, Encoded
-from batchproc.otlp.sender import Target, Tenant
+from batchproc.otlp.sender import EXPORTER, Target, Tenant
 from batchproc.pipeline.builder import Builder
 from batchproc.pipeline.builder_thread import BuilderThread
 from batchproc.pipeline.flushes import Flushes
@@ -30,6 +30,7 @@ from batchproc.signals import Signal
 from batchproc.stores.contract import Batch
 from batchproc.wal.contract import Storage
 
+BEHIND_SECONDS = 1.0  # a batch that has waited this long is backlog
 _COUNTERS = frozenset(field.name for field in fields(Stats))
 
 
@@ -116,19 +117,10 @@ class Pipeline:
 
     def begin_flush(self, deadline: float) -> Callable[..., bool]:
         """Start a flush. The result waits for it, taking `Latch.wait`'s keywords, and says how it went."""
-        flush, lost_before = Flush(deadline), self._reported_loss
-        if self._shutdown.drain.get():
-            flush.done.set()
-        elif self._ledger.counts()["pending"] == 0 and not self._storage.wal.recovering:
-            flush.drained = True
-            flush.done.set()
-        else:
-            self._request(flush)
+        lost_before, flush = self._reported_loss, self._start_flush(deadline, GiveUpAfter.STOCK_RETRIES)
 
         def finish(*, exclusive: bool = False) -> bool:
-            if not _native.on_own_thread():  # or it could be waiting for itself
-                self._thread.work_inline(flush, exclusive=exclusive)
-                flush.done.wait(deadline, exclusive=exclusive)
+            self._wait_for(flush, exclusive=exclusive)
             self._reported_loss = lost = self._ledger.counts()["lost"]
             if lost != lost_before:
                 self._ledger.report()
@@ -136,6 +128,41 @@ class Pipeline:
             return flush.drained and lost == lost_before
 
         return finish
+
+    def deliver_or_store(self, deadline: float) -> None:
+        """Wait for what was submitted to be delivered or, if the destination is failing or behind, stored."""
+        oldest = self._builder.usage.oldest
+        behind = oldest is not None and clock.time_ns() - oldest > BEHIND_SECONDS * 1e9
+        if self._handler.status.failing_since is None and not behind:
+            self._wait_for(flush := self._start_flush(deadline, GiveUpAfter.ONE_SECOND))
+            if flush.drained:
+                return
+        if self._may_wait() and self._thread.start():
+            stored = Latch()
+            self.sync(lambda _: stored.set())
+            stored.wait(max(deadline, clock.monotonic() + BEHIND_SECONDS))
+
+    def _start_flush(self, deadline: float, after: GiveUpAfter) -> Flush:
+        flush = Flush(deadline, after)
+        if self._shutdown.drain.get():
+            flush.done.set()
+        elif self._ledger.counts()["pending"] == 0 and not self._storage.wal.recovering:
+            flush.drained = True
+            flush.done.set()
+        else:
+            self._request(flush)
+        return flush
+
+    def _wait_for(self, flush: Flush, *, exclusive: bool = False) -> None:
+        if self._may_wait():
+            self._thread.work_inline(flush, exclusive=exclusive)
+            flush.done.wait(flush.deadline, exclusive=exclusive)
+
+    def _may_wait(self) -> bool:
+        """Our own threads could be waiting for themselves. But no OTLP pipeline waits for an exporter."""
+        return not _native.on_own_thread() or bool(
+            calling_exporter.get() and self.target.protocol != EXPORTER
+        )
 
     def _request(self, flush: Flush) -> None:
         self._flushes.request(flush)
@@ -152,12 +179,12 @@ class Pipeline:
         self, deadline: float, after: GiveUpAfter = GiveUpAfter.STOCK_RETRIES, *, shorten: bool = False
     ) -> None:
         """Refuse new records and start the ordered shutdown. A later call can only *shorten* it."""
-        drain = self._shutdown.request(Flush(deadline, after), shorten=shorten)
+        drain = self._shutdown.request(Flush(deadline, after, final=True), shorten=shorten)
         if not drain.done.is_set:  # every caller asks, since a signal handler may have interrupted the first
             self._request(drain)
 
     def wait_stopped(self, deadline: float, *, exclusive: bool = False) -> bool:
-        if not _native.on_own_thread():
+        if self._may_wait():
             if drain := self._shutdown.drain.get():
                 self._thread.work_inline(drain, exclusive=exclusive)
             self._stopped.wait(deadline + HARD_STOP_SECONDS, exclusive=exclusive)
@@ -177,6 +204,8 @@ class Pipeline:
             last_error=self._ledger.last_error,
             spool=self._storage.store.location,
             path=path,
+            signal=self.signal.label,
+            destination=self.target.name,
         )
 
     def status(self) -> Status:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from batchproc.host import diagnostics
 from batchproc.host.clock import Clock
 from batchproc.host.threads import Mutex
-from batchproc.otlp.sender import ALL_BLOCKED, ExportResult, Outcome, Target
+from batchproc.otlp.sender import ALL_BLOCKED, EXPORTER, ExportResult, Outcome, Target
 from batchproc.pipeline.ledger import DEAD_LETTERED, Ledger
 from batchproc.pipeline.policy.decisions import Policy
 from batchproc.pipeline.policy.preparing import Attempt, GiveUp, Requeue
@@ -102,7 +102,8 @@ class ResultHandler:
         finally:
             rejected = min(max(result.rejected, 0), batch.count)
             if rejected:
-                self._ledger.dropped(batch, "rejected", result.detail, rejected)
+                reason = "export_failed" if self._target.protocol == EXPORTER else "rejected"
+                self._ledger.dropped(batch, reason, result.detail, rejected)
             elif result.detail:
                 self._log.warn("advice", f"{self._target.name} accepted the data, and said: {result.detail}")
             if rejected < batch.count:

@@ -42,6 +42,7 @@ class Hooks(NamedTuple):
     on_stopped: Callable[[float], None] = _ignore  # last of all, with the shutdown's deadline
     encode_held: Callable[[int], None] = _ignore
     """To encode that many of the records that the native intake has left in the ring as objects."""
+    delay: Callable[[], float | None] = _ignore  # seconds that replace `schedule_delay_millis`, if any
 
 
 def build_pipeline(
@@ -71,8 +72,8 @@ def build_pipeline(
     handler = ResultHandler(target, store, ledger, policy, clock.SYSTEM)
     status = partial(getattr, handler, "status")
     pool = Pool(target, store, handler, limits, lambda: scheduler.on_worker(), hooks.on_attempt)
-    builder_type = ObjectBuilder if takes_objects else RequestBuilder
-    builder = builder_type(signal, ring, storage, ledger, pool, limits, status, hooks.encode_held)
+    kind = ObjectBuilder if takes_objects else RequestBuilder
+    builder = kind(signal, ring, storage, ledger, pool, limits, status, hooks.encode_held, hooks.delay)
     rule = giving_up.for_exporter if takes_objects else giving_up.for_otlp
     flushes = Flushes(target, storage, ledger, builder, pool, limits, status, rule)
     maintenance = Maintenance(storage, ledger, inlet, builder, pool, limits, hooks.on_tick)

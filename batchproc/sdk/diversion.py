@@ -12,17 +12,16 @@ from typing import Any
 
 from batchproc.host.diagnostics import warn_once
 from batchproc.host.lockfree import Once
-from batchproc.internals import patches
 from batchproc.otlp.destination import Destination, protocol_from_environment, resolve
 from batchproc.otlp.environment import PastedKeyError, VariableError
-from batchproc.otlp.patches import is_pool_patched
 from batchproc.otlp.sender import Target
 from batchproc.pipeline.giving_up import GiveUpAfter
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.wiring import Hooks
+from batchproc.sdk import registry
 from batchproc.sdk.exporters import ExporterTarget
 from batchproc.sdk.handle import PipelineHandle, Waiter
-from batchproc.sdk.stock_exporters import target_of, warn_of_own_export
+from batchproc.sdk.stock_exporters import PatchWatch, target_of, warn_of_own_export
 from batchproc.settings.options import Options
 from batchproc.settings.unknown import warn_of_unknown_variables
 from batchproc.signals import Signal
@@ -34,7 +33,7 @@ class DivertingHandle(PipelineHandle):
     def __init__(
         self, signal: Signal, given: Any, options: Options, hooks: Hooks, meter_provider: Any
     ) -> None:
-        """*given* is an SDK exporter, a `Destination`, or None for OTLP as the variables say."""
+        """*given* is an SDK exporter, a `Destination`, a target, or None for OTLP as the variables say."""
         warn_of_unknown_variables()
         exporter, target = _choose_target(signal, given, options)
         if os.environ.get("OTEL_PYTHON_SDK_INTERNAL_METRICS_ENABLED", "").strip().lower() == "true":
@@ -45,18 +44,12 @@ class DivertingHandle(PipelineHandle):
         self._second: Once[PipelineHandle] = Once()
         self.bypassed = None if isinstance(target, ExporterTarget) else exporter
         """The stock exporter in whose place we send, if there is one."""
-        self._connection = patches.connection_of(exporter) if self.bypassed else []
+        self.watch = PatchWatch(exporter, signal) if self.bypassed else None
         super().__init__(signal, exporter, target, options, hooks)
 
     def find_patch(self) -> str | None:
         """Why records that end now must go through the exporter's `export`. None if they need not."""
-        if self.bypassed is None or self.closed:
-            return None
-        if change := patches.find_change(self.bypassed):
-            return change
-        if patches.connection_of(self.bypassed) != self._connection:
-            return "its endpoint or session has been replaced"
-        return "its `PoolManager` is patched" if is_pool_patched(self._connection[-1]) else None
+        return self.watch.find_cheaply() if self.watch and not self.closed else None
 
     def current(self, patch: str | None) -> PipelineHandle:
         """The handle for a record that ends now, given the result of `find_patch`."""
@@ -64,9 +57,10 @@ class DivertingHandle(PipelineHandle):
             return (self.closed and not self.started and self._second.get()) or self
         if (second := self._second.get()) is None:
             warn_of_own_export(self.bypassed, self.signal, patch)
-            target = ExporterTarget(self.bypassed, self.signal, _timeout_of(self.options))
+            target = ExporterTarget(self.bypassed, self.signal, self.options)
             options = replace(self.options, spool="off", workers=None)
             ours = PipelineHandle(self.signal, self.bypassed, target, options, self._hooks)
+            ours.fed_by_export = self.fed_by_export
             second = self._second.set(ours)
         return self if self.closed else second
 
@@ -80,8 +74,8 @@ class DivertingHandle(PipelineHandle):
         finishes = [first, second.begin_stop(deadline, after, shorten=shorten)] if second else [first]
         return lambda **how: [finish(**how) for finish in finishes]
 
-    def stats(self, path: str = "native") -> Stats:
-        first = super().stats(path)
+    def stats(self, native_path: str = "native") -> Stats:
+        first = super().stats(native_path)
         if (handle := self._second.get()) is None:
             return first
         second = handle.stats()
@@ -96,7 +90,10 @@ class DivertingHandle(PipelineHandle):
         return replace(total, path="exporter", spool=None) if not self.started or self.find_patch() else total
 
     def _close_exporter(self, deadline: float) -> None:
-        if self._second.get() is None:  # otherwise the second handle does, when it has drained
+        """A second handle does it when it has drained. Of several that share an exporter, the last does."""
+        others = [owner._handle for owner in registry.owners()] if self.bypassed else []
+        shared = any(one.bypassed is self.bypassed and not one.closed for one in others)
+        if self._second.get() is None and not shared:
             super()._close_exporter(deadline)
 
 
@@ -110,13 +107,9 @@ class NoDestination:
         raise ValueError(self._cause)
 
 
-def _timeout_of(options: Options) -> float | None:
-    return options.export_timeout_millis / 1000 if options.export_timeout_millis else None
-
-
 def _choose_target(signal: Signal, given: Any, options: Options) -> tuple[Any, Target]:
     """The SDK exporter that is ours to shut down, if there is one, and the target."""
-    timeout = _timeout_of(options)
+    timeout = options.export_timeout_millis and options.export_timeout_millis / 1000
     if given is None or isinstance(given, Destination):
         try:
             return None, resolve(given, signal, timeout=timeout)
@@ -124,11 +117,13 @@ def _choose_target(signal: Signal, given: Any, options: Options) -> tuple[Any, T
             given = None if given or isinstance(error, PastedKeyError) else _stock_exporter(signal)
             if given is None:
                 warn_once(f"{error}. No {signal.noun} can be sent until you correct that and restart")
-                return None, ExporterTarget(NoDestination(str(error)), signal, timeout)
+                return None, ExporterTarget(NoDestination(str(error)), signal, options)
             warn_once(f"{error}. Check the variables; {signal.noun} go where the stock exporter sends them")
+    if type(given).__module__ == "batchproc.otlp.target":  # a hook has read it off a stock exporter
+        return None, given
     if not callable(getattr(given, "export", None)):
         raise TypeError(f"expected an exporter, a Destination or None, not {type(given).__name__}")
-    return given, target_of(given, signal, timeout=timeout) or ExporterTarget(given, signal, timeout)
+    return given, target_of(given, signal, timeout=timeout) or ExporterTarget(given, signal, options)
 
 
 def _stock_exporter(signal: Signal) -> Any:

@@ -37,9 +37,12 @@ Ending = Enum("Ending", "SIGTERM EXIT CHILD_EXIT")
 class Drainable(Protocol):
     """A `PipelineHandle`."""
 
+    fed_by_export: bool
+
     @property
     def started(self) -> bool: ...
     def collectors(self) -> list[Collect]: ...
+    def feeds(self) -> list[object]: ...
     def begin_flush(self, deadline: float) -> Callable[..., bool]: ...
     def begin_drain(self, deadline: float, ending: Ending) -> Callable[..., object]: ...
 
@@ -53,6 +56,7 @@ class _Process:
         """The handles that may have something to drain, by the drain's length in seconds."""
         self.last_collection: Once[Latch] = Once()
         self.main_thread_draining = TryLock()
+        self.drain: tuple[float, Ending] | None = None  # the deadline and cause, once a drain has begun
 
 
 _process = per_process(_Process)
@@ -119,6 +123,10 @@ def note_interrupt() -> None:
     deadline = cut_short(clock.monotonic() + INTERRUPTED_SECONDS)
     exiting = runtime.is_exiting()
     _interrupt = deadline, math.inf if exiting else deadline + INTERRUPTED_SECONDS
+
+
+def current_drain() -> tuple[float, Ending] | None:
+    return _process().drain
 
 
 def cut_short(deadline: float) -> float:
@@ -248,10 +256,22 @@ def _flush() -> None:
 
 
 def _shut_down(end: float, ending: Ending) -> None:
-    """Stop them all at once, hard stop included, by the *end*."""
+    """Stop them all by the *end*, hard stop included. Those that others may feed come after the rest."""
     deadline = cut_short(end - min(HARD_STOP_SECONDS, (end - clock.monotonic()) / 2))
-    for finish in [handle.begin_drain(deadline, ending) for handle in _alive() if handle.started]:
-        finish(exclusive=True)
+    _process().drain = deadline, ending
+    stopped: set[Drainable] = set()
+    while handles := [handle for handle in _alive() if handle.started and handle not in stopped]:
+        fed = {one for handle in handles for one in handle.feeds()}
+        later = {handle for handle in handles if handle.fed_by_export or handle in fed}
+        if (late := clock.monotonic() >= deadline) or len(later) == len(handles):
+            later = set()
+        for handle in later:
+            handle.begin_flush(deadline)
+        stopped.update(first := [handle for handle in handles if handle not in later])
+        for finish in [handle.begin_drain(deadline, ending) for handle in first]:
+            finish(exclusive=True)
+        if late:
+            return
 
 
 # A child that inherits Python's handler without the native layer would miss a signal sent as it starts.

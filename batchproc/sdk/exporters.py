@@ -2,14 +2,21 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from batchproc.host import clock, diagnostics, green
-from batchproc.host.threads import Latch, spawn
+from batchproc.host.forks import PerProcess
+from batchproc.host.threads import Latch, calling_exporter, spawn
+from batchproc.otlp.payloads import UNLIMITED
 from batchproc.otlp.sender import EXPORTER, ExportResult, Outcome, Sender, Tenant
+from batchproc.settings.options import Options
 from batchproc.signals import Signal
 
-DEFAULT_TIMEOUT = 30.0
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT_MILLIS = 30_000
+_CANCELLED = ExportResult(Outcome.UNREACHABLE, "the send was cancelled")
 
 
 class ExporterTarget:
@@ -18,12 +25,18 @@ class ExporterTarget:
     protocol = EXPORTER
     max_request_bytes = None
 
-    def __init__(self, exporter: Any, signal: Signal, timeout: float | None) -> None:
+    def __init__(self, exporter: Any, signal: Signal, options: Options) -> None:
         self.name = diagnostics.printable(type(exporter).__name__)
-        self.timeout = timeout or DEFAULT_TIMEOUT
+        self.timeout = (options.export_timeout_millis or DEFAULT_TIMEOUT_MILLIS) / 1000
+        self._call_size = options.max_export_batch_size or UNLIMITED
+        self._cancelled: PerProcess[bool] = PerProcess()
         self._exporter = exporter
         self._signal = signal
         self._flushing: Latch | None = None
+        self.downstream: dict[Any, None] = {}
+        """The handles of our exporters that this one wraps, which our flush and shutdown must cover."""
+        self.feeds: dict[Any, None] = {}
+        """Those, and the handles of the processors that it calls. A drain stops them after this one."""
 
     def identity(self) -> None:
         return None
@@ -32,17 +45,38 @@ class ExporterTarget:
         return self
 
     def send(self, payload: list[object], tenant: Tenant, /) -> ExportResult:
+        return green.call(partial(_on_behalf_of, self, partial(self._export_all, payload)))
+
+    def _export_all(self, records: list[object]) -> ExportResult:
+        """`calls_per_attempt` says why there may be more records than one call is allowed."""
+        if len(records) <= self._call_size:
+            return self._export(records[:])
+        lost, detail = 0, ""
+        for start in range(0, len(records), self._call_size):
+            batch = records[start : start + self._call_size]
+            count = len(batch)
+            try:
+                result = _CANCELLED if self._cancelled.get() else self._export(batch)
+            except Exception as error:
+                result = ExportResult(Outcome.UNREACHABLE, diagnostics.printable(repr(error)))
+            if result.outcome is not Outcome.DELIVERED:
+                lost, detail = lost + count, result.detail
+        if lost == len(records):
+            return result
+        return ExportResult(Outcome.DELIVERED, detail, rejected=lost)
+
+    def _export(self, batch: list[object]) -> ExportResult:
         if self._signal is Signal.METRICS:  # a metric exporter takes one collection
-            result = green.call(lambda: self._exporter.export(payload[0], timeout_millis=self.timeout * 1000))
+            result = self._exporter.export(batch[0], timeout_millis=self.timeout * 1000)
         else:
-            result = green.call(lambda: self._exporter.export(payload[:]))
+            result = self._exporter.export(batch)
         # The stock processor ignores the result, so many exporters return nothing.
         if result is False or getattr(result, "name", None) == "FAILURE":
             return ExportResult(Outcome.RETRY, "it returned FAILURE", "FAILURE")
         return ExportResult(Outcome.DELIVERED)
 
     def cancel(self) -> None:
-        pass
+        self._cancelled.set(True)
 
     def close(self) -> None:
         pass
@@ -55,11 +89,19 @@ class ExporterTarget:
             return False
         results: list[object] = []
         flush = self._exporter.force_flush
-        self._flushing = done = in_background(lambda: results.append(call(flush, deadline)))
+        self._flushing = done = in_background(lambda: results.append(call(flush, deadline, self)))
         return done.wait(deadline, exclusive=exclusive) and results[0] is not False
 
 
-def call(method: Callable[..., object], deadline: float) -> object:
+def _on_behalf_of(target: object, function: Callable[[], T]) -> T:
+    token = calling_exporter.set(target)
+    try:
+        return function()
+    finally:
+        calling_exporter.reset(token)
+
+
+def call(method: Callable[..., object], deadline: float, target: object) -> object:
     """Call an exporter's method, with the time that is left if it takes that. False if it raises."""
 
     def invoke() -> object:
@@ -68,7 +110,7 @@ def call(method: Callable[..., object], deadline: float) -> object:
         return method()
 
     try:
-        return green.call(invoke, exports=False)
+        return green.call(partial(_on_behalf_of, target, invoke), exports=False)
     except BaseException as error:
         name = getattr(method, "__qualname__", "an exporter")
         diagnostics.warn(diagnostics.printable(f"{name} raised {error!r}"))

@@ -3,13 +3,14 @@
 import contextlib
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from batchproc import _native
 from batchproc.host import clock, diagnostics, files
 from batchproc.host.forks import PerProcess
 from batchproc.host.lockfree import Once
-from batchproc.host.threads import Latch
+from batchproc.host.threads import Latch, calling_exporter
 from batchproc.otlp.sender import Target
 from batchproc.pipeline.giving_up import ANSWER_SECONDS, GiveUpAfter, server_of
 from batchproc.pipeline.ledger import Stats
@@ -53,8 +54,10 @@ class PipelineHandle:
         self.target = target
         self.options = options
         self.calls_export = isinstance(target, ExporterTarget)
+        self.path = "exporter" if self.calls_export else "native"
+        self.fed_by_export = False  # another of our pipelines may feed this one, so a drain stops it last
         self._hooks = hooks
-        self._spooling = Spooling(signal, target, options, self._collect_from_children)
+        self._spooling = Spooling(signal, target, options, self._collect_from_children, exporter)
         self._running: PerProcess[_Running] = PerProcess()
         self._exporter_closed: PerProcess[Latch] = PerProcess()
         self._built_here: PerProcess[bool] = PerProcess()
@@ -91,6 +94,10 @@ class PipelineHandle:
             ours = build_pipeline(self.signal, self.target, storage, self.options, hooks)
             if (pipeline := self._running.set(_Running(ours, storage.wal)).pipeline) is not ours:
                 storage.close()  # another thread has built one meanwhile
+            elif not self.closed:
+                spool = diagnostics.printable(storage.store.location or "none", 1000)
+                route = f"{self.signal.noun} to {self.target.name}"
+                diagnostics.info(f"sending {route}; path: {self.path}; spool: {spool}")
             self._spooling.jobs.announce(service)
             exit_hooks.activate(self)
         if (deadline := self._deadline.get()) is not None:
@@ -115,9 +122,36 @@ class PipelineHandle:
         """What a drain calls first, to collect the metrics that the SDK still holds."""
         return []
 
-    def stats(self, path: str = "native") -> Stats:
-        pipeline, path = self.pipeline, "exporter" if self.calls_export else path
-        return pipeline.stats(path) if pipeline else Stats(path=path, spool=self._spooling.expected_folder())
+    def stats(self, native_path: str = "native") -> Stats:
+        path = native_path if self.path == "native" else self.path
+        if pipeline := self.pipeline:
+            return pipeline.stats(path)
+        spool = self._spooling.expected_folder()
+        return Stats(path=path, spool=spool, signal=self.signal.label, destination=self.target.name)
+
+    def finish_export(self) -> None:
+        """What an `export` does once it has queued its records."""
+        if (pipeline := self.pipeline) is None:
+            return
+        if not isinstance(caller := calling_exporter.get(), ExporterTarget):
+            pipeline.deliver_or_store(clock.monotonic() + self.target.timeout)
+        elif caller is not self.target:  # one of our processors, whose flush will reach us, need not wait
+            caller.downstream[self] = caller.feeds[self] = None
+            waiting = None
+            while self.options.overflow == "block" and not (self.closed or pipeline.has_room(0)):
+                if (waiting := pipeline.inlet.wait_for_room(waiting)) is None:
+                    break
+
+    def note_caller(self) -> None:
+        """A record has arrived. If it came from another processor's exporter, that one must drain first."""
+        if isinstance(caller := calling_exporter.get(), ExporterTarget) and caller is not self.target:
+            caller.feeds[self] = None
+
+    def feeds(self) -> list[object]:
+        return list(self.target.feeds.copy()) if isinstance(self.target, ExporterTarget) else []
+
+    def _downstream(self) -> "list[PipelineHandle]":
+        return list(self.target.downstream.copy()) if isinstance(self.target, ExporterTarget) else []
 
     def begin_flush(self, deadline: float) -> Callable[..., bool]:
         pipeline = self.pipeline
@@ -130,17 +164,25 @@ class PipelineHandle:
             if isinstance(self.target, ExporterTarget) and not _native.on_own_thread():
                 # An exporter that is still busy with our batch has no time to flush either.
                 busy = not delivered and pipeline and pipeline.stats().in_flight
-                return not busy and self.target.flush(deadline, exclusive=exclusive) and delivered
+                flushes = [] if busy else [one.begin_flush(deadline) for one in self._downstream()]
+                passed_on = not busy and all([flush(exclusive=exclusive) for flush in flushes])  # noqa: C419
+                return passed_on and self.target.flush(deadline, exclusive=exclusive) and delivered
             return delivered
 
         return finish
 
     def shutdown(self, timeout_millis: float | None) -> None:
         """The shutdown that the application or the SDK asks for."""
+        if calling_exporter.get() and (drain := exit_hooks.current_drain()):  # it has come through a wrapper
+            self.begin_drain(*drain)(exclusive=True)
+            return
         deadline = exit_hooks.cut_short(deadline_after(timeout_millis))
         finish = self.begin_stop(deadline, GiveUpAfter.STOCK_RETRIES)
         try:
             finish()
+            for one in self._downstream():  # a wrapper need not pass the shutdown on
+                stop = partial(one.begin_stop, after=GiveUpAfter.STOCK_RETRIES)
+                (stop if one.closed else one.begin_flush)(deadline)()
         except KeyboardInterrupt:
             exit_hooks.note_interrupt()
             raise
@@ -189,5 +231,5 @@ class PipelineHandle:
             # If we send in its place, its connections are those of the process that built it.
             if self.exporter is not None and (self.calls_export or self._built_here.get()):
                 with contextlib.suppress(AttributeError):
-                    exporters.call(self.exporter.shutdown, deadline)
+                    exporters.call(self.exporter.shutdown, deadline, self.target)
             ours.set()

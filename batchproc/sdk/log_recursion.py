@@ -16,6 +16,10 @@ _SOURCES = ("batchproc.otlp.", "batchproc.sdk.exporters", diagnostics.__name__, 
 def install() -> None:
     if _native.note_collection not in gc.callbacks:
         gc.callbacks.append(_native.note_collection)
+    keep_our_lines_visible()
+
+
+def keep_our_lines_visible() -> None:
     diagnostics.logger.addFilter(_keep_visible)
 
 
@@ -72,6 +76,6 @@ def _keep_visible(record: logging.LogRecord) -> bool:
     logger = diagnostics.logger
     handlers = logger.handlers + (logging.root.handlers if logger.propagate else [])
     bridged = handlers and all(type(one).__module__.startswith("opentelemetry.") for one in handlers)
-    if bridged and logging.lastResort:
+    if bridged and logging.lastResort and record.levelno >= logging.lastResort.level:
         logging.lastResort.handle(record)
     return True

@@ -18,7 +18,7 @@ from batchproc.otlp.destination import Destination
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.pipeline import Pipeline
 from batchproc.pipeline.wiring import Hooks
-from batchproc.sdk import encoders, exit_hooks
+from batchproc.sdk import encoders, exit_hooks, registry
 from batchproc.sdk.diversion import DivertingHandle
 from batchproc.sdk.handle import deadline_after
 from batchproc.settings.options import Options, read_options
@@ -57,7 +57,9 @@ class MetricExporter(export.MetricExporter):
         temporality = temporality | (preferred_temporality or {})
         super().__init__(temporality, aggregation | (preferred_aggregation or {}))
         self._codec, self._stock_encodes = encoders.choose(Signal.METRICS, handle.target, None)
+        handle.path = encoders.STOCK_PATH if self._stock_encodes else handle.path
         exit_hooks.collect_before_draining(handle)
+        registry.register(self)
 
     def export(
         self, metrics_data: MetricsData, timeout_millis: float = 10_000, **_: Any
@@ -84,7 +86,7 @@ class MetricExporter(export.MetricExporter):
 
     def stats(self) -> Stats:
         """Where this process's data points have gone. On the "exporter" path it counts whole collections."""
-        return self._handle.stats(encoders.STOCK_PATH if self._stock_encodes else "native")
+        return self._handle.stats()
 
     def _submit(self, pipeline: Pipeline, data: MetricsData) -> None:
         request = None
@@ -112,11 +114,11 @@ class _MetricsHandle(DivertingHandle):
     """A handle that lets a drain collect from the readers that feed its *owner*."""
 
     def __init__(self, owner: MetricExporter, given: Any, options: Options, meter_provider: Any) -> None:
-        self._owner = weakref.ref(owner)
+        self.owner: weakref.ref[object] = weakref.ref(owner)
         super().__init__(Signal.METRICS, given, options, Hooks(), meter_provider)
 
     def collectors(self) -> list[exit_hooks.Collect]:
-        if (owner := self._owner()) is None or self.closed:
+        if (owner := self.owner()) is None or self.closed:
             return []
         # A forked child inherits its parent's uncollected deltas, and every child would report them again.
         delta = export.AggregationTemporality.DELTA in readers.preferences(owner)[0].values()

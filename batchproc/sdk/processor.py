@@ -1,23 +1,23 @@
 """What the span and log processors share."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from batchproc import _native
 from batchproc.host.forks import PerProcess
-from batchproc.internals import chains, patches
+from batchproc.internals import chains
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.wiring import Hooks
-from batchproc.sdk import encoders
+from batchproc.sdk import encoders, registry
 from batchproc.sdk.diversion import DivertingHandle
 from batchproc.sdk.handle import PipelineHandle, deadline_after
 from batchproc.sdk.intake import IntakeResolver
+from batchproc.sdk.stock_exporters import STALE
 from batchproc.settings.options import read_options
 from batchproc.signals import Signal
 
 _STOCK_OPTIONS = ("max_queue_size", "schedule_delay_millis", "max_export_batch_size", "export_timeout_millis")
-_STALE: tuple[object, ...] = ({}, None, 1)
-"""A snapshot that never holds, so that the next record checks for patches."""
 
 
 class Processor(_native.ProcessorBase):
@@ -35,12 +35,15 @@ class Processor(_native.ProcessorBase):
         self._chains = chains.watched_chains(signal)
         self._resolvers: PerProcess[dict[PipelineHandle, IntakeResolver]] = PerProcess()
         self._patch: str | None = None
-        hooks = Hooks(on_tick=self._on_tick, encode_held=self._encode_held)
+        self._delay: float | None = None  # in seconds, if it was changed after construction
+        hooks = Hooks(on_tick=self._on_tick, encode_held=self._encode_held, delay=lambda: self._delay)
         self._handle = handle = DivertingHandle(signal, exporter, options, hooks, meter_provider)
         self._codec, stock_encodes = encoders.choose(signal, handle.target, self._copy_record)
         self._stock_encoder = encoders.StockEncoder(signal, self._copy_record) if stock_encodes else None
+        handle.path = encoders.STOCK_PATH if stock_encodes else handle.path
         if handle.bypassed:
-            self._set_patched(False, _STALE)
+            self._set_patched(False, STALE)
+        registry.register(self)
 
     def force_flush(self, timeout_millis: float | None = 30_000) -> bool:
         """Wait until what this process had queued before the call is delivered, and flush the exporter.
@@ -67,8 +70,7 @@ class Processor(_native.ProcessorBase):
     def stats(self) -> Stats:
         """Where this process's records have gone. It takes no lock and never waits."""
         resolver = self._own_resolvers().get(self._handle)
-        path = encoders.STOCK_PATH if self._stock_encoder else resolver.path if resolver else "native"
-        return self._handle.stats(path)
+        return self._handle.stats(resolver.path if resolver else "native")
 
     def _commit_current(self) -> _native.DeferredCommit | None:
         """A later processor that flushes means to include the record that it was called for.
@@ -97,7 +99,7 @@ class Processor(_native.ProcessorBase):
         for resolver in self._own_resolvers().values():
             resolver.forget()
         if self._handle.bypassed:  # check in full, since the snapshot misses some of the encoder's helpers
-            self._set_patched(False, _STALE)
+            self._set_patched(False, STALE)
 
     def _encode_held(self, count: int) -> None:
         self._own_resolvers()[self._handle].intake.encode_held(count)
@@ -110,24 +112,44 @@ class Processor(_native.ProcessorBase):
 
     def _check_patches(self) -> bool:
         """Look for patches, as the exporter has changed. True if records must go through its `export`."""
-        snapshot = patches.snapshot(self._handle.bypassed) + patches.encoder_snapshot(self._signal)
-        patch = self._handle.find_patch()
-        if not (patch or self._stock_encoder) and patches.is_encoder_patched(self._signal):
-            patch = "the stock encoder is patched"
+        assert self._handle.watch
+        snapshot, patch = self._handle.watch.look()
+        patch = None if self._handle.closed else patch
         self._patch = patch or self._patch
-        # Another thread may have patched or restored it meanwhile.
-        self._set_patched(bool(patch), snapshot if _native.snapshot_holds(snapshot) else _STALE)
+        self._set_patched(bool(patch), snapshot)
         return bool(patch)
 
     def _open_intake(self, record: object, patched: int) -> _native.Intake | None:
         """The intake for this process's records, or for those that end while the exporter is *patched*."""
-        try:
+        with suppress(Exception):  # the intake will count it
             if not self._codec.wanted(record):
                 return None
-            resource = self._codec.source(record)[0]
-        except Exception:  # the intake will count it
-            resource = None
         handle = self._handle.current((self._patch or "it could not be checked") if patched else None)
+        return self._intake_of(handle, record)
+
+    def _intake_of(self, handle: PipelineHandle, record: object) -> _native.Intake:
+        if resolver := self._own_resolvers().get(handle):
+            return resolver.intake
+        resource = None
+        with suppress(Exception):
+            resource = self._codec.source(record)[0]
         inlet, priority = handle.open(resource).inlet, handle.options.priority
         ours = IntakeResolver(self, inlet, self._codec, self._chains, self._stock_encoder, priority)
         return self._resolvers.get_or_make(dict).setdefault(handle, ours).intake
+
+    # For our exporters, and for a stock processor that runs on this one
+
+    def _export(self, records: Iterable[object]) -> bool:
+        """Queue records that nothing will change any more, sampled or not. False after a shutdown."""
+        handle, intake = self._handle.current(self._handle.find_patch()), None
+        for record in records:
+            intake = intake or self._intake_of(handle, record)
+            intake.commit(record)
+        accepted = not handle.closed
+        handle.finish_export()
+        return accepted
+
+    def _give_exporter_back(self) -> None:
+        """Send what is queued, and leave the exporter for someone else to shut down."""
+        self._handle.exporter = None
+        self._handle.begin_flush(deadline_after(None))

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from batchproc.host import diagnostics
 from batchproc.host import files as host
 from batchproc.host.forks import PerProcess
+from batchproc.internals.exporters import exporters_in
+from batchproc.internals.patches import has_hook
 from batchproc.otlp.sender import EXPORTER, Target
 from batchproc.sdk.forked_jobs import ForkedJobs
 from batchproc.settings.options import Options
@@ -28,7 +30,9 @@ _quotas: "PerProcess[weakref.WeakValueDictionary[tuple[str, int, float], Quota]]
 
 
 class Spooling:
-    def __init__(self, signal: Signal, target: Target, options: Options, collect: Callable[[], None]) -> None:
+    def __init__(
+        self, signal: Signal, target: Target, options: Options, collect: Callable[[], None], exporter: object
+    ) -> None:
         """Once the process has forked, the bound method *collect* is called every second."""
         self._signal = signal
         self._target = target
@@ -36,7 +40,7 @@ class Spooling:
         self._folder: str | None = None
         self._quota: Quota | None = None
         if target.protocol == EXPORTER:
-            if options.spool not in ("on", "off"):
+            if options.spool not in ("on", "off") and not _leads_to_us(exporter):
                 why = f"spool={options.spool} has no effect, since only an OTLP destination can be spooled"
                 self._warn_of_no_spool(why, "Use an OTLP exporter or a Destination")
         elif options.spool != "off":
@@ -104,6 +108,12 @@ class Spooling:
         quotas = _quotas.get_or_make(weakref.WeakValueDictionary)
         self._quota = quota = quotas.get(key) or quotas.setdefault(key, Quota(*key))
         return quota
+
+
+def _leads_to_us(exporter: object) -> bool:
+    """Whether the exporter is, or wraps, one that has a pipeline and a spool of its own."""
+    exporters = (exporter, *exporters_in(exporter))
+    return any(has_hook(one) or type(one).__module__.startswith("batchproc.sdk.") for one in exporters)
 
 
 def _backlog_names(service: str) -> list[str]:

@@ -9,17 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from batchproc._native import snapshot_holds
+from batchproc.host import clock
 from batchproc.host.diagnostics import printable, warn_once
-from batchproc.internals import exporters
+from batchproc.internals import exporters, patches
 from batchproc.internals.exporters import GrpcSettings, HttpSettings, Unfamiliar, require
 from batchproc.otlp import environment
 from batchproc.otlp.headers import Headers, checked
-from batchproc.otlp.sender import Target
+from batchproc.otlp.patches import is_pool_patched
 from batchproc.otlp.urls import Url, parse_proxy, proxy_from_environment
 from batchproc.signals import Signal
 
 if TYPE_CHECKING:
     from batchproc.otlp.target import OtlpTarget
+
+STALE: tuple[object, ...] = ({}, None, 1)  # a snapshot that never holds
 
 # These tune grpcio's pings, buffers and backoff. Any other option may change who is at the far end.
 _TUNING_OPTION = re.compile(
@@ -27,16 +31,22 @@ _TUNING_OPTION = re.compile(
 )
 
 
-def target_of(exporter: object, signal: Signal, *, timeout: float | None = None) -> Target | None:
-    """None if its own `export` must be used, which is logged if it is stock. *timeout* caps an attempt."""
+def target_of(
+    exporter: object, signal: Signal, *, timeout: float | None = None, export: object = None
+) -> "OtlpTarget | None":
+    """None if its own `export` must be used, which is logged if it is stock. *timeout* caps an attempt.
+
+    A hook passes the *export* that it replaced.
+    """
     if not exporters.is_stock_exporter(exporter):
         return None
     from batchproc.otlp.target import attempt_timeout
 
     try:
-        settings = exporters.settings_of(exporter, signal)
+        settings = exporters.settings_of(exporter, signal, export)
         if isinstance(settings, HttpSettings):
             target = _http(settings, signal)
+            require(target.identifiable or not export, "it has a session of its own, which may also retry")
         else:
             target = _grpc(exporter, settings, signal)
         target.headers()
@@ -49,7 +59,44 @@ def target_of(exporter: object, signal: Signal, *, timeout: float | None = None)
     return None
 
 
+class PatchWatch:
+    """Notices changes to a stock exporter in whose place we send. Each field is replaced whole."""
+
+    def __init__(self, exporter: object, signal: Signal, export: object = None) -> None:
+        self._exporter, self._signal, self._export = exporter, signal, export
+        self._connection = patches.connection_of(exporter)
+        self._encoder_was_patched = patches.is_encoder_patched(signal)
+        self._latest: tuple[tuple[object, ...], str | None, float] = (STALE, None, 0.0)
+
+    def look(self) -> tuple[tuple[object, ...], str | None]:
+        """A snapshot, and why records must go through the exporter's `export` while that holds, if at all."""
+        snapshot = patches.snapshot(self._exporter) + patches.encoder_snapshot(self._signal)
+        patch = self.find()
+        # Another thread may have patched or restored it meanwhile.
+        return snapshot if snapshot_holds(snapshot) else STALE, patch
+
+    def find(self) -> str | None:
+        if change := patches.find_change(self._exporter, self._export):
+            return change
+        if patches.connection_of(self._exporter) != self._connection:
+            return "its endpoint or session has been replaced"
+        if is_pool_patched(self._connection[-1]):
+            return "its `PoolManager` is patched"
+        if not self._encoder_was_patched and patches.is_encoder_patched(self._signal):
+            return "the stock encoder is patched"
+        return None
+
+    def find_cheaply(self) -> str | None:
+        """As `find`. A snapshot misses some of the encoder's helpers, so it is trusted for a second."""
+        snapshot, patch, until = self._latest
+        if clock.monotonic() > until or not snapshot_holds(snapshot):
+            self._latest = _, patch, _ = *self.look(), clock.monotonic() + 1.0
+        return patch
+
+
 def warn_of_own_export(exporter: object, signal: Signal, cause: str) -> None:
+    if "`export`" in cause and patches.has_hook(exporter):  # the hook beneath it has the spool
+        return
     warn_once(
         f"{signal.noun} go through {printable(type(exporter).__name__)}'s own `export`, without the spool, "
         f"our retries or native encoding, because {printable(cause)}. To have those, use an unmodified "

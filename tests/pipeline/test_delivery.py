@@ -4,8 +4,9 @@ import itertools
 import threading
 
 import pytest
+from opentelemetry.sdk.trace.export import SpanExportResult
 
-from tests.support.app import eventually
+from tests.support.app import Recorder, eventually
 from tests.support.backend import Reply
 
 pytestmark = pytest.mark.native
@@ -217,3 +218,19 @@ def test_a_slow_backend_gets_four_requests_at_once(app, each_backend):
     each_backend.wait_for_requests(4)
     assert not one.flush(100)
     assert (len(each_backend.requests), one.stats().in_flight) == (4, 40)
+
+
+def test_tiny_batches_that_share_an_attempt_fail_one_by_one(app):
+    def result(spans):
+        if spans[0].name == "span-4":
+            raise ValueError("bad")
+        return SpanExportResult.FAILURE if spans[0].name == "span-8" else SpanExportResult.SUCCESS
+
+    one = app(recorder := Recorder(result), max_export_batch_size=1)
+    recorder.gate.clear()
+    names = one.burst(100)
+    recorder.gate.set()
+    assert not one.flush()
+    assert recorder.names == [name for name in names if name not in ("span-4", "span-8")]
+    assert {len(batch) for batch in recorder.batches} == {1}
+    assert (one.stats().exported, one.stats().dropped) == (98, {"export_failed": 2})

@@ -19,12 +19,12 @@ logging.getLogger("shop").addHandler(logging.NullHandler())
 logging.getLogger("shop").warning("line")
 metrics.get_meter("shop").create_counter("count").add(1)
 chain = getattr(trace.get_tracer_provider(), "_active_span_processor", None)
-print(*[type(one).__module__ for one in getattr(chain, "_span_processors", ())], os.environ.get("MARK"))
+ours = lambda one: type(getattr(one.on_end, "__self__", None)).__module__
+print(*map(ours, getattr(chain, "_span_processors", ())), os.environ.get("MARK"))
 """
-FRONTS = """
-import gc, batchproc
-kinds = (batchproc.BatchSpanProcessor, batchproc.BatchLogRecordProcessor, batchproc.MetricExporter)
-print(*[one.stats().path for one in gc.get_objects() if type(one) in kinds])
+PATHS = """
+import batchproc
+print(*[one.path for one in batchproc.stats()])
 """
 OURS, STOCK = "batchproc.sdk.spans", "opentelemetry.sdk.trace.export"
 RUN = [sys.executable, "-m", "batchproc", "run"]
@@ -53,7 +53,6 @@ class Configurator(_OTelSDKConfigurator):
             exporter = type("Quiet", (SpanExporter,), {"export": lambda *_: None, "shutdown": lambda _: None})
             trace.get_tracer_provider().add_span_processor(BatchSpanProcessor(exporter()))
 """
-FROM_A_FILE = "from opentelemetry import sdk, trace; trace.set_tracer_provider(sdk.trace.TracerProvider())"
 
 
 # With any processor, the SDK's bridge from `logging` flushes on a new thread, which 3.12 refuses at exit.
@@ -93,7 +92,7 @@ def vendor(tmp_path):
 
 @needs_logs
 def test_run_delivers_all_three_signals_through_our_pipeline(start, backend):
-    program = PROGRAM + FRONTS
+    program = PROGRAM + PATHS
     # That queue size alone stops the stock processor from starting.
     result = start(*RUN, "--service_name", "shop", "--", *APP[:2], program, OTEL_BSP_MAX_QUEUE_SIZE="256")
     assert (result.stdout, result.stderr) == (f"{OURS} None\nnative native native\n", "")
@@ -171,23 +170,37 @@ def test_installing_displaces_no_distro_that_comes_later_on_the_path(start, vend
 @pytest.mark.parametrize(
     ("arguments", "variables", "message"),
     [
-        (APP, {"OWN_PROCESSOR": "1"}, "BatchSpanProcessor is running instead, because the configurator"),
         (["--distro", "vendor", "--", *APP], {}, "give that name in BATCHPROC_DISTRO"),
         (APP, {"BATCHPROC_DISTRO": "absent"}, "no exporter is configured"),
         ([sys.executable, "-uI", "-c", ""], {}, "with -uI, Python skips"),
     ],
 )
-def test_where_the_swap_cannot_happen_it_says_so(start, vendor, arguments, variables, message):
+def test_where_it_cannot_be_used_it_says_so(start, vendor, arguments, variables, message):
     result = start(*RUN, *arguments, **variables)
     assert result.returncode == 0
     assert "batchproc: NOT in use" in result.stderr
     assert message in result.stderr
 
 
-def test_a_configuration_file_is_named_as_the_cause(start, vendor, tmp_path):
-    (file := tmp_path / "otel.yaml").write_text("file_format: '1.0'")
-    # The SDK's reader for that file is a package of its own. All that it can build is the stock processor.
-    (tmp_path / "vendor.py").write_text(VENDOR.replace("super()._configure(**kwargs)", FROM_A_FILE))
-    result = start(*RUN, *APP, OTEL_CONFIG_FILE=str(file), OWN_PROCESSOR="1")
-    assert result.stdout.split()[0] == STOCK
-    assert "running instead, because OTEL_CONFIG_FILE allows only the stock processors" in result.stderr
+def test_a_processor_that_a_distro_builds_itself_is_ours_too(start, vendor):
+    result = start(*RUN, *APP, OWN_PROCESSOR="1")
+    assert (result.stdout.split()[:2], result.stderr) == ([OURS, OURS], "")
+
+
+CONFIGURATION = """
+file_format: "1.0"
+tracer_provider:
+  processors: [{batch: {exporter: {otlp_http: {endpoint: URL/v1/traces}}}}]
+logger_provider:
+  processors: [{batch: {exporter: {otlp_http: {endpoint: URL/v1/logs}}}}]
+meter_provider:
+  readers: [{periodic: {exporter: {otlp_http: {endpoint: URL/v1/metrics}}}}]
+"""
+
+
+def test_a_configuration_file_builds_our_pipelines(start, backend, tmp_path):
+    pytest.importorskip("opentelemetry.configuration")
+    (file := tmp_path / "otel.yaml").write_text(CONFIGURATION.replace("URL", backend.url))
+    result = start(*RUN, *APP[:2], PROGRAM + PATHS, OTEL_CONFIG_FILE=str(file))
+    assert (result.stdout, result.stderr) == (f"{OURS} None\nnative native native\n", "")
+    assert {"count", "span"} <= set(backend.names)

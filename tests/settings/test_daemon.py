@@ -3,7 +3,6 @@
 import re
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -150,13 +149,6 @@ def test_the_applications_exporter_variables_do_not_steer_the_daemon(serve, back
     assert daemon.stop() == 0
     (request,) = backend.requests
     assert (request.headers.get("x-app"), request.headers["content-encoding"]) == (None, "gzip")
-
-
-def test_without_the_extra_the_command_says_what_to_install():
-    code = "import sys; sys.modules['typer'] = None; from batchproc.__main__ import main; main()"
-    result = subprocess.run([sys.executable, "-c", code, "serve"], capture_output=True, text=True, timeout=60)
-    assert result.returncode == 1
-    assert "pip install 'batchproc[daemon]'" in result.stderr
 
 
 def test_a_misspelt_variable_earns_a_warning(serve):

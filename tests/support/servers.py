@@ -77,7 +77,11 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(length)
         reply = None
         if len(body) == length:
-            if encoding := headers.get("content-encoding"):
+            if (encoding := headers.get("content-encoding")) == "zstd":
+                from batchproc.cli.inputs import zstd
+
+                body = zstd.decompress(body)
+            elif encoding:
                 body = zlib.decompress(body, {"gzip": 31, "deflate": 15}[encoding])
             reply = self.server.handle(self.path, headers, body, str(self.client_address))
         if reply is None:

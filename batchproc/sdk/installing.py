@@ -1,0 +1,119 @@
+"""`install`, which puts our pipeline beneath the stock processors and exporters."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from types import ModuleType
+from typing import Any
+
+from batchproc.host import diagnostics
+from batchproc.host.lockfree import TryLock
+from batchproc.internals import imports, stock_processors
+from batchproc.internals.exporters import exporters_in, signal_of
+from batchproc.sdk import hooked_exporters, log_recursion
+from batchproc.settings.options import read_options
+from batchproc.signals import Signal
+
+STOCK_QUEUE_SIZE = 2048
+
+_PACKAGES = ("opentelemetry.sdk.", "opentelemetry.exporter.otlp.proto.")
+_first_call = TryLock()
+_options: dict[str, Any] = {}
+_hooked: set[type] = set()
+
+
+def install(**options: Any) -> None:
+    """Run the SDK's batch processors and OTLP exporters on our pipeline, whoever builds them.
+
+    Call it before the providers are built; the order of imports does not matter. The keyword *options* are
+    those in docs/settings.md. Calling it again only adds options, for the pipelines that are built later.
+    """
+    read_options(_options | options)  # a bad one raises here, rather than in some library's constructor
+    _options.update(options)
+    if _first_call.try_acquire():
+        log_recursion.keep_our_lines_visible()
+        imports.for_each_module(_PACKAGES, _hook_classes)
+
+
+def _hook_classes(module: ModuleType) -> None:
+    for cls in list(vars(module).values()):
+        own = isinstance(cls, type) and cls.__module__ == module.__name__
+        if own and cls not in _hooked and (hook := _hook_for(cls)):
+            _hooked.add(cls)
+            try:
+                hook(cls)
+            except Exception as error:  # it must not break the application's import
+                _warn(cls.__name__, f"this SDK's differs from those we know ({error!r}). Upgrade batchproc")
+
+
+def _hook_for(cls: type) -> Callable[[Any], None] | None:
+    if (signal := signal_of(cls)) is not None:
+        return partial(hooked_exporters.hook, signal=signal, options=_options)
+    hooks: dict[str, Callable[[Any], None]] = {
+        "BatchSpanProcessor": partial(_hook_batch_processor, Signal.TRACES, "on_end"),
+        "BatchLogRecordProcessor": partial(_hook_batch_processor, Signal.LOGS, "on_emit"),
+        "SimpleSpanProcessor": _hook_simple_processor,
+        "SimpleLogRecordProcessor": _hook_simple_processor,
+        "PeriodicExportingMetricReader": _hook_reader,
+    }
+    return hooks.get(cls.__name__)
+
+
+def _hook_batch_processor(signal: Signal, entry: str, cls: type) -> None:
+    existing = stock_processors.instances_of(cls)
+    stock_processors.hook(cls, entry, stock_processors.Callbacks(partial(_build, signal), _left_stock))
+    for processor in existing:
+        hooked_exporters.leave_alone(processor)
+        _left_stock(processor, "it was built before batchproc.install(). Call that first")
+
+
+def _build(signal: Signal, exporter: Any, arguments: dict[str, Any]) -> object:
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if given.get("max_queue_size") == STOCK_QUEUE_SIZE:  # libraries and configuration files spell it out
+        del given["max_queue_size"]
+    processor: Any
+    if signal is Signal.TRACES:
+        from batchproc.sdk.spans import BatchSpanProcessor
+
+        processor = BatchSpanProcessor(exporter, **_options | given)
+    else:
+        from batchproc.sdk.logs import BatchLogRecordProcessor
+
+        processor = BatchLogRecordProcessor(exporter, **_options | given)
+    if processor._handle.calls_export:
+        hooked_exporters.prepare(exporter, *exporters_in(exporter))
+    return processor
+
+
+def _left_stock(processor: object, cause: str) -> None:
+    exporters = [type(one).__name__ for one in exporters_in(processor)[:1]]
+    kind = f"{type(processor).__module__}.{type(processor).__qualname__}"
+    _warn(f"{kind}({''.join(exporters)})", cause)
+
+
+def _warn(name: str, cause: str) -> None:
+    line = f"NOT in use for {name}, which stays on stock code, because {cause}"
+    diagnostics.warn_once(diagnostics.printable(line, 1000))
+
+
+def _hook_simple_processor(cls: Any) -> None:
+    """Its `force_flush` assumes that nothing is ever queued."""
+    original = cls.force_flush
+
+    @wraps(original)
+    def force_flush(self: object, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        return hooked_exporters.flush_within(self, *args, **kwargs) and result
+
+    cls.force_flush = force_flush
+
+
+def _hook_reader(cls: Any) -> None:
+    """A drain must know of a reader's exporter before the first collection."""
+    original = cls.__init__
+
+    @wraps(original)
+    def __init__(self: object, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        hooked_exporters.prepare(*exporters_in(self))
+
+    cls.__init__ = __init__
