@@ -25,6 +25,7 @@ from batchproc.signals import Signal
 from batchproc.wal.contract import WriteAheadLog
 
 DEFAULT_TIMEOUT_MILLIS = 30_000
+BRIEF_SECONDS = 0.5  # enough for a destination that has recovered
 Waiter = Callable[..., object]
 
 
@@ -151,10 +152,10 @@ class PipelineHandle:
             after = GiveUpAfter.STOCK_RETRIES if self.options.spool == "on" else GiveUpAfter.ONE_SECOND
             finish = self.begin_stop(deadline, after, shorten=True)
             return finish if self.stats().pending else self.begin_stop(clock.monotonic(), after, shorten=True)
-        # Children that run one after another wait once for a destination that hangs, if they can spool.
+        # Children that run one after another wait in full only once for a destination that hangs.
         child, server, began = ending is Ending.CHILD_EXIT, server_of(self.target), clock.monotonic()
-        if child and forked_jobs.sibling_waited_in_vain(server) and self.stats().spool:
-            deadline = began
+        if child and forked_jobs.sibling_waited_in_vain(server):
+            deadline = began if self.stats().spool else min(deadline, began + BRIEF_SECONDS)
         finish = self.begin_stop(deadline, GiveUpAfter.ONE_ATTEMPT, shorten=True)
 
         def wait(*, exclusive: bool) -> None:

@@ -41,11 +41,8 @@ class IntakeResolver:
         self._resource: tuple[object, bytes] | None = None
         self.path = "native"
         self.wait_for_room = self._inlet.wait_for_room
-        prioritize, copy = (
-            self._priority if self._priority_function else None,
-            self._processor._copy_record,
-        )
-        encode = self._stock.encode if self._stock else None
+        prioritize = self._priority if self._priority_function else None
+        copy, encode = self._processor._copy_record, self._stock.encode if self._stock else None
         self.intake = Intake(self._inlet.ring, self._codec, self, deferred_of, prioritize, copy, encode)
 
     def forget(self) -> None:

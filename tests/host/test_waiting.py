@@ -91,21 +91,22 @@ for name in "abc":
 
 
 @on_posix
-def test_only_the_first_child_waits_for_another_exporter_that_hangs():
+def test_only_the_first_child_waits_in_full_for_another_exporter_that_hangs():
     program = """
     import multiprocessing, time
     class Hanging:
         def export(self, spans):
-            os.write(1, b"export ")
+            time.sleep(2)
+            os.write(1, b"waited ")
             time.sleep(600)
-    provider, tracer = traced(batch_processor(Hanging(), drain_millis=1500))
+    provider, tracer = traced(batch_processor(Hanging(), drain_millis=4000))
     for _ in range(3):
         child = multiprocessing.get_context("fork").Process(target=lambda: tracer.start_span("child").end())
         child.start()
         child.join()
     """
     ours = run(program)
-    assert (ours.code, ours.out, ours.err.count("dropped 1 span")) == (0, "export ", 3)
+    assert (ours.code, ours.out, ours.err.count("dropped 1 span")) == (0, "waited ", 3)
 
 
 def test_providers_that_shut_down_in_turn_leave_each_other_s_backlogs_alone():
