@@ -30,10 +30,12 @@ def assert_all_survive(app, backend):
     assert set(backend.names) >= NAMES
 
 
-@pytest.mark.parametrize("answer", [Reply.unavailable(), Reply.bad_request()], ids=["retry", "dead_letter"])
-def test_spans_survive_a_kill_while_their_file_is_being_written(app, backend, answer):
-    backend.reply = lambda request: answer
-    attempts = 1 if answer.http == 400 else None
+@pytest.mark.parametrize("fate", ["whole", "split", "dead_letter"])
+def test_spans_survive_a_kill_while_their_file_is_being_written(app, backend, fate):
+    backend.reply = lambda request: Reply.unavailable() if fate == "split" else Reply.bad_request()
+    attempts = 1 if fate == "dead_letter" else None
+    if fate == "whole":
+        backend.stop()
     with start(
         backend, STUCK_DISK + "app.burst(20); app.flush(0); input()", max_attempts=attempts
     ) as process:
@@ -43,12 +45,12 @@ def test_spans_survive_a_kill_while_their_file_is_being_written(app, backend, an
 
 
 @pytest.mark.parametrize("most", [None, 5], ids=["whole", "split"])
-@pytest.mark.parametrize("place", ["its_own_ring", "a_recovered_ring", "a_recovered_file"])
+@pytest.mark.parametrize("place", ["its_own_ring", "a_recovered_ring", "a_recovered_file", "a_large_file"])
 def test_spans_survive_a_kill_while_they_are_being_sent(app, backend, place, most):
     if place == "a_recovered_ring":
         run(backend, "app.burst(20); os._exit(0)", schedule_delay_millis=3_600_000)
-    elif place == "a_recovered_file":
-        leave_backlog(app, backend, 20)
+    elif place != "its_own_ring":  # a small file is merged as it is recovered, and a large one read later
+        leave_backlog(app, backend, 20, size=4000 * (place == "a_large_file"))
     backend.hold()
     program = "app.burst(20); app.flush(0)" if place == "its_own_ring" else "app.end('successor')"
     with start(backend, f"{STUCK_DISK}{program}; input()", max_export_batch_size=most) as process:
