@@ -111,6 +111,8 @@ test-mutants: build build/matrix/3.14t-newest
 
 # A pair is PYTHON-SDK, and `make matrix-3.12-1.39` tests one. Each SDK here changed something that we read.
 PAIRS := 3.10-1.30 3.11-1.35 3.12-1.39 3.13-1.41 3.14-1.43 3.10-1.44 3.12-1.45 3.14-newest 3.14t-newest
+# This pair also has the oldest release that we allow of each dependency.
+AT_THE_FLOORS := $(firstword $(PAIRS))
 MATRIX_TESTS ?= tests $(addprefix --ignore=tests/,applications backends fleet libraries manual)
 pair_python = $(firstword $(subst -, ,$*))
 pair_sdk = $(patsubst %,==%.*,$(filter-out newest,$(lastword $(subst -, ,$*))))
@@ -121,7 +123,7 @@ WITHOUT_GIL := -k "not grpc and not gevent and not the_daemon" $(addprefix --ign
 matrix: $(addprefix matrix-,$(PAIRS))
 
 matrix-short: MATRIX_TESTS = tests/internals/test_versions.py tests/native/test_*_encoding.py tests/sdk/test_logs.py \
-	tests/sdk/test_drop_in.py tests/sdk/exit_hooks/test_exit.py
+	tests/sdk/test_drop_in.py tests/sdk/exit_hooks/test_exit.py tests/sdk/installed
 matrix-short: matrix-3.10-1.30 matrix-3.14-newest matrix-3.14t-newest
 
 matrix-%: build/matrix/%
@@ -136,6 +138,8 @@ build/matrix/%: $(VENV)/.installed setup.py $(NATIVE)
 	@CPPFLAGS="$(CPPFLAGS) $(WARNINGS)" $(BIN)/uv pip install --quiet --python $(MATRIX)/$* --upgrade \
 		--reinstall-package batchproc --editable ".[daemon]" --group test pip "opentelemetry-sdk$(pair_sdk)" \
 		$(if $(free_threaded),,gevent)
+	@test $* != $(AT_THE_FLOORS) || $(BIN)/uv pip install --quiet --python $(MATRIX)/$* --upgrade \
+		--resolution lowest-direct --requirements pyproject.toml
 	@mkdir -p $(@D) && touch $@
 
 

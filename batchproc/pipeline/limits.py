@@ -9,13 +9,14 @@ from batchproc.signals import Signal
 
 EXPORTER_QUEUE_ITEMS = {Signal.TRACES: 16384, Signal.LOGS: 16384, Signal.METRICS: 64}
 """The default queue for another exporter. For metrics, an item is a whole collection."""
-SMALLEST_ATTEMPT = 64
+CALLS_PER_ATTEMPT = 64
 
 
 def calls_per_attempt(options: Options, signal: Signal) -> int:
-    """An attempt costs more than a call of another exporter, so it makes several if the batches are tiny."""
-    shares_attempt = signal is not Signal.METRICS and not options.max_queue_size and not options.max_attempts
-    return max(SMALLEST_ATTEMPT // (options.max_export_batch_size or UNLIMITED), 1) if shares_attempt else 1
+    """An attempt costs far more than a call of another exporter, so batches of one record share one."""
+    plain = not (options.max_queue_size or options.max_attempts or options.workers)
+    single = options.max_export_batch_size == 1 and signal is not Signal.METRICS
+    return CALLS_PER_ATTEMPT if plain and single else 1
 
 
 class Limits(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from batchproc._native import on_own_thread
 from batchproc.host import clock, diagnostics, green
 from batchproc.host.forks import PerProcess
 from batchproc.host.threads import Latch, calling_exporter, spawn
@@ -16,6 +17,7 @@ from batchproc.signals import Signal
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT_MILLIS = 30_000
+_DELIVERED = Outcome.DELIVERED
 _CANCELLED = ExportResult(Outcome.UNREACHABLE, "the send was cancelled")
 
 
@@ -51,19 +53,18 @@ class ExporterTarget:
         """`calls_per_attempt` says why there may be more records than one call is allowed."""
         if len(records) <= self._call_size:
             return self._export(records[:])
-        lost, detail = 0, ""
-        for start in range(0, len(records), self._call_size):
-            batch = records[start : start + self._call_size]
-            count = len(batch)
-            try:
-                result = _CANCELLED if self._cancelled.get() else self._export(batch)
-            except Exception as error:
-                result = ExportResult(Outcome.UNREACHABLE, diagnostics.printable(repr(error)))
-            if result.outcome is not Outcome.DELIVERED:
-                lost, detail = lost + count, result.detail
-        if lost == len(records):
-            return result
-        return ExportResult(Outcome.DELIVERED, detail, rejected=lost)
+        failures = [result for result in map(self._export_one, records) if result.outcome is not _DELIVERED]
+        if len(failures) == len(records):
+            return failures[-1]
+        return ExportResult(_DELIVERED, failures[-1].detail if failures else "", rejected=len(failures))
+
+    def _export_one(self, record: object) -> ExportResult:
+        try:
+            return _CANCELLED if self._cancelled.get() else self._export([record])
+        except BaseException as error:
+            if not (isinstance(error, Exception) or on_own_thread()):  # a signal handler's, such as Ctrl-C
+                raise
+            return ExportResult(Outcome.UNREACHABLE, diagnostics.printable(repr(error)))
 
     def _export(self, batch: list[object]) -> ExportResult:
         if self._signal is Signal.METRICS:  # a metric exporter takes one collection
@@ -73,7 +74,7 @@ class ExporterTarget:
         # The stock processor ignores the result, so many exporters return nothing.
         if result is False or getattr(result, "name", None) == "FAILURE":
             return ExportResult(Outcome.RETRY, "it returned FAILURE", "FAILURE")
-        return ExportResult(Outcome.DELIVERED)
+        return ExportResult(_DELIVERED)
 
     def cancel(self) -> None:
         self._cancelled.set(True)

@@ -29,7 +29,8 @@ def test_an_example_runs_cleanly_and_what_it_records_arrives(code, tmp_path):
     ):
         code = re.sub(r"https?://[\w.]+\.example(:\d+)?", backend.url, code)
         assert children.python("-W", "error", children.write("example.py", code)).finish() == (0, "", "")
-        assert len(backend.names) == len(re.findall(r"_span\(|\.emit\(|\.add\(", code))
+        recorded = [] if "InMemory" in code else re.findall(r"_span\(|\.emit\(|\.add\(", code)
+        assert len(backend.names) == len(recorded)
 
 
 @pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)

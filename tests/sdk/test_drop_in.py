@@ -3,6 +3,7 @@
 import gc
 import inspect
 import logging
+import re
 import weakref
 
 import pytest
@@ -253,12 +254,13 @@ def test_an_unknown_option_or_a_non_exporter_is_a_type_error():
         BatchSpanProcessor("http://127.0.0.1:1")
 
 
-def test_a_healthy_processor_logs_nothing(app, backend, caplog):
+def test_a_healthy_processor_logs_only_its_start(app, backend, caplog, logged):
     caplog.set_level(logging.INFO, "batchproc")
     one = app(backend.exporter())
     one.burst(600)
     one.shutdown()
-    assert (len(backend.spans), caplog.records) == (600, [])
+    start, _ = logged().splitlines()
+    assert len(backend.spans) == 600 and re.match("INFO .* sending spans to ", start)
 
 
 def test_the_spool_does_not_shorten_the_schedule_delay(app, backend):

@@ -267,7 +267,7 @@ def test_what_another_exporter_logs_stays_out_behind_a_queue_handler(make, bridg
     assert app.flush()
     listener.stop()
     assert app.stats().received == 1
-    assert [record.msg for record in others.buffer] == ["once", "exporting"]
+    assert [record.msg for record in others.buffer if record.name != "batchproc"] == ["once", "exporting"]
 
 
 @pytest.mark.parametrize("kind", ["__del__", "finalize", "collected"])
