@@ -48,6 +48,7 @@ def hook(cls: Any, entry: str, callbacks: Callbacks) -> None:
     @wraps(construct)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         try:
+            require(hasattr(cls, entry), f"this SDK's has no `{entry}`; logs need SDK 1.39")
             arguments = inspect.signature(construct).bind(self, *args, **kwargs).arguments
             name = patched or (core and _first_patched(core, vars(core))) or _first_overridden(self, cls)
             require(not name, f"its `{name}` is patched or overridden")
@@ -62,6 +63,8 @@ def hook(cls: Any, entry: str, callbacks: Callbacks) -> None:
         callbacks.left_stock(self, cause)
 
     cls.__init__ = __init__
+    if not hasattr(cls, entry):
+        return
     setattr(cls, entry, _Entry(entry, getattr(cls, entry)))
     for name in ("force_flush", "shutdown"):
         setattr(cls, name, _for_both(name, getattr(cls, name)))

@@ -114,8 +114,8 @@ class _PatchedTransports(SessionTransports):
 
     def _failure(self, error: BaseException) -> ExportResult:
         reason = getattr(error.__context__, "reason", None)
-        if isinstance(reason, NewConnectionError) and isinstance(reason.__cause__, OSError):
-            return results.from_error(reason.__cause__, connected=False)
+        if isinstance(reason, NewConnectionError) and isinstance(reason.__context__, OSError):
+            return results.from_error(reason.__context__, connected=False)
         transient = isinstance(error, OSError | HTTPError | MemoryError) or not isinstance(error, Exception)
         if transient and not str(error).startswith(_UNMATCHED):
             return super()._failure(error)

@@ -259,8 +259,8 @@ def test_a_healthy_processor_logs_only_its_start(app, backend, caplog, logged):
     one = app(backend.exporter())
     one.burst(600)
     one.shutdown()
-    start, _ = logged().splitlines()
-    assert len(backend.spans) == 600 and re.match("INFO .* sending spans to ", start)
+    start, *rest = [line for line in logged().splitlines() if "marker" not in line]
+    assert (len(backend.spans), rest) == (600, []) and re.match("INFO .* sending spans to ", start)
 
 
 def test_the_spool_does_not_shorten_the_schedule_delay(app, backend):

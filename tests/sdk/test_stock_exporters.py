@@ -298,7 +298,8 @@ def test_sessions_and_channels_classify_answers_and_survive_a_restart(foreign):
         a, b, c, d = (sender.send(payload(name), ()) for name in replies)
         assert (a.retry_after, b.rejected, c.outcome, d.code) == (3, 1, Outcome.TOO_LARGE, "ResponseTooLarge")
         backend.stop()
-        assert {sender.send(payload(), ()).outcome for _ in range(3)} == {Outcome.RETRY}
+        outcomes = {sender.send(payload(), ()).outcome for _ in range(3)}
+        assert outcomes <= {Outcome.RETRY, Outcome.UNREACHABLE if is_opaque(backend) else Outcome.RETRY}
         backend.start()
         assert is_opaque(backend) or sender.send(payload(), ()).outcome is Outcome.DELIVERED
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from batchproc.internals.layout import SDK
 from tests.support.processes import Children
 
 PRELUDE = """
@@ -61,3 +62,10 @@ def run(start):
         return out.strip(), errors
 
     return to_the_end
+
+
+@pytest.fixture
+def each_backend(each_backend):
+    if each_backend.protocol == "grpc" and SDK < (1, 37):
+        pytest.skip("an older gRPC exporter has no spool, and earns a warning")
+    return each_backend

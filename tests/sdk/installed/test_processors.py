@@ -113,7 +113,7 @@ def test_code_that_uses_the_private_queue_gets_the_real_one(run, backend):
     program = """
     end = traced(processor := BatchSpanProcessor(stock_exporter()))
     end("before")
-    old = hasattr(type(processor), "queue")
+    old = "queue" in vars(type(processor))
     queue = lambda: processor.queue if old else processor._batch_processor._queue
     assert len(queue()) == 0
     end("after")
