@@ -167,6 +167,7 @@ class Ring:
         blocks: bool = False,
         max_bytes: int,
         max_items: int,
+        min_items: int = 0,
         grow: Callable[[Ring, int], bool] | None = None,
         start: Callable[[], bool] | None = None,
     ) -> Ring:

@@ -33,6 +33,8 @@ def check(settings: Settings, *, application: bool, signal: str | None, as_json:
     if application and settings.sources.get("to") == "--to":
         fail("--app takes the destination from OTEL_EXPORTER_OTLP_*; leave out --to", Exit.USAGE)
     application |= bool(signals_with_endpoints()) and not (settings.to or settings.config)
+    if application and first_set("OTEL_CONFIG_FILE")[1]:
+        output.note("OTEL_CONFIG_FILE is set, so the application may ignore the variables checked here")
     signals = [Signal[signal.upper()]] if signal else list(Signal)
     with pipeline_notes():
         if application:

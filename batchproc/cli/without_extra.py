@@ -23,13 +23,15 @@ def main(argv: list[str], missing: str) -> int:
     labels = [signal.label for signal in Signal]
     check.add_argument("--signal", type=str.lower, choices=labels, help="try only this")
     check.add_argument("--json", action="store_true", help="print JSON")
+    others: list[str] = []
     if argv[:1] not in (["serve"], ["status"], ["send"], ["spool"]):
         given, others = parser.parse_known_args(argv)
         from batchproc.cli.destinations import signals_with_endpoints
 
         if not others and (given.app or signals_with_endpoints()):
             return _check(given.signal, as_json=given.json)
-    sys.exit(f"batchproc: this needs the daemon extra ({missing} is missing). Install it with: {INSTALL}")
+    unknown = "is unknown, or " * bool(others)
+    sys.exit(f"batchproc: this {unknown}needs the daemon extra ({missing} is missing). Run: {INSTALL}")
 
 
 def _check(signal: str | None, *, as_json: bool) -> int:

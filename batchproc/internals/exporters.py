@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import os
 import re
 import sys
@@ -70,10 +71,22 @@ def exporters_in(holder: object) -> list[Any]:
     holders = [holder]
     for one in holders:  # it grows as exporters are met
         state = getattr(one, "__dict__", {})
-        for part in [*state.values(), *getattr(state.get("_batch_processor"), "__dict__", {}).values()]:
-            if hasattr(type(part), "export") and id(part) not in found and len(found) < MOST_WRAPPED:
+        values = [*state.values(), *getattr(state.get("_batch_processor"), "__dict__", {}).values()]
+        for part in [*values, *(item for value in values for item in _items_of(value))]:
+            if _exports(part) and id(part) not in found and len(found) < MOST_WRAPPED:
                 holders.append(found.setdefault(id(part), part))
     return holders[1:]
+
+
+def _exports(part: object) -> bool:
+    return inspect.getattr_static(part, "export", None) is not None  # it runs none of the object's code
+
+
+def _items_of(value: Any) -> list[object]:
+    """A wrapper that fans out keeps its exporters in a small container."""
+    if type(value) not in (list, tuple, set, dict) or len(value) > MOST_WRAPPED:
+        return []
+    return list(value.values() if type(value) is dict else value)
 
 
 def settings_of(exporter: Any, signal: Signal, export: object = None) -> HttpSettings | GrpcSettings:

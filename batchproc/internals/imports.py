@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,7 @@ def for_each_module(prefixes: tuple[str, ...], visit: Callable[[ModuleType], Non
     sys.meta_path.insert(0, _Finder(prefixes, visit))
     for name, module in sys.modules.copy().items():
         if name.startswith(prefixes) and module:
+            import_module(name)  # which waits if another thread is still running it
             visit(module)
 
 

@@ -97,10 +97,11 @@ def find_change(exporter: object, export: object = None) -> str | None:
     for part in (parts := _parts(exporter)):
         if not (classes := stock_classes(part)):
             return f"it sends through a {type(part).__name__}"
-        members += [item for cls in classes for item in vars(cls).copy().items()]
+        own = [item for cls in classes for item in vars(cls).copy().items()]
+        if export and part is exporter:
+            own = [*(item for item in own if item[0] != "export"), ("export", export)]
+        members += own
         members += [item for item in _module_of(part).copy().items() if item[0].startswith("encode_")]
-    if export:
-        members = [*(member for member in members if member[0] != "export"), ("export", export)]
     used, initialised, sending, foreign = {"export"}, set[str](), list[CodeType](), list[str]()
     for name, member in members:
         function = member.fget if type(member) is property else getattr(member, "__func__", member)
@@ -115,13 +116,13 @@ def find_change(exporter: object, export: object = None) -> str | None:
     if patched := next((name for name in foreign if name in used - _KNOWN_ATTRIBUTES and _sends(name)), None):
         return f"its `{patched}` is patched"
     defined = {name for name, _ in members}
-    used -= {"export"} if export else set()
     for part in parts:
+        watched = used - {"export"} if export and part is exporter else used
         for name in _overrides(part):
-            if name == "__getattribute__" or (name in used and _sends(name)):
+            if name == "__getattribute__" or (name in watched and _sends(name)):
                 return f"its class overrides `{name}`"
         for name, value in vars(part).copy().items():
-            if name in _KNOWN_ATTRIBUTES or name not in used:
+            if name in _KNOWN_ATTRIBUTES or name not in watched:
                 continue
             if name in defined:
                 # Undoing a patch can leave the original behind as a bound method.

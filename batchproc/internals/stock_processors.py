@@ -9,12 +9,13 @@ import dis
 import gc
 import inspect
 import sys
-from _thread import RLock
+import threading
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from batchproc._native import class_version
 from batchproc.internals.exporters import Unfamiliar, require
 
 _KEY = "_batchproc"
@@ -29,6 +30,8 @@ class Callbacks(NamedTuple):
     """Makes our processor from the exporter and the options. It may raise."""
     left_stock: Callable[[object, str], None]
     """Told of a processor that runs on stock code, and why."""
+    flush_within: Callable[..., bool]
+    """Flushes what its exporter has passed on to us."""
 
 
 def instances_of(cls: type) -> list[object]:
@@ -49,27 +52,23 @@ def hook(cls: Any, entry: str, callbacks: Callbacks) -> None:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         try:
             require(hasattr(cls, entry), f"this SDK's has no `{entry}`; logs need SDK 1.39")
-            arguments = inspect.signature(construct).bind(self, *args, **kwargs).arguments
+            arguments = inspect.signature(construct).bind(self, *args, **kwargs)
             name = patched or (core and _first_patched(core, vars(core))) or _first_overridden(self, cls)
             require(not name, f"its `{name}` is patched or overridden")
-            revert = partial(construct, self, *args, **kwargs)
-            vars(self)[_KEY] = _StandIn(self, cls, arguments, revert, callbacks)
-            vars(self)[_KEY].fields[_CORE] = core and _Core(vars(self)[_KEY], core)
+            vars(self)[_KEY] = _StandIn(cls, core, construct, arguments, callbacks)
             return
         except Exception as error:
             cause = str(error) if isinstance(error, Unfamiliar | ImportError) else f"of {error!r}"
-        vars(self).pop(_KEY, None)
         construct(self, *args, **kwargs)  # it raises if the arguments are at fault
         callbacks.left_stock(self, cause)
 
-    cls.__init__ = __init__
-    if not hasattr(cls, entry):
-        return
-    setattr(cls, entry, _Entry(entry, getattr(cls, entry)))
-    for name in ("force_flush", "shutdown"):
-        setattr(cls, name, _for_both(name, getattr(cls, name)))
-    for name in _assigned_by(construct) - vars(cls).keys():
-        setattr(cls, name, _Field(name))
+    if hasattr(cls, entry):
+        setattr(cls, entry, _Entry(entry, getattr(cls, entry)))
+        cls.force_flush = _hook_flush(cls.force_flush, callbacks)
+        cls.shutdown = _hook_shutdown(cls.shutdown)
+        for name in _assigned_by(construct) - vars(cls).keys():
+            setattr(cls, name, _Field(name))
+    cls.__init__ = __init__  # last, since another thread may be constructing one
 
 
 def _first_patched(cls: type, names: Any) -> str | None:
@@ -92,41 +91,44 @@ def _first_overridden(processor: object, cls: type) -> str | None:
 
 def _assigned_by(function: Any) -> set[str]:
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return (
-        {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"} if code else set()
-    )
+    steps = dis.get_instructions(code) if code else ()
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
+
+
+class _Inert:
+    """The exporter of a stock processor that is built only to be looked at, after its shutdown."""
+
+    def shutdown(self) -> None:
+        pass
 
 
 class _StandIn:
-    """One stock processor's link to ours. `_mutex` makes other threads wait for a revert to finish."""
+    """One stock processor's link to ours. A lock makes other threads wait for a revert to finish."""
 
     def __init__(
-        self, stock: object, cls: Any, arguments: Any, construct: Callable[[], None], callbacks: Callbacks
+        self, cls: Any, core: Any, construct: Any, call: inspect.BoundArguments, told: Callbacks
     ) -> None:
-        _, exporter, *_ = arguments.values()
-        options = dict(list(arguments.items())[2:])
-        unknown = options.keys() - {*_OPTIONS, "meter_provider"}
-        require(
-            not unknown, f"it has an argument, `{min(unknown, default='')}`, that batchproc does not know"
-        )
+        (_, self.stock), (self._exporter_name, exporter), *rest = call.arguments.items()
+        options = dict(rest)
+        unknown = min(options.keys() - {*_OPTIONS, "meter_provider"}, default=None)
+        require(not unknown, f"it has an argument, `{unknown}`, that batchproc does not know")
         require(callable(getattr(exporter, "export", None)), "its exporter has no `export`")
-        self.ours = callbacks.build(exporter, options)
-        self.stock = stock
-        self.active, self.reverting = True, False
-        self._construct = construct
-        self._mutex = RLock()
-        self._left_stock = callbacks.left_stock
         self.fields: dict[str, Any] = {"span_exporter": exporter, "_exporter": exporter, "_shutdown": False}
         for name in _OPTIONS:
             value = options.get(name)
             value = getattr(cls, f"_default_{name}", lambda: None)() if value is None else value
             self.fields[name] = self.fields[f"_{name}"] = value
         self.fields["_schedule_delay"] = (self.fields["schedule_delay_millis"] or 0) / 1000
+        self.fields[_CORE] = core and _Core(self, core)
+        self.core, self.core_version = core or _Inert, class_version(core or _Inert, "emit")
+        self.active, self.reverting = True, False
+        self._cls, self._construct, self._call, self._left_stock = cls, construct, call, told.left_stock
+        self.ours = told.build(exporter, options)
 
     def answers(self, name: str) -> bool:
         """Whether we can stand in for a field. If not, the processor is on stock code from now on."""
         if name not in self.fields:
-            self.revert(name)
+            self.revert(f"other code uses its private `{name}`")
         return self.active and name in self.fields
 
     def assign(self, name: str, value: Any) -> bool:
@@ -134,18 +136,34 @@ class _StandIn:
         if self.active and name == "_schedule_delay":
             self.fields[name] = self.ours._delay = value
         elif self.fields.get(name, self) is not value:
-            self.revert(name)
+            self.revert(f"other code sets its private `{name}`")
         return self.active
 
-    def revert(self, name: str) -> None:
-        with self._mutex:
+    def check_core(self) -> None:
+        """The class of `_batch_processor` has changed, and a patch of it may withhold records."""
+        version = class_version(self.core, "emit")
+        if name := _first_patched(self.core, vars(self.core)):
+            self.revert(f"its `{name}` is patched")
+        self.core_version = version
+
+    def revert(self, cause: str) -> None:
+        # The lock is made late, so that it is a green one if gevent has been patched in since.
+        with vars(self).setdefault("_lock", threading.RLock()):
             if not self.active or self.reverting:
                 return
-            self.reverting = True
-            self.ours._give_exporter_back()
-            self._construct()
-            self.active = False
-        self._left_stock(self.stock, f"other code uses its private `{name}`")
+            self.reverting, stopped = True, self.fields["_shutdown"]
+            try:
+                if stopped:
+                    self._call.arguments[self._exporter_name] = _Inert()
+                self._construct(*self._call.args, **self._call.kwargs)
+                self.ours._give_exporter_back()
+                self.active = False
+            finally:
+                self.reverting = False
+        if stopped:
+            self._cls.shutdown(self.stock)
+        else:
+            self._left_stock(self.stock, cause)
 
 
 class _Entry:
@@ -163,27 +181,46 @@ class _Entry:
     def __get__(self, processor: Any, owner: type | None = None) -> Any:
         if processor is None:
             return self._unbound
-        stand_in = processor.__dict__.get(_KEY)
-        if stand_in and stand_in.active:
-            return getattr(stand_in.ours, self._name)
+        if stand_in := processor.__dict__.get(_KEY):
+            if stand_in.active and class_version(stand_in.core, "emit") != stand_in.core_version:
+                stand_in.check_core()
+            if stand_in.active:
+                return getattr(stand_in.ours, self._name)
         return self._original.__get__(processor, owner)
+
+    # `mock.create_autospec` and the like read the class's dictionary, and expect a function there.
+
+    __class__ = property(lambda _: FunctionType)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._unbound, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._unbound(*args, **kwargs)
 
 
-def _for_both(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    """`force_flush` or `shutdown`. After a revert, our processor may still hold earlier records."""
-
+def _hook_flush(original: Callable[..., Any], callbacks: Callbacks) -> Callable[..., Any]:
     @wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (stand_in := vars(self).get(_KEY)) is None:
-            return original(self, *args, **kwargs)
-        stand_in.fields["_shutdown"] |= name == "shutdown"
-        result = getattr(stand_in.ours, name)(*args, **kwargs)
-        return result if stand_in.active else original(self, *args, **kwargs) and result
+    def force_flush(self: Any, *args: Any, **kwargs: Any) -> Any:
+        stand_in = vars(self).get(_KEY)
+        ours = not stand_in or stand_in.ours.force_flush(*args, **kwargs)  # it may hold records still
+        if stand_in and stand_in.active:
+            return ours
+        result = original(self, *args, **kwargs)
+        return callbacks.flush_within(self, *args, **kwargs) and ours and result
 
-    return method
+    return force_flush
+
+
+def _hook_shutdown(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def shutdown(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if stand_in := vars(self).get(_KEY):
+            stand_in.fields["_shutdown"] = True
+            stand_in.ours.shutdown(*args, **kwargs)
+        return None if stand_in and stand_in.active else original(self, *args, **kwargs)
+
+    return shutdown
 
 
 class _Field:
@@ -194,8 +231,10 @@ class _Field:
 
     def __get__(self, processor: object, owner: type | None = None) -> Any:
         state = {} if processor is None else vars(processor)
-        if self._name not in state and (stand_in := state.get(_KEY)) and stand_in.answers(self._name):
-            return stand_in.fields[self._name]
+        if self._name not in state and (stand_in := state.get(_KEY)):
+            if stand_in.answers(self._name):
+                return stand_in.fields[self._name]
+            state = vars(stand_in.stock)  # the processor may be a copy
         try:
             return state[self._name]
         except KeyError:

@@ -31,6 +31,7 @@ from batchproc.stores.contract import Batch
 from batchproc.wal.contract import Storage
 
 BEHIND_SECONDS = 1.0  # a batch that has waited this long is backlog
+ROOM_POLL_SECONDS = 0.005
 _COUNTERS = frozenset(field.name for field in fields(Stats))
 
 
@@ -69,6 +70,16 @@ class Pipeline:
             self._thread.wake()  # an idle builder would never find out that the store has recovered
             return False
         return fits and not (state.over or self._builder.stalled)
+
+    def wait_for_room(self, deadline: float) -> None:
+        """For an `export`: wait while memory is short, if delivery or the spool can free some."""
+        store, blocks = self._storage.store, self._limits.blocks
+        while self._builder.state().used > self._limits.memory_bytes * 3 // 4 and self._may_wait():
+            can_free = self._handler.status.failing_since is None or (store.location and store.has_room(0))
+            if self.inlet.closed or not (blocks or (can_free and clock.monotonic() < deadline)):
+                return
+            self._thread.wake()
+            self._stopped.wait(clock.monotonic() + ROOM_POLL_SECONDS)
 
     def holds_back(self, tenant: Tenant, request: bytes) -> bool:
         """Whether the request's source fails while others pass, and the room that is left is for them."""
@@ -121,7 +132,7 @@ class Pipeline:
 
         def finish(*, exclusive: bool = False) -> bool:
             self._wait_for(flush, exclusive=exclusive)
-            self._reported_loss = lost = self._ledger.counts()["lost"]
+            self._reported_loss = lost = self.lost()
             if lost != lost_before:
                 self._ledger.report()
                 diagnostics.wait_until_written(deadline, exclusive=exclusive)
@@ -160,9 +171,8 @@ class Pipeline:
 
     def _may_wait(self) -> bool:
         """Our own threads could be waiting for themselves. But no OTLP pipeline waits for an exporter."""
-        return not _native.on_own_thread() or bool(
-            calling_exporter.get() and self.target.protocol != EXPORTER
-        )
+        in_exporter = calling_exporter.get() not in (None, self.target)
+        return not _native.on_own_thread() or (in_exporter and self.target.protocol != EXPORTER)
 
     def _request(self, flush: Flush) -> None:
         self._flushes.request(flush)
@@ -207,6 +217,10 @@ class Pipeline:
             signal=self.signal.label,
             destination=self.target.name,
         )
+
+    def lost(self) -> int:
+        """How many of this process's own records have been dropped or dead-lettered."""
+        return self._ledger.counts()["lost"]
 
     def status(self) -> Status:
         return self._handler.status

@@ -62,6 +62,7 @@ def build_pipeline(
         blocks=limits.blocks,
         max_bytes=limits.memory_bytes,
         max_items=UNLIMITED if store.location else limits.queue_items,
+        min_items=options.min_queue_size,
         grow=wal.add_segment,
         start=lambda: thread.start(),
     )

@@ -21,7 +21,7 @@ from batchproc.pipeline.wiring import Hooks
 from batchproc.sdk import registry
 from batchproc.sdk.exporters import ExporterTarget
 from batchproc.sdk.handle import PipelineHandle, Waiter
-from batchproc.sdk.stock_exporters import PatchWatch, target_of, warn_of_own_export
+from batchproc.sdk.stock_exporters import PatchWatch, target_of, warn_of_patch
 from batchproc.settings.options import Options
 from batchproc.settings.unknown import warn_of_unknown_variables
 from batchproc.signals import Signal
@@ -56,11 +56,10 @@ class DivertingHandle(PipelineHandle):
         if not patch or self.closed:
             return (self.closed and not self.started and self._second.get()) or self
         if (second := self._second.get()) is None:
-            warn_of_own_export(self.bypassed, self.signal, patch)
+            warn_of_patch(self.bypassed, self.signal, patch)
             target = ExporterTarget(self.bypassed, self.signal, self.options)
             options = replace(self.options, spool="off", workers=None)
             ours = PipelineHandle(self.signal, self.bypassed, target, options, self._hooks)
-            ours.fed_by_export = self.fed_by_export
             second = self._second.set(ours)
         return self if self.closed else second
 
@@ -119,7 +118,7 @@ def _choose_target(signal: Signal, given: Any, options: Options) -> tuple[Any, T
                 warn_once(f"{error}. No {signal.noun} can be sent until you correct that and restart")
                 return None, ExporterTarget(NoDestination(str(error)), signal, options)
             warn_once(f"{error}. Check the variables; {signal.noun} go where the stock exporter sends them")
-    if type(given).__module__ == "batchproc.otlp.target":  # a hook has read it off a stock exporter
+    if type(given).__module__ == "batchproc.otlp.target":  # a `Bypass` has read it off a stock exporter
         return None, given
     if not callable(getattr(given, "export", None)):
         raise TypeError(f"expected an exporter, a Destination or None, not {type(given).__name__}")

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from enum import Enum
 from functools import partial
 from types import FrameType
-from typing import Protocol
+from typing import Any, Protocol
 
 from batchproc import _native
 from batchproc.host import clock, diagnostics, green
@@ -262,9 +262,10 @@ def _shut_down(end: float, ending: Ending) -> None:
     stopped: set[Drainable] = set()
     while handles := [handle for handle in _alive() if handle.started and handle not in stopped]:
         fed = {one for handle in handles for one in handle.feeds()}
-        later = {handle for handle in handles if handle.fed_by_export or handle in fed}
-        if (late := clock.monotonic() >= deadline) or len(later) == len(handles):
-            later = set()
+        late = clock.monotonic() >= deadline
+        may_be_fed = {one for one in handles if one.fed_by_export or one in fed}
+        choices: list[set[Any]] = [may_be_fed, fed.intersection(handles)]
+        later: set[Any] = next((some for some in choices if len(some) < len(handles) and not late), set())
         for handle in later:
             handle.begin_flush(deadline)
         stopped.update(first := [handle for handle in handles if handle not in later])

@@ -11,6 +11,7 @@ from batchproc.host.forks import PerProcess
 from batchproc.host.threads import Latch, calling_exporter, spawn
 from batchproc.otlp.payloads import UNLIMITED
 from batchproc.otlp.sender import EXPORTER, ExportResult, Outcome, Sender, Tenant
+from batchproc.sdk.downstream import Downstream
 from batchproc.settings.options import Options
 from batchproc.signals import Signal
 
@@ -33,12 +34,9 @@ class ExporterTarget:
         self._call_size = options.max_export_batch_size or UNLIMITED
         self._cancelled: PerProcess[bool] = PerProcess()
         self._exporter = exporter
-        self._signal = signal
+        self.signal = signal
         self._flushing: Latch | None = None
-        self.downstream: dict[Any, None] = {}
-        """The handles of our exporters that this one wraps, which our flush and shutdown must cover."""
-        self.feeds: dict[Any, None] = {}
-        """Those, and the handles of the processors that it calls. A drain stops them after this one."""
+        self.downstream = Downstream()
 
     def identity(self) -> None:
         return None
@@ -67,7 +65,7 @@ class ExporterTarget:
             return ExportResult(Outcome.UNREACHABLE, diagnostics.printable(repr(error)))
 
     def _export(self, batch: list[object]) -> ExportResult:
-        if self._signal is Signal.METRICS:  # a metric exporter takes one collection
+        if self.signal is Signal.METRICS:  # a metric exporter takes one collection
             result = self._exporter.export(batch[0], timeout_millis=self.timeout * 1000)
         else:
             result = self._exporter.export(batch)

@@ -132,27 +132,19 @@ class PipelineHandle:
 
     def finish_export(self) -> None:
         """What an `export` does once it has queued its records."""
-        if (pipeline := self.pipeline) is None:
-            return
-        if not isinstance(caller := calling_exporter.get(), ExporterTarget):
+        if caller := self.feeder():  # its flush will reach us, so it need not wait
+            caller.downstream.add_exporter(self)
+        elif pipeline := self.pipeline:
             pipeline.deliver_or_store(clock.monotonic() + self.target.timeout)
-        elif caller is not self.target:  # one of our processors, whose flush will reach us, need not wait
-            caller.downstream[self] = caller.feeds[self] = None
-            waiting = None
-            while self.options.overflow == "block" and not (self.closed or pipeline.has_room(0)):
-                if (waiting := pipeline.inlet.wait_for_room(waiting)) is None:
-                    break
 
-    def note_caller(self) -> None:
-        """A record has arrived. If it came from another processor's exporter, that one must drain first."""
-        if isinstance(caller := calling_exporter.get(), ExporterTarget) and caller is not self.target:
-            caller.feeds[self] = None
+    def feeder(self) -> ExporterTarget | None:
+        """The target of another of our pipelines for the signal, if its exporter is what has called us."""
+        caller = calling_exporter.get()
+        other = isinstance(caller, ExporterTarget) and caller is not self.target
+        return caller if other and caller.signal is self.signal else None
 
     def feeds(self) -> list[object]:
-        return list(self.target.feeds.copy()) if isinstance(self.target, ExporterTarget) else []
-
-    def _downstream(self) -> "list[PipelineHandle]":
-        return list(self.target.downstream.copy()) if isinstance(self.target, ExporterTarget) else []
+        return self.target.downstream.all() if isinstance(self.target, ExporterTarget) else []
 
     def begin_flush(self, deadline: float) -> Callable[..., bool]:
         pipeline = self.pipeline
@@ -165,8 +157,7 @@ class PipelineHandle:
             if isinstance(self.target, ExporterTarget) and not _native.on_own_thread():
                 # An exporter that is still busy with our batch has no time to flush either.
                 busy = not delivered and pipeline and pipeline.stats().in_flight
-                flushes = [] if busy else [one.begin_flush(deadline) for one in self._downstream()]
-                passed_on = not busy and all([flush(exclusive=exclusive) for flush in flushes])  # noqa: C419
+                passed_on = not busy and self.target.downstream.begin_flush(deadline)(exclusive=exclusive)
                 return passed_on and self.target.flush(deadline, exclusive=exclusive) and delivered
             return delivered
 
@@ -181,7 +172,8 @@ class PipelineHandle:
         finish = self.begin_stop(deadline, GiveUpAfter.STOCK_RETRIES)
         try:
             finish()
-            for one in self._downstream():  # a wrapper need not pass the shutdown on
+            wrapped = self.target.downstream.exporters() if isinstance(self.target, ExporterTarget) else []
+            for one in wrapped:  # a wrapper need not pass the shutdown on
                 stop = partial(one.begin_stop, after=GiveUpAfter.STOCK_RETRIES)
                 (stop if one.closed else one.begin_flush)(deadline)()
         except KeyboardInterrupt:

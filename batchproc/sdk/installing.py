@@ -9,11 +9,10 @@ from batchproc.host import diagnostics
 from batchproc.host.lockfree import TryLock
 from batchproc.internals import imports, stock_processors
 from batchproc.internals.exporters import exporters_in, signal_of
+from batchproc.internals.stock_processors import Callbacks
 from batchproc.sdk import hooked_exporters, log_recursion
 from batchproc.settings.options import read_options
 from batchproc.signals import Signal
-
-STOCK_QUEUE_SIZE = 2048
 
 _PACKAGES = ("opentelemetry.sdk.", "opentelemetry.exporter.otlp.proto.")
 _first_call = TryLock()
@@ -53,14 +52,15 @@ def _hook_for(cls: type) -> Callable[[Any], None] | None:
         "BatchLogRecordProcessor": partial(_hook_batch_processor, Signal.LOGS, "on_emit"),
         "SimpleSpanProcessor": _hook_simple_processor,
         "SimpleLogRecordProcessor": _hook_simple_processor,
-        "PeriodicExportingMetricReader": _hook_reader,
+        "PeriodicExportingMetricReader": _prepare_at_construction,
     }
     return hooks.get(cls.__name__)
 
 
 def _hook_batch_processor(signal: Signal, entry: str, cls: type) -> None:
     existing = stock_processors.instances_of(cls)
-    stock_processors.hook(cls, entry, stock_processors.Callbacks(partial(_build, signal), _left_stock))
+    callbacks = Callbacks(partial(_build, signal), _left_stock, hooked_exporters.flush_within)
+    stock_processors.hook(cls, entry, callbacks)
     for processor in existing:
         hooked_exporters.leave_alone(processor)
         _left_stock(processor, "it was built before batchproc.install(). Call that first")
@@ -68,7 +68,7 @@ def _hook_batch_processor(signal: Signal, entry: str, cls: type) -> None:
 
 def _build(signal: Signal, exporter: Any, arguments: dict[str, Any]) -> object:
     given = {name: value for name, value in arguments.items() if value is not None}
-    if given.get("max_queue_size") == STOCK_QUEUE_SIZE:  # libraries and configuration files spell it out
+    if given.get("max_queue_size") == hooked_exporters.STOCK_QUEUE_SIZE:  # libraries spell the default out
         del given["max_queue_size"]
     processor: Any
     if signal is Signal.TRACES:
@@ -79,8 +79,12 @@ def _build(signal: Signal, exporter: Any, arguments: dict[str, Any]) -> object:
         from batchproc.sdk.logs import BatchLogRecordProcessor
 
         processor = BatchLogRecordProcessor(exporter, **_options | given)
-    if processor._handle.calls_export:
-        hooked_exporters.prepare(exporter, *exporters_in(exporter))
+    handle = processor._handle
+    hooked_exporters.hold_as_many_as_stock(handle, _options)
+    if handle.calls_export:
+        wrapped, cap = [exporter, *exporters_in(exporter)], handle.options.max_export_batch_size
+        for inner in hooked_exporters.prepare(wrapped, max_export_batch_size=cap):
+            handle.target.downstream.add_exporter(inner)
     return processor
 
 
@@ -105,15 +109,16 @@ def _hook_simple_processor(cls: Any) -> None:
         return hooked_exporters.flush_within(self, *args, **kwargs) and result
 
     cls.force_flush = force_flush
+    _prepare_at_construction(cls)
 
 
-def _hook_reader(cls: Any) -> None:
+def _prepare_at_construction(cls: Any) -> None:
     """A drain must know of a reader's exporter before the first collection."""
     original = cls.__init__
 
     @wraps(original)
     def __init__(self: object, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        hooked_exporters.prepare(*exporters_in(self))
+        hooked_exporters.prepare(exporters_in(self))
 
     cls.__init__ = __init__

@@ -52,7 +52,8 @@ class IntakeResolver:
 
     def timing(self, scope: object, record: object, in_on_end: int) -> tuple[object, ...]:
         timing, chain = Timing.UNKNOWN, None
-        self._processor._handle.note_caller()
+        if caller := self._processor._handle.feeder():  # so a drain must stop that pipeline first
+            caller.downstream.add_processor(self._processor._handle)
         if in_on_end and not self._processor._wants_scope(scope):
             timing = Timing.IGNORE
         elif in_on_end:

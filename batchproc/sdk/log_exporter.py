@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from batchproc.host import diagnostics
-from batchproc.host.threads import calling_exporter
 from batchproc.internals import layout
 from batchproc.otlp.destination import Destination
 from batchproc.sdk import log_recursion
@@ -35,12 +34,13 @@ class LogRecordExporter(RecordExporter, stock.LogRecordExporter):
 
         It fails only after shutdown, since we make the retries.
         """
-        if not calling_exporter.get():
+        if self._processor and not self._handle.feeder():
             log_recursion.guard_handlers(blocks=True)
             # Exporting what our own sending has logged would cause more without end.
             batch = () if log_recursion.is_recursive() else batch
-        accepted = self._processor._export(filter(_is_not_ours, batch))
-        return stock.LogRecordExportResult.SUCCESS if accepted else stock.LogRecordExportResult.FAILURE
+        ours = list(filter(_is_not_ours, batch))
+        result: stock.LogRecordExportResult = self._export(ours, stock.LogRecordExportResult)
+        return result
 
 
 def _is_not_ours(record: Any) -> bool:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 from batchproc import _native
+from batchproc.host import clock
 from batchproc.host.forks import PerProcess
 from batchproc.internals import chains
 from batchproc.pipeline.ledger import Stats
@@ -17,6 +18,8 @@ from batchproc.sdk.stock_exporters import STALE
 from batchproc.settings.options import read_options
 from batchproc.signals import Signal
 
+ROOM_CHECK_RECORDS = 4
+HANDOVER_SECONDS = 5.0
 _STOCK_OPTIONS = ("max_queue_size", "schedule_delay_millis", "max_export_batch_size", "export_timeout_millis")
 
 
@@ -141,15 +144,23 @@ class Processor(_native.ProcessorBase):
 
     def _export(self, records: Iterable[object]) -> bool:
         """Queue records that nothing will change any more, sampled or not. False after a shutdown."""
-        handle, intake = self._handle.current(self._handle.find_patch()), None
-        for record in records:
+        handle, deadline = self._handle, clock.monotonic() + self._handle.target.timeout
+        if caller := handle.feeder():  # before a record can be lost
+            caller.downstream.add_exporter(handle)
+        intake = pipeline = None
+        for number, record in enumerate(records):
             intake = intake or self._intake_of(handle, record)
+            if number % ROOM_CHECK_RECORDS == 0 and (pipeline := pipeline or handle.pipeline):
+                pipeline.wait_for_room(deadline)
             intake.commit(record)
         accepted = not handle.closed
         handle.finish_export()
         return accepted
 
     def _give_exporter_back(self) -> None:
-        """Send what is queued, and leave the exporter for someone else to shut down."""
+        """Send what is queued, and leave the exporter for someone else to call and to shut down."""
         self._handle.exporter = None
-        self._handle.begin_flush(deadline_after(None))
+        if pipeline := self._handle.pipeline:
+            finish = pipeline.begin_flush(clock.monotonic() + HANDOVER_SECONDS)
+            if self._handle.calls_export:  # which must not be called from two threads at once
+                finish()

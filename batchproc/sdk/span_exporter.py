@@ -26,4 +26,5 @@ class SpanExporter(RecordExporter, export.SpanExporter):
 
         It fails only after shutdown, since we make the retries.
         """
-        return SpanExportResult.SUCCESS if self._processor._export(spans) else SpanExportResult.FAILURE
+        result: SpanExportResult = self._export(spans, SpanExportResult)
+        return result

@@ -46,7 +46,6 @@ def target_of(
         settings = exporters.settings_of(exporter, signal, export)
         if isinstance(settings, HttpSettings):
             target = _http(settings, signal)
-            require(target.identifiable or not export, "it has a session of its own, which may also retry")
         else:
             target = _grpc(exporter, settings, signal)
         target.headers()
@@ -55,8 +54,19 @@ def target_of(
         cause = str(error)
     except Exception as error:  # its message may hold a secret
         cause = f"its endpoint, headers or other settings cannot be read ({type(error).__name__})"
-    warn_of_own_export(exporter, signal, cause)
+    if export or not _reaches_hook(exporter, cause):
+        warn_of_own_export(exporter, signal, cause)
     return None
+
+
+def _reaches_hook(exporter: object, cause: str) -> bool:
+    """Whether only `export` itself is changed, and our hook beneath it keeps the spool."""
+    return cause in ("its `export` is patched", "its class overrides `export`") and patches.has_hook(exporter)
+
+
+def warn_of_patch(exporter: object, signal: Signal, cause: str) -> None:
+    if not _reaches_hook(exporter, cause):
+        warn_of_own_export(exporter, signal, cause)
 
 
 class PatchWatch:
@@ -95,8 +105,6 @@ class PatchWatch:
 
 
 def warn_of_own_export(exporter: object, signal: Signal, cause: str) -> None:
-    if "`export`" in cause and patches.has_hook(exporter):  # the hook beneath it has the spool
-        return
     warn_once(
         f"{signal.noun} go through {printable(type(exporter).__name__)}'s own `export`, without the spool, "
         f"our retries or native encoding, because {printable(cause)}. To have those, use an unmodified "

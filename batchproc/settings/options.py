@@ -100,6 +100,7 @@ class Options:
         daemon={"default": 8000.0, "meaning": "Longest drain on SIGTERM"},
     )
     grace_millis: float = setting(10000.0, millis, "How long the platform waits between SIGTERM and SIGKILL")
+    min_queue_size: int = 0  # Not a setting. Under `install`, so many records may exceed the default budget.
 
 
 OPTIONS = declared_in(Options)

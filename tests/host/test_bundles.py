@@ -8,6 +8,7 @@ import batchproc
 PACKAGE = Path(batchproc.__file__).parent
 # The commands, the zero-code start and the shared stores need an installed environment anyway.
 EXEMPT = ("cli", "daemon", "__main__.py", "zero_code.py", "configuration.py", "shared_server.py")
+EXEMPT += ("imports.py",)  # it names only modules that are already loaded
 
 
 def test_the_library_imports_no_module_by_its_name_alone():

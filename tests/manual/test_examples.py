@@ -7,7 +7,7 @@ import pytest
 
 from batchproc import Stats
 from batchproc.pipeline.ledger import REASONS
-from batchproc.settings.options import Options
+from batchproc.settings.options import OPTIONS
 from tests.support.backend import Backend
 from tests.support.manual import PAGES, blocks
 from tests.support.processes import Children
@@ -51,7 +51,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_settings_page_has_every_option_statistic_and_reason():
     text = PAGES["settings.md"].read_text()
-    names = [*(field.name for field in (*fields(Options), *fields(Stats))), *REASONS]
+    names = [*OPTIONS, *(field.name for field in fields(Stats)), *REASONS]
     assert [name for name in names if f"`{name}`" not in text] == []
 
 

@@ -55,11 +55,11 @@ def test_it_fails_only_after_shutdown(backend, closing):
     assert exporter.stats().dropped == {"already_shutdown": 1}
 
 
-def test_any_other_exporter_is_called_and_shut_down(closing):
-    exporter = closing(batchproc.SpanExporter(recorder := Recorder()))
+def test_any_other_exporter_is_called_directly(logged):
+    exporter = batchproc.SpanExporter(recorder := Recorder())
     assert exporter.export([span("a")]) is SUCCESS and recorder.names == ["a"]
     exporter.shutdown()
-    assert recorder.calls == ["export", "shutdown"]
+    assert recorder.calls == ["export", "shutdown"] and "Recorder is not a stock OTLP exporter" in logged()
 
 
 def test_our_processor_can_feed_it(backend, app):

@@ -70,8 +70,7 @@ bool ring_is_closed(Ring *ring)
 static bool has_room(Ring *ring, size_t cost, size_t count)
 {
     size_t items = ring->items + ring->store_items;
-    return ring->used_bytes + ring->store_bytes + cost <= ring->max_bytes &&
-           (items + count <= ring->max_items || items == 0);
+    return within_budget(ring, cost) && (items + count <= ring->max_items || items == 0);
 }
 
 /* Locked. Only the builder can drop encoded data to make room, and a producer must not wait for it. So a full ring
@@ -202,7 +201,7 @@ size_t object_count(Ring *ring)
 /* Locked. Queues the object or counts its loss, unless another must be dropped first: that one is returned. */
 static PyObject *offer_object(Ring *ring, PyObject *object, size_t size, int priority, int flags, Push *result)
 {
-    bool over_budget = size && ring->used_bytes + ring->store_bytes + size > ring->max_bytes;
+    bool over_budget = size && !within_budget(ring, size);
     bool full = (over_budget || ring->items + ring->store_items >= ring->max_items) && !exempt(ring, flags);
     if (ring->closed || size > ring->max_bytes) {
         count_drop(ring, ring->closed ? DROP_SHUT_DOWN : DROP_TOO_LARGE, 1, 0);

@@ -80,7 +80,7 @@ static PyObject *Ring_state(Ring *ring, PyObject *Py_UNUSED(ignored))
     next = ring->encodes ? ring->records_taken + ring->encoded.length : ring->objects_added;
     first = ring->encodes ? ring->records_taken : priority < 0 ? next : queue_at(&ring->objects[priority], 0)->number;
     used = ring->used_bytes + ring->store_bytes;
-    over = used > ring->max_bytes || items + ring->store_items > ring->max_items;
+    over = !within_budget(ring, 0) || items + ring->store_items > ring->max_items;
     Py_END_CRITICAL_SECTION();
     return Py_BuildValue("KKKKKKKOi", items, bytes, held, in_transit, first, next, used, over ? Py_True : Py_False,
                          lowest);
@@ -160,15 +160,16 @@ static PyObject *Ring_close(Ring *ring, PyObject *Py_UNUSED(ignored))
 
 static PyObject *Ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 {
-    static char *names[] = {"notifier", "encodes", "blocks", "max_bytes", "max_items", "grow", "start", NULL};
+    static char *names[] = {"notifier", "encodes", "blocks", "max_bytes", "max_items",
+                            "min_items", "grow", "start", NULL};
     static uint64_t rings;
     PyObject *notifier, *grow = Py_None, *start = Py_None;
     int encodes = true, blocks = false;
-    Py_ssize_t max_bytes = 0, max_items = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!|$ppnnOO", names, &NotifierType, &notifier, &encodes, &blocks,
-                                     &max_bytes, &max_items, &grow, &start))
+    Py_ssize_t max_bytes = 0, max_items = 0, min_items = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!|$ppnnnOO", names, &NotifierType, &notifier, &encodes, &blocks,
+                                     &max_bytes, &max_items, &min_items, &grow, &start))
         return NULL;
-    if (max_bytes < 1 || max_items < 1)
+    if (max_bytes < 1 || max_items < 1 || min_items < 0)
         return PyErr_Format(PyExc_ValueError, "a ring's limits must be positive");
     Ring *ring = (Ring *)type->tp_alloc(type, 0);
     if (!ring)
@@ -181,6 +182,7 @@ static PyObject *Ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     ring->blocks = blocks;
     ring->max_bytes = (size_t)max_bytes;
     ring->max_items = (size_t)max_items;
+    ring->min_items = (size_t)min_items;
     ring->notifier = (Notifier *)Py_NewRef(notifier);
     ring->grow = grow == Py_None ? NULL : Py_NewRef(grow);
     ring->start = start == Py_None ? NULL : Py_NewRef(start);

@@ -85,6 +85,7 @@ struct Ring {
     unsigned long generation;
     bool encodes, blocks;
     size_t max_bytes, max_items;
+    size_t min_items; /* this many records are taken even over `max_bytes` */
     Notifier *notifier;
     PyObject *grow;  /* called to add a mapped segment; NULL if the ring uses only the heap */
     PyObject *start; /* called to start a builder thread, before a record joins a ring that has none */
@@ -111,6 +112,13 @@ struct Ring {
     PyObject *written_head; /* the resource most recently written in this epoch */
     size_t written_head_frame;
 };
+
+/* Locked. Whether the memory budget allows `cost` more bytes. */
+static inline bool within_budget(Ring *ring, size_t cost)
+{
+    return ring->used_bytes + ring->store_bytes + cost <= ring->max_bytes ||
+           (ring->items + ring->store_items < ring->min_items && cost <= ring->max_bytes);
+}
 
 extern PyTypeObject RingType, ResourceScopeType, ChunkType;
 

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from batchproc.internals.layout import SDK
 from tests.support.backend import Reply
 
 START = """
@@ -93,15 +94,16 @@ def test_a_subclass_that_masks_gets_the_spool_after_its_masking(run, backend, de
     assert b"kept" in stored_in(default_spool) and b"secret" not in stored_in(default_spool)
 
 
-def test_a_wrapper_that_switches_tenants_sends_each_its_own(start, backend):
-    program = """
+@pytest.mark.parametrize("ours", ["", "batchproc.SpanExporter"])
+def test_a_wrapper_that_switches_tenants_sends_each_its_own(start, backend, ours):
+    program = f"""
     import requests
     session = requests.Session()
     class Switching(Withholding):
         def export(self, spans):
             session.headers["tenant"] = spans[0].name
             return self.inner.export(spans)
-    end = traced(SimpleSpanProcessor(Switching(stock_exporter(session=session))))
+    end = traced(SimpleSpanProcessor(Switching({ours}(stock_exporter(session=session)))))
     end("one"), end("two")
     print("exported")
     input()
@@ -168,3 +170,103 @@ def test_with_overflow_block_an_outage_holds_the_processor_back(start, backend):
     child.expect("True")
     backend.start()
     assert (child.finish()[0], len(set(backend.names))) == (0, 1000)
+
+
+WRAPPERS = """
+from concurrent.futures import ThreadPoolExecutor
+class FanningOut:
+    def __init__(self, inner):
+        self.all = [inner]
+    def export(self, spans):
+        return [one.export(spans) for one in self.all][0]
+    def shutdown(self):
+        pass
+class Pooled(Withholding):
+    def export(self, spans):
+        return ThreadPoolExecutor().submit(self.inner.export, spans).result()
+class Closure:
+    def __init__(self, inner):
+        self.export, self.force_flush = lambda spans: inner.export(spans), lambda *_: inner.force_flush()
+        self.shutdown = lambda: None
+"""
+
+
+@pytest.mark.parametrize("wrapper", ["FanningOut", "Pooled", "Closure"])
+@either_processor
+def test_a_flush_reaches_an_exporter_however_it_is_wrapped(start, backend, processor, wrapper):
+    program = f"""
+    traced({processor}({wrapper}(stock_exporter(timeout=1))))("a")
+    print(provider.force_flush())
+    input()
+    print(provider.force_flush())
+    os._exit(0)
+    """
+    backend.reply = lambda _: Reply.unavailable()
+    child = start(START, WRAPPERS, program)
+    child.expect("False")
+    backend.reply = None
+    child.tell()
+    assert (child.finish()[1], backend.names) == ("True\n", ["a"])
+
+
+def test_a_wrapper_that_flushes_by_itself_hides_no_loss(run, backend):
+    program = """
+    class Eager(Withholding):
+        def export(self, spans):
+            self.inner.export(spans), self.inner.force_flush()
+    traced(BatchSpanProcessor(Eager(stock_exporter())))("a")
+    print(provider.force_flush(), provider.force_flush())
+    """
+    backend.reply = lambda _: Reply.partial(1)
+    assert run(START, program)[0] == "False True"
+
+
+@pytest.mark.parametrize("shuts_down", [True, False])
+def test_an_exporter_for_every_batch_leaves_little_behind(run, backend, shuts_down):
+    program = f"""
+    class Fresh(Withholding):
+        def export(self, spans):
+            (inner := stock_exporter()).export(spans)
+            {shuts_down} and inner.shutdown()
+    end = traced(BatchSpanProcessor(Fresh(None)))
+    assert all(end(str(number)) or provider.force_flush() for number in range(40))
+    import gc; gc.collect()
+    print(len(batchproc.stats()))
+    """
+    out, errors = run(START, program)
+    assert len(backend.names) == 40 and int(out) <= 17 and ("build one" in errors) != shuts_down
+
+
+@pytest.mark.parametrize("spool", ["on", "off"])
+@pytest.mark.parametrize("wrapper", ["", "Withholding"])
+def test_a_burst_of_large_spans_that_the_stock_queue_would_hold_is_not_lost(run, backend, wrapper, spool):
+    program = f"""
+    end = traced(BatchSpanProcessor({wrapper}(stock_exporter())))
+    for number in range(1500):
+        end(str(number), text="x" * 70_000)
+    print(provider.force_flush())
+    """
+    assert (run(START, program, BATCHPROC_SPOOL=spool), len(backend.names)) == (("True", ""), 1500)
+
+
+def test_a_cap_on_the_batch_holds_through_a_wrapper(run, backend):
+    program = """
+    end = traced(BatchSpanProcessor(Withholding(stock_exporter()), max_export_batch_size=10))
+    for number in range(300):
+        end(str(number))
+    """
+    run(START, program)
+    assert len(backend.names) == 300 and max(len(request.names) for request in backend.requests) <= 10
+
+
+@pytest.mark.skipif(SDK < (1, 45), reason="the exporter has had a client since SDK 1.45")
+@either_processor
+def test_a_mock_of_the_client_gets_the_request(run, backend, processor):
+    program = f"""
+    from unittest.mock import patch
+    end = traced({processor}(exporter := stock_exporter()))
+    with patch.object(exporter._client, "export") as mock:
+        end("a"), provider.force_flush()
+    print(mock.call_count)
+    """
+    assert (run(START, program)[0], backend.requests) == ("1", [])

@@ -131,7 +131,7 @@ def test_a_replaced_exporter_is_honoured(run, backend):
     processor._batch_processor._exporter = Withholding(processor._batch_processor._exporter)
     end("secret"), end("a")
     """
-    assert "its private `_exporter`" in run(START, program)[1]
+    assert "sets its private `_exporter`" in run(START, program)[1]
     assert backend.names == ["a"]
 
 
@@ -237,3 +237,50 @@ def test_a_processor_that_feeds_another_is_drained_first(start, backend, warm):
     """
     assert start(START, program).finish() == (-signal.SIGTERM, "", "")
     assert sorted(map(int, backend.names)) == list(range(50))
+
+
+@has_core
+def test_a_later_patch_of_the_class_that_holds_the_queue_is_honoured(run, backend):
+    program = """
+    from opentelemetry.sdk._shared_internal import BatchProcessor
+    end = traced(BatchSpanProcessor(stock_exporter()))
+    end("a")
+    emit = BatchProcessor.emit
+    BatchProcessor.emit = lambda self, span: span.name == "secret" or emit(self, span)
+    end("secret"), end("b")
+    """
+    assert "its `emit` is patched" in run(START, program)[1]
+    assert sorted(backend.names) == ["a", "b"]
+
+
+@has_core
+def test_a_private_field_that_is_read_after_shutdown_starts_nothing(run):
+    program = """
+    (processor := BatchSpanProcessor(stock_exporter())).shutdown()
+    print(processor._batch_processor._worker_thread.is_alive())
+    """
+    assert run(START, program) == ("False", "")
+
+
+@has_core
+def test_a_flush_on_stock_code_covers_what_its_exporter_has_queued(run, backend):
+    program = """
+    end = traced(processor := BatchSpanProcessor(stock_exporter(timeout=1)))
+    processor._batch_processor._queue
+    end("a")
+    print(provider.force_flush())
+    """
+    backend.stop()
+    assert run(START, program)[0] == "False"
+
+
+def test_a_stock_processor_can_be_mocked_and_copied(run):
+    program = """
+    import copy, inspect
+    from unittest.mock import create_autospec
+    (mock := create_autospec(BatchSpanProcessor, instance=True)).on_end("span")
+    mock.on_end.assert_called_once_with("span")
+    print(inspect.signature(BatchSpanProcessor.on_end), inspect.signature(BatchSpanProcessor))
+    copy.copy(BatchSpanProcessor(stock_exporter())).shutdown()
+    """
+    assert run(START, program) == run(IMPORT, program)
