@@ -285,8 +285,69 @@ class Intake:
         /,
     ) -> Intake: ...
     def commit(self, record: object, no_wait: bool = ..., /) -> None: ...
+    def accelerated(self) -> int:
+        """How many spans it has been given as they were in the accelerator."""
+
     def encode_held(self, most: int, /) -> None: ...
     def forget(self) -> None: ...
+
+# sdk/snapshot.c
+
+@final
+class Snapshot:
+    def __new__(cls, *triples: object) -> Snapshot:
+        """Each triple is one of these.
+
+        - A dict, a key and its value, or the dict again if the key is absent.
+        - A dict, None and its size.
+        - Any other object, None and the version of its class.
+        """
+
+    def holds(self) -> bool: ...
+
+# accelerator/. batchproc/internals/accelerator documents the arguments.
+
+@final
+class FastMethod:
+    __wrapped__: Any
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...
+
+def fast_method(
+    name: str,
+    original: object,
+    parameters: tuple[str | None, ...],
+    positional: int,
+    helper: object,
+    inherited_from: type | None,
+    /,
+) -> FastMethod: ...
+
+@disjoint_base
+class PlainSpan: ...
+
+@final
+class SpanField:
+    def __new__(cls, name: str, index: int, /) -> SpanField: ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...
+
+@final
+class Activation:
+    def __enter__(self) -> Any: ...
+    def __exit__(self, *error: object) -> bool: ...
+    def __call__(self, func: Any) -> Any: ...
+
+@final
+class TracerPlan:
+    def __new__(cls, namespace: Any, snapshot: Snapshot, api: Any, details: Any, /) -> TracerPlan: ...
+
+@final
+class InstrumentPlan:
+    def __new__(cls, namespace: Any, snapshot: Snapshot, api: Any, details: Any, /) -> InstrumentPlan: ...
+
+@final
+class Series:
+    def __new__(cls, *fields: object) -> Series: ...
 
 # sdk/processor.c
 
@@ -294,13 +355,12 @@ class Intake:
 class ProcessorBase:
     """Subclasses add `_open_intake(record, patched) -> Intake | None`; for logs, `_is_recursive()` too."""
 
-    def _set_patched(self, patched: bool, snapshot: tuple[object, ...], /) -> None:
+    def _set_patched(self, patched: bool, snapshot: Snapshot, /) -> None:
         """Choose between two intakes. Once the *snapshot* is out of date, `_check_patches()` chooses."""
 
     def _on_end(self, span: object) -> None: ...
     def _on_emit(self, log_record: object) -> None: ...
 
-def snapshot_holds(snapshot: tuple[object, ...], /) -> bool: ...
 def class_version(cls: type, any_name: str, /) -> int:
     """A number that changes when the class or one of its bases does. 0 if Python has run out of them."""
 

@@ -1,8 +1,11 @@
 /* The module batchproc._native. __init__.pyi documents its types and functions, file by file. */
+#include "accelerator/method.h"
 #include "queue/checksum.h"
 
 extern PyTypeObject ChunkType, ClaimType, CodecType, CountersType, DeferredCommitType, IntakeType, NotifierType,
-    ProcessorBaseType, ResourceScopeType, RingType;
+    ProcessorBaseType, ResourceScopeType, RingType, SnapshotType;
+extern PyTypeObject ActivationType, InstrumentPlanType, PlainSpanType, SeriesType, SpanFieldType, TracerPlanType;
+extern const Body activation_bodies[], instrument_bodies[], span_bodies[], tracer_bodies[];
 extern PyMethodDef deferred_functions[], frames_functions[], json_functions[], processor_functions[],
     repair_functions[], requests_functions[], resources_functions[], schema_functions[];
 
@@ -11,12 +14,24 @@ int files_init(PyObject *module);
 int sigterm_init(PyObject *module);
 int threads_init(PyObject *module);
 
+int names_init(void);
+void snapshot_init(void);
+
+static PyObject *fast_method(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return fast_method_new((const Body *[]){activation_bodies, instrument_bodies, span_bodies, tracer_bodies, NULL}, args);
+}
+
+static PyMethodDef own_functions[] = {{"fast_method", fast_method, METH_VARARGS, NULL}, {0}};
+
 static int exec_module(PyObject *module)
 {
     PyTypeObject *types[] = {&ChunkType, &ClaimType, &CodecType, &CountersType, &DeferredCommitType, &IntakeType,
-                             &NotifierType, &ProcessorBaseType, &ResourceScopeType, &RingType};
+                             &NotifierType, &ProcessorBaseType, &ResourceScopeType, &RingType, &SnapshotType,
+                             &ActivationType, &FastMethodType, &InstrumentPlanType, &PlainSpanType, &SeriesType,
+                             &SpanFieldType, &TracerPlanType};
     PyMethodDef *tables[] = {deferred_functions, frames_functions, json_functions, processor_functions,
-                             repair_functions, requests_functions, resources_functions, schema_functions};
+                             repair_functions, requests_functions, resources_functions, schema_functions, own_functions};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(types); i++)
         if (PyModule_AddType(module, types[i]) < 0)
             return -1;
@@ -24,7 +39,8 @@ static int exec_module(PyObject *module)
         if (PyModule_AddFunctions(module, tables[i]) < 0)
             return -1;
     checksum_init();
-    return files_init(module) < 0 || sigterm_init(module) < 0 ? -1 : threads_init(module);
+    snapshot_init();
+    return names_init() < 0 || files_init(module) < 0 || sigterm_init(module) < 0 ? -1 : threads_init(module);
 }
 
 static PyModuleDef_Slot slots[] = {

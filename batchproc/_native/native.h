@@ -4,6 +4,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 /* Before 3.13 the GIL is the only lock, and these are plain braces. Code between them
@@ -30,6 +31,18 @@ static inline int list_append_new(PyObject *list, PyObject *item)
     int status = item ? PyList_Append(list, item) : -1;
     Py_XDECREF(item);
     return status;
+}
+
+/* A new reference to the dict's value. NULL if there is none, or with an exception set. */
+static inline PyObject *dict_get(PyObject *dict, PyObject *key)
+{
+#if PY_VERSION_HEX >= 0x030D0000
+    PyObject *value;
+    PyDict_GetItemRef(dict, key, &value);
+    return value;
+#else
+    return Py_XNewRef(PyDict_GetItemWithError(dict, key));
+#endif
 }
 
 /* Consumes the result of a call that was made only for its effect. -1 if the call failed. */

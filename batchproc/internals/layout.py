@@ -16,7 +16,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.sdk.version import __version__
 
-from batchproc._native import Codec
+from batchproc._native import Codec, PlainSpan
 from batchproc.signals import Signal
 
 SDK = tuple(map(int, re.findall(r"\d+", __version__)[:2]))
@@ -203,4 +203,6 @@ def codec(signal: Signal, *, private: bool = True) -> Codec:
         for name, shape in (_shapes(signal) if private else {}).items()
         if (accessors := _original_accessors(shape))
     }
+    if "ReadableSpan" in shapes:
+        shapes["PlainSpan"] = PlainSpan, {}, None
     return Codec(signal, shapes, *_kinds_and_levels(signal), _default_resource)

@@ -135,11 +135,7 @@ def find_change(exporter: object, export: object = None) -> str | None:
 
 
 def snapshot(exporter: object) -> tuple[object, ...]:
-    """All that `find_change` depends on, in a form that C can compare for every record.
-
-    It is a run of triples: a dict, a key and its value, or the dict again if the key is absent; a dict, None
-    and its size; or any other object, None and the version of its class.
-    """
+    """All that `find_change` depends on, as the triples of a `Snapshot`."""
     parts = list(filter(stock_classes, _parts(exporter)))
     triples: list[object] = [vars(exporter), "export", vars(exporter).get("export", vars(exporter))]
     for one in (*parts, _stub_of(exporter), connection_of(exporter)[-1]):

@@ -71,6 +71,17 @@ def hook(cls: Any, entry: str, callbacks: Callbacks) -> None:
     cls.__init__ = __init__  # last, since another thread may be constructing one
 
 
+def stand_in_of(processor: object) -> Any:
+    """The link between a stock processor and ours, or None."""
+    found = getattr(processor, "__dict__", {}).get(_KEY)
+    return found if type(found) is _StandIn and found.stock is processor else None
+
+
+def is_entry(member: object) -> bool:
+    """Whether a class's `on_end` is the one that `hook` gave it."""
+    return type(member) is _Entry
+
+
 def _first_patched(cls: type, names: Any) -> str | None:
     """A wrapper can copy a function's name, but not its globals."""
     for name in names:
@@ -142,7 +153,7 @@ class _StandIn:
     def check_core(self) -> None:
         """The class of `_batch_processor` has changed, and a patch of it may withhold records."""
         version = class_version(self.core, "emit")
-        if name := _first_patched(self.core, vars(self.core)):
+        if self.core is not _Inert and (name := _first_patched(self.core, vars(self.core))):
             self.revert(f"its `{name}` is patched")
         self.core_version = version
 

@@ -64,6 +64,8 @@ class Stats:
     """One of "traces", "logs" and "metrics"."""
     destination: str = ""
     """The endpoint without its secrets, or the name of another exporter's class."""
+    accelerated: int = 0
+    """The part of `received` that stayed in the accelerator from start to end."""
 
 
 class _Report(NamedTuple):

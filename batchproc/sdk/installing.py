@@ -10,27 +10,43 @@ from batchproc.host.lockfree import TryLock
 from batchproc.internals import imports, stock_processors
 from batchproc.internals.exporters import exporters_in, signal_of
 from batchproc.internals.stock_processors import Callbacks
-from batchproc.sdk import hooked_exporters, log_recursion
-from batchproc.settings.options import read_options
+from batchproc.sdk import accelerating, hooked_exporters, log_recursion
+from batchproc.settings.options import ACCELERATE, read_option, read_options
 from batchproc.signals import Signal
 
 _PACKAGES = ("opentelemetry.sdk.", "opentelemetry.exporter.otlp.proto.")
-_first_call = TryLock()
+_first_call, _first_acceleration = TryLock(), TryLock()
 _options: dict[str, Any] = {}
 _hooked: set[type] = set()
 
 
-def install(**options: Any) -> None:
+def install(*, accelerate: bool | None = None, **options: Any) -> None:
     """Run the SDK's batch processors and OTLP exporters on our pipeline, whoever builds them.
 
     Call it before the providers are built; the order of imports does not matter. The keyword *options* are
     those in docs/settings.md. Calling it again only adds options, for the pipelines that are built later.
+    Unless *accelerate* is False, the SDK's tracers and instruments also make their records in C.
     """
     read_options(_options | options)  # a bad one raises here, rather than in some library's constructor
+    wanted = read_option("accelerate", ACCELERATE, accelerate)
     _options.update(options)
-    if _first_call.try_acquire():
+    first = _first_call.try_acquire()
+    if first or accelerate is not None:
+        _accelerate(wanted is not False)
+    if first:
         log_recursion.keep_our_lines_visible()
         imports.for_each_module(_PACKAGES, _hook_classes)
+
+
+def _accelerate(wanted: bool) -> None:
+    accelerating.switch["on"] = wanted
+    if wanted and _first_acceleration.try_acquire():
+        imports.for_each_module(tuple(accelerating.HOOKS), _hook_accelerator)
+
+
+def _hook_accelerator(module: ModuleType) -> None:
+    if hook := accelerating.HOOKS.get(module.__name__):
+        hook()
 
 
 def _hook_classes(module: ModuleType) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from batchproc import _native
@@ -73,7 +74,10 @@ class Processor(_native.ProcessorBase):
     def stats(self) -> Stats:
         """Where this process's records have gone. It takes no lock and never waits."""
         resolver = self._own_resolvers().get(self._handle)
-        return self._handle.stats(resolver.path if resolver else "native")
+        if not resolver:
+            return self._handle.stats()
+        accelerated = resolver.intake.accelerated()
+        return replace(self._handle.stats(resolver.path), accelerated=accelerated)
 
     def _commit_current(self) -> _native.DeferredCommit | None:
         """A later processor that flushes means to include the record that it was called for.

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from batchproc._native import snapshot_holds
+from batchproc._native import Snapshot
 from batchproc.host import clock
 from batchproc.host.diagnostics import printable, warn_once
 from batchproc.internals import exporters, patches
@@ -23,7 +23,7 @@ from batchproc.signals import Signal
 if TYPE_CHECKING:
     from batchproc.otlp.target import OtlpTarget
 
-STALE: tuple[object, ...] = ({}, None, 1)  # a snapshot that never holds
+STALE = Snapshot({}, None, 1)  # it never holds
 
 # These tune grpcio's pings, buffers and backoff. Any other option may change who is at the far end.
 _TUNING_OPTION = re.compile(
@@ -76,14 +76,14 @@ class PatchWatch:
         self._exporter, self._signal, self._export = exporter, signal, export
         self._connection = patches.connection_of(exporter)
         self._encoder_was_patched = patches.is_encoder_patched(signal)
-        self._latest: tuple[tuple[object, ...], str | None, float] = (STALE, None, 0.0)
+        self._latest: tuple[Snapshot, str | None, float] = (STALE, None, 0.0)
 
-    def look(self) -> tuple[tuple[object, ...], str | None]:
+    def look(self) -> tuple[Snapshot, str | None]:
         """A snapshot, and why records must go through the exporter's `export` while that holds, if at all."""
-        snapshot = patches.snapshot(self._exporter) + patches.encoder_snapshot(self._signal)
+        snapshot = Snapshot(*patches.snapshot(self._exporter), *patches.encoder_snapshot(self._signal))
         patch = self.find()
         # Another thread may have patched or restored it meanwhile.
-        return snapshot if snapshot_holds(snapshot) else STALE, patch
+        return snapshot if snapshot.holds() else STALE, patch
 
     def find(self) -> str | None:
         if change := patches.find_change(self._exporter, self._export):
@@ -99,7 +99,7 @@ class PatchWatch:
     def find_cheaply(self) -> str | None:
         """As `find`. A snapshot misses some of the encoder's helpers, so it is trusted for a second."""
         snapshot, patch, until = self._latest
-        if clock.monotonic() > until or not snapshot_holds(snapshot):
+        if clock.monotonic() > until or not snapshot.holds():
             self._latest = _, patch, _ = *self.look(), clock.monotonic() + 1.0
         return patch
 

@@ -104,6 +104,23 @@ class Options:
 
 
 OPTIONS = declared_in(Options)
+ACCELERATE = Setting(True, values.on_or_off, "Whether `install` makes spans and measurements in C")
+
+
+def read_option(name: str, about: Setting, given: object, stock_prefix: str = "") -> Any:
+    """None if it is not set. See `read_options`."""
+    if given is not None:
+        try:
+            return about.parse(given)
+        except ValueError as error:
+            raise ValueError(f"{name} {error}, not {given!r}") from None
+    for key in (variable(name), stock_prefix and about.stock and stock_prefix + about.stock):
+        if key and (text := first_set(key)[1]):
+            try:
+                return about.parse(text)
+            except ValueError as error:
+                diagnostics.warn(f'ignoring {key}="{diagnostics.printable(text)}": it {error}')
+    return None
 
 
 def read_options(given: Mapping[str, object], stock_prefix: str = "", **defaults: Any) -> Options:
@@ -115,19 +132,8 @@ def read_options(given: Mapping[str, object], stock_prefix: str = "", **defaults
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(OPTIONS)}")
     chosen = dict(defaults)
     for name, about in OPTIONS.items():
-        if given.get(name) is not None:
-            try:
-                chosen[name] = about.parse(given[name])
-            except ValueError as error:
-                raise ValueError(f"{name} {error}, not {given[name]!r}") from None
-            continue
-        for key in (variable(name), stock_prefix and about.stock and stock_prefix + about.stock):
-            if key and (text := first_set(key)[1]):
-                try:
-                    chosen[name] = about.parse(text)
-                    break
-                except ValueError as error:
-                    diagnostics.warn(f'ignoring {key}="{diagnostics.printable(text)}": it {error}')
+        if (value := read_option(name, about, given.get(name), stock_prefix)) is not None:
+            chosen[name] = value
     sizes = ("max_export_batch_size", "max_queue_size")
     if all(given.get(name) is not None for name in sizes) and chosen[sizes[0]] > chosen[sizes[1]]:
         raise ValueError("max_export_batch_size must be less than or equal to max_queue_size")

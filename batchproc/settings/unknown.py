@@ -12,7 +12,7 @@ _PREFIX = variable("")
 
 
 def warn_of_unknown_variables() -> None:
-    options = set(map(variable, OPTIONS))
+    options = set(map(variable, [*OPTIONS, "accelerate"]))
     for key in list(os.environ):
         name = key[len(_PREFIX) :].lower()
         if not key.upper().startswith(_PREFIX) or key in options or re.fullmatch(_SERVICE_LINK, name):
@@ -21,7 +21,7 @@ def warn_of_unknown_variables() -> None:
 
         from batchproc.settings.daemon import DECLARED
 
-        known = [*OPTIONS, *DECLARED, "distro"]  # zero-code instrumentation reads BATCHPROC_DISTRO
+        known = [*OPTIONS, *DECLARED, "accelerate", "distro"]  # `install` and the zero-code start read these
         if key not in map(variable, known):
             close = get_close_matches(name, known, 1)
             advice = f"did you mean {variable(close[0])}?" if close else "batchproc has no such setting"

@@ -11,6 +11,7 @@ from batchproc.otlp.urls import Url
 
 _UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 _LARGEST = 1 << 56
+_ON, _OFF = ("on", "true", "yes", "1"), ("off", "false", "no", "none", "0")
 
 
 class Address(NamedTuple):
@@ -61,14 +62,20 @@ def overflow(value: object) -> str:
     return word
 
 
+def on_or_off(value: object) -> bool:
+    if (word := str(value).strip().lower()) not in (*_ON, *_OFF):
+        raise ValueError('must be "on" or "off"')
+    return word in _ON
+
+
 def spool(value: object) -> str:
     if not isinstance(value, str | os.PathLike | bool) or not str(value).strip():
         raise ValueError('must be a folder, or "off"')
     if not isinstance(value, os.PathLike):
         word = str(value).strip().lower()
-        if word in ("off", "false", "no", "none", "0"):
+        if word in _OFF:
             return "off"
-        if word in ("on", "true", "yes", "1"):
+        if word in _ON:
             return "on"
         value = str(value).strip()
     try:

@@ -15,7 +15,7 @@ int codec_priority(Codec *codec, PyObject *record)
 
 int codec_source(Codec *codec, PyObject *record, PyObject **resource, PyObject **scope)
 {
-    FieldReader from = reader_of(codec, record, SHAPE_ReadableSpan);
+    FieldReader from = span_reader(codec, record);
     *resource = read_field(from, NAME_resource);
     *scope = *resource ? read_field(from, NAME_instrumentation_scope) : NULL;
     if (*scope)

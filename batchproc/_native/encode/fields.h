@@ -6,11 +6,12 @@
 #pragma once
 
 #include "encode/codec.h"
+#include "encode/plain_span.h"
 
 /* The classes that can be shapes, by name. */
 #define EACH_SHAPE(X) \
     X(ReadableSpan) X(Event) X(Link) X(Status) X(SpanContext) X(TraceFlags) X(TraceState) \
-    X(BoundedAttributes) X(BoundedList) X(ReadWriteLogRecord) X(ReadableLogRecord)
+    X(BoundedAttributes) X(BoundedList) X(ReadWriteLogRecord) X(ReadableLogRecord) X(PlainSpan)
 
 /* Public names. The private field behind each has the same name after an underscore. */
 #define EACH_NAME(X) \
@@ -74,20 +75,47 @@ typedef struct {
     Codec *codec;
     PyObject *object;
     bool direct;
+    bool plain; /* it is a PlainSpan that has ended */
 } FieldReader;
 
 static inline FieldReader reader_of(Codec *codec, PyObject *object, ShapeId id)
 {
-    return (FieldReader){codec, object, has_shape(codec, object, id)};
+    return (FieldReader){codec, object, has_shape(codec, object, id), false};
 }
 
 static inline FieldReader public_reader(Codec *codec, PyObject *object)
 {
-    return (FieldReader){codec, object, false};
+    return (FieldReader){codec, object, false, false};
+}
+
+static inline FieldReader span_reader(Codec *codec, PyObject *object)
+{
+    PyObject *base = codec->shapes[SHAPE_PlainSpan].type;
+    if (base && (PyObject *)Py_TYPE(object)->tp_base == base && span_ended_plain((PlainSpan *)object))
+        return (FieldReader){codec, object, true, true};
+    return reader_of(codec, object, SHAPE_ReadableSpan);
+}
+
+/* For the names that are in a PlainSpan's `fields`. */
+static inline int plain_index(Name name)
+{
+    switch (name) {
+    case NAME_context: return FIELD_CONTEXT;
+    case NAME_parent: return FIELD_PARENT;
+    case NAME_kind: return FIELD_KIND;
+    case NAME_start_time: return FIELD_START_TIME;
+    case NAME_end_time: return FIELD_END_TIME;
+    case NAME_status: return FIELD_STATUS;
+    case NAME_resource: return FIELD_RESOURCE;
+    case NAME_instrumentation_scope: return FIELD_SCOPE;
+    default: assert(name == NAME_name); return FIELD_NAME;
+    }
 }
 
 static inline PyObject *read_field(FieldReader from, Name name)
 {
+    if (from.plain)
+        return Py_NewRef(((PlainSpan *)from.object)->fields[plain_index(name)]);
     PyObject *key = from.codec->names[from.direct][name];
     return from.direct ? PyObject_GenericGetAttr(from.object, key) : PyObject_GetAttr(from.object, key);
 }

@@ -37,7 +37,7 @@ int write_log_record(Codec *codec, Buffer *out, PyObject *record)
         return -1;
     bool direct = has_shape(codec, record, SHAPE_ReadWriteLogRecord)
                   || has_shape(codec, record, SHAPE_ReadableLogRecord);
-    int result = write_log((FieldReader){codec, record, direct}, public_reader(codec, log), out);
+    int result = write_log((FieldReader){codec, record, direct, false}, public_reader(codec, log), out);
     Py_DECREF(log);
     return result;
 }

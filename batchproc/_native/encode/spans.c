@@ -24,7 +24,7 @@ static int is_sampled(FieldReader context)
 
 int span_wanted(Codec *codec, PyObject *span)
 {
-    PyObject *object = read_field(reader_of(codec, span, SHAPE_ReadableSpan), NAME_context);
+    PyObject *object = read_field(span_reader(codec, span), NAME_context);
     if (!object)
         return -1;
     FieldReader context = reader_of(codec, object, SHAPE_SpanContext);
@@ -37,7 +37,7 @@ int span_wanted(Codec *codec, PyObject *span)
 
 int span_priority(Codec *codec, PyObject *span)
 {
-    PyObject *status = read_field(reader_of(codec, span, SHAPE_ReadableSpan), NAME_status);
+    PyObject *status = read_field(span_reader(codec, span), NAME_status);
     if (!status)
         return -1;
     bool unset = status == Py_None || is_blank(codec, status, SHAPE_Status);
@@ -182,18 +182,40 @@ static int take_kind(Codec *codec, Buffer *out, PyObject *kind)
     return write_enum(out, VARINT(6), value);
 }
 
+static int write_contents(FieldReader span, Buffer *out)
+{
+    if (write_counted_attributes(span, span, out, 9) < 0
+        || write_counted_parts(span, NAME_events, NAME_dropped_events, out, 11, write_event) < 0)
+        return -1;
+    return write_counted_parts(span, NAME_links, NAME_dropped_links, out, 13, write_link);
+}
+
+/* A plain span has no links, and has dropped nothing. */
+static int write_plain_contents(Codec *codec, Buffer *out, PlainSpan *span)
+{
+    if (write_plain_attributes(codec, out, DELIMITED(9), &span->attributes) < 0)
+        return -1;
+    for (Py_ssize_t i = 0; i < span->event_count; i++) {
+        PlainEvent *event = &span->events[i];
+        Py_ssize_t start = open_field(out, DELIMITED(11));
+        if (start < 0 || take_time(out, FIXED64(1), Py_NewRef(event->timestamp)) < 0
+            || take_text(out, DELIMITED(2), Py_NewRef(event->name)) < 0
+            || write_plain_attributes(codec, out, DELIMITED(3), &event->attributes) < 0 || close_field(out, start) < 0)
+            return -1;
+    }
+    return 0;
+}
+
 int write_span(Codec *codec, Buffer *out, PyObject *object)
 {
-    FieldReader span = reader_of(codec, object, SHAPE_ReadableSpan);
+    FieldReader span = span_reader(codec, object);
     int flags = write_identity(span, out);
     if (flags < 0
         || take_text(out, DELIMITED(5), read_field(span, NAME_name)) < 0
         || take_kind(codec, out, read_field(span, NAME_kind)) < 0
         || take_time(out, FIXED64(7), read_field(span, NAME_start_time)) < 0
         || take_time(out, FIXED64(8), read_field(span, NAME_end_time)) < 0
-        || write_counted_attributes(span, span, out, 9) < 0
-        || write_counted_parts(span, NAME_events, NAME_dropped_events, out, 11, write_event) < 0
-        || write_counted_parts(span, NAME_links, NAME_dropped_links, out, 13, write_link) < 0)
+        || (span.plain ? write_plain_contents(codec, out, (PlainSpan *)object) : write_contents(span, out)) < 0)
         return -1;
     PyObject *status = read_field(span, NAME_status);
     int result = !status ? -1 : status == Py_None ? 0 : write_status(codec, out, status);

@@ -315,6 +315,15 @@ int take_attributes(Codec *codec, Buffer *out, uint8_t tag, PyObject *attributes
     return result;
 }
 
+int write_plain_attributes(Codec *codec, Buffer *out, uint8_t tag, const Attributes *attributes)
+{
+    Nest top = {.codec = codec, .out = out};
+    for (int i = 0; i < 2 * attributes->count; i += 2)
+        if (write_item(&top, tag, attributes->items[i], attributes->items[i + 1]) < 0)
+            return -1;
+    return 0;
+}
+
 int write_counted_attributes(FieldReader owner, FieldReader holder, Buffer *out, int number)
 {
     PyObject *attributes = read_field(holder, NAME_attributes);

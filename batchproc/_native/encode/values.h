@@ -10,6 +10,8 @@ int take_value(Codec *codec, Buffer *out, uint8_t tag, PyObject *value);
 /* Writes a KeyValue field for each item of a mapping, which may be None. */
 int take_attributes(Codec *codec, Buffer *out, uint8_t tag, PyObject *attributes);
 
+int write_plain_attributes(Codec *codec, Buffer *out, uint8_t tag, const Attributes *attributes);
+
 /* Writes the attributes of `holder` as field `number`, and the owner's count of dropped ones as the next. */
 int write_counted_attributes(FieldReader owner, FieldReader holder, Buffer *out, int number);
 

@@ -14,18 +14,6 @@ struct DeferredCommit {
     bool ended;
 };
 
-/* A new reference to the dict's value. NULL if there is none, or with an exception set. */
-static PyObject *look_up(PyObject *by_record, PyObject *key)
-{
-#if PY_VERSION_HEX >= 0x030D0000
-    PyObject *value;
-    PyDict_GetItemRef(by_record, key, &value);
-    return value;
-#else
-    return Py_XNewRef(PyDict_GetItemWithError(by_record, key));
-#endif
-}
-
 int deferred_add(DeferredCommit *deferred, PyObject *queue, PyObject *record)
 {
     PyObject *entry = PyTuple_Pack(2, queue, record);
@@ -70,7 +58,7 @@ static int end(DeferredCommit *deferred, DeferredCommit *outer)
     PyObject *waiting = take(deferred, true);
     if (!waiting)
         return -1;
-    PyObject *known = look_up(deferred->by_record, deferred->key);
+    PyObject *known = dict_get(deferred->by_record, deferred->key);
     if (known == (PyObject *)deferred && PyDict_DelItem(deferred->by_record, deferred->key) < 0)
         PyErr_Clear(); /* another thread has ended it too */
     Py_XDECREF(known);
@@ -107,7 +95,7 @@ static DeferredCommit *deferred_new(PyObject *by_record, PyObject *chain, PyObje
 /* A new reference to the unfinished deferred commit that a record is in, or to None. NULL with an exception set. */
 static PyObject *find(PyObject *by_record, PyObject *current, PyObject *key)
 {
-    PyObject *found = look_up(by_record, key);
+    PyObject *found = dict_get(by_record, key);
     if (!found && (PyErr_Occurred() || PyContextVar_Get(current, Py_None, &found) < 0))
         return NULL;
     bool ended = true;

@@ -25,6 +25,7 @@ struct Intake {
     /* An open-addressed table, guarded by the intake's critical section. */
     PyObject **cache;
     size_t cached;
+    unsigned long long accelerated; /* spans taken from the accelerator; guarded likewise */
 };
 
 /* Locked. The slot that holds this pair, or else the empty one where it belongs. */
@@ -318,6 +319,28 @@ int intake_accept(Intake *intake, PyObject *record)
     return status;
 }
 
+/* Python code, such as an exporter or a priority function, gets the ReadableSpan that it always did. */
+int intake_accept_plain(Intake *intake, PyObject *span)
+{
+    bool stays_in_c = intake->ring->encodes && intake->prioritize == Py_None && intake->encode == Py_None;
+    PyObject *record = stays_in_c ? Py_NewRef(span) : PyObject_CallMethod(span, "_readable_span", NULL);
+    Py_BEGIN_CRITICAL_SECTION(intake);
+    intake->accelerated += stays_in_c;
+    Py_END_CRITICAL_SECTION();
+    int status = record ? commit_due(intake, record, 0) : count_loss(intake, DROP_UNENCODABLE, 0);
+    Py_XDECREF(record);
+    return status;
+}
+
+static PyObject *Intake_accelerated(Intake *intake, PyObject *Py_UNUSED(ignored))
+{
+    unsigned long long count;
+    Py_BEGIN_CRITICAL_SECTION(intake);
+    count = intake->accelerated;
+    Py_END_CRITICAL_SECTION();
+    return PyLong_FromUnsignedLongLong(count);
+}
+
 static PyObject *Intake_encode_held(Intake *intake, PyObject *count)
 {
     Py_ssize_t most = PyLong_AsSsize_t(count);
@@ -365,6 +388,7 @@ PyTypeObject IntakeType = {
     .tp_clear = (inquiry)clear_cache, /* a cycle through `arguments` has a Python object to break it */
     .tp_methods = (PyMethodDef[]){
         COMMIT_METHOD,
+        {"accelerated", METHOD(Intake_accelerated), METH_NOARGS, NULL},
         {"encode_held", METHOD(Intake_encode_held), METH_O, NULL},
         {"forget", METHOD(Intake_forget), METH_NOARGS, NULL},
         {0},

@@ -1,7 +1,9 @@
 /* ProcessorBase, the base of the span and log processors. It has one Intake for each process that it is used in, and
  * a second for the records that end while its stock exporter is patched. */
-#include "sdk/intake.h"
+#include "sdk/processor.h"
 #include "os/threads.h"
+#include "sdk/intake.h"
+#include "sdk/snapshot.h"
 
 typedef struct {
     PyObject_HEAD
@@ -10,35 +12,6 @@ typedef struct {
     bool patched;
     PyObject *snapshot; /* what `patched` was decided on, or NULL if we do not replace a stock exporter */
 } ProcessorBase;
-
-/* A snapshot is a flat tuple of these triples. */
-enum { NAMESPACE, NAME, VALUE, TRIPLE };
-
-/* internals/patches.py describes the triples. */
-static bool snapshot_holds(PyObject *snapshot)
-{
-    for (Py_ssize_t i = 0; i + TRIPLE <= PyTuple_GET_SIZE(snapshot); i += TRIPLE) {
-        PyObject **triple = &PyTuple_GET_ITEM(snapshot, i);
-        bool same;
-        if (triple[NAME] != Py_None) {
-            PyObject *found = PyDict_GetItem(triple[NAMESPACE], triple[NAME]);
-            same = (found ? found : triple[NAMESPACE]) == triple[VALUE];
-        }
-        else {
-            size_t mark = PyDict_Check(triple[NAMESPACE]) ? (size_t)PyDict_Size(triple[NAMESPACE])
-                                                          : Py_TYPE(triple[NAMESPACE])->tp_version_tag;
-            same = mark == PyLong_AsUnsignedLongMask(triple[VALUE]);
-        }
-        if (!same)
-            return false;
-    }
-    return true;
-}
-
-static PyObject *py_snapshot_holds(PyObject *Py_UNUSED(module), PyObject *snapshot)
-{
-    return PyBool_FromLong(PyTuple_Check(snapshot) && snapshot_holds(snapshot));
-}
 
 static PyObject *class_version(PyObject *Py_UNUSED(module), PyObject *args)
 {
@@ -54,7 +27,7 @@ static PyObject *Processor_set_patched(ProcessorBase *processor, PyObject *args)
 {
     PyObject *snapshot, *previous;
     int patched;
-    if (!PyArg_ParseTuple(args, "pO!", &patched, &PyTuple_Type, &snapshot))
+    if (!PyArg_ParseTuple(args, "pO!", &patched, &SnapshotType, &snapshot))
         return NULL;
     Py_BEGIN_CRITICAL_SECTION(processor);
     previous = processor->snapshot;
@@ -74,7 +47,7 @@ static Intake *intake_of(ProcessorBase *processor, PyObject *record)
     snapshot = Py_XNewRef(processor->snapshot);
     patched = processor->patched;
     Py_END_CRITICAL_SECTION();
-    bool changed = snapshot && !snapshot_holds(snapshot);
+    bool changed = snapshot && !snapshot_holds((Snapshot *)snapshot);
     Py_XDECREF(snapshot);
     if (changed) {
         PyObject *result = PyObject_CallMethod((PyObject *)processor, "_check_patches", NULL);
@@ -113,6 +86,14 @@ static PyObject *Processor_accept(ProcessorBase *processor, PyObject *const *arg
     int status = intake ? intake_accept(intake, args[0]) : PyErr_Occurred() ? report_fault((PyObject *)processor) : 0;
     Py_XDECREF(intake);
     return status < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+int processor_accept_plain(PyObject *processor, PyObject *span)
+{
+    Intake *intake = intake_of((ProcessorBase *)processor, span);
+    int status = intake ? intake_accept_plain(intake, span) : PyErr_Occurred() ? report_fault(processor) : 0;
+    Py_XDECREF(intake);
+    return status;
 }
 
 static _Thread_local bool in_collector; /* for sdk/log_recursion.py */
@@ -188,6 +169,5 @@ PyMethodDef processor_functions[] = {
     {"class_version", class_version, METH_VARARGS, NULL},
     {"collecting", collecting, METH_NOARGS, NULL},
     {"note_collection", METHOD(note_collection), METH_FASTCALL, NULL},
-    {"snapshot_holds", py_snapshot_holds, METH_O, NULL},
     {0},
 };

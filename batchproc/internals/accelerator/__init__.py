@@ -1,0 +1,1 @@
+"""What the C accelerator must know of the SDK's tracers and instruments. docs/accelerator.md describes it."""

@@ -1,0 +1,100 @@
+"""Finds the series that a measurement's attributes lead to, by asking the SDK, and describes them to C."""
+
+import _thread
+import sys
+from contextlib import nullcontext
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from opentelemetry.context import Context
+from opentelemetry.sdk.metrics._internal import aggregation as aggregations
+from opentelemetry.sdk.metrics._internal.exemplar import exemplar_reservoir as reservoirs
+from opentelemetry.sdk.metrics._internal.measurement import Measurement
+
+from batchproc._native import Series
+
+_Lock = tuple[object, ...]  # `try_lock`, in C, describes it
+
+
+class _Series(NamedTuple):
+    match: object  # the SDK's pairing of the instrument with a view, for one reader
+    aggregations: object  # the match's dict of series, which a delta collection replaces
+    aggregation: object = None  # None if the match must take each measurement itself
+    boundaries: tuple[float, ...] | None = ()  # None for a sum
+    min_max: bool = False
+    reservoir: object = None
+    buckets: object = {}  # noqa: RUF012
+    size: int = 0  # of a reservoir that samples uniformly; 0 for one that follows the boundaries
+    match_lock: _Lock = ()
+    aggregation_lock: _Lock = ()
+    reservoir_lock: _Lock = ()
+
+
+class _KeySpy:
+    """Stands in for a match's dict of series, and for each series in it, to learn the key that is asked for."""
+
+    key: object = None
+
+    def __contains__(self, key: object) -> bool:
+        return True
+
+    def get(self, key: object, default: object = None) -> "_KeySpy":
+        self.key = key
+        return self
+
+    __getitem__ = get
+
+    def aggregate(self, *_: object) -> None:
+        pass
+
+
+def find_series(storages: list[Any], instrument: Any, uniform: type, attributes: Any) -> tuple[Series, ...]:
+    """*uniform* is the class of the reservoirs that sample uniformly."""
+    measurement = Measurement(0, 0, instrument, Context(), attributes)
+    matches = [one for storage in storages for one in storage._get_or_init_view_instrument_match(instrument)]
+    return tuple(Series(*found) for match in matches if (found := _describe(match, measurement, uniform)))
+
+
+def _key_of(match: Any, measurement: Measurement) -> object:
+    twin, spy = object.__new__(type(match)), _KeySpy()
+    vars(twin).update(vars(match), _attributes_aggregation=spy, _lock=nullcontext())
+    twin.consume_measurement(measurement, False)
+    return spy.key
+
+
+def _describe(match: Any, measurement: Measurement, uniform: type) -> _Series | None:
+    """None if the view drops the measurement. A series that is missing is over the cardinality limit."""
+    left_to_sdk = _Series(match, table := match._attributes_aggregation)
+    series = table.get(_key_of(match, measurement))
+    if type(series) is aggregations._DropAggregation and not getattr(match, "_reset_on_collect", False):
+        return None
+    if type(series) is aggregations._SumAggregation:
+        boundaries, min_max = None, False
+    elif type(series) is aggregations._ExplicitBucketHistogramAggregation and _are_plain(series._boundaries):
+        boundaries, min_max = tuple(map(float, series._boundaries)), series._record_min_max
+    else:
+        return left_to_sdk
+    reservoir: Any = series._reservoir
+    if type(reservoir) is uniform and type(reservoir._size) is int and reservoir._size > 0:
+        size = reservoir._size
+    elif type(reservoir) is reservoirs.AlignedHistogramBucketExemplarReservoir and (
+        tuple(reservoir._boundaries) == boundaries
+    ):
+        size = 0
+    else:
+        return left_to_sdk
+    match_lock = match._lock if getattr(match, "_reset_on_collect", False) else None
+    locks = _locks(match_lock, series._lock, getattr(reservoir, "_lock", None))
+    return _Series(match, table, series, boundaries, min_max, reservoir, reservoir._reservoir_storage, size, *locks)
+
+
+def _are_plain(boundaries: tuple[Any, ...]) -> bool:
+    exact = all(type(one) is float or (type(one) is int and abs(one) < 1 << 53) for one in boundaries)
+    return exact and all(low < high for low, high in pairwise(boundaries))
+
+
+def _locks(*locks: Any) -> list[_Lock]:
+    has_gil = "t" not in getattr(sys, "abiflags", "") and getattr(sys, "_is_gil_enabled", lambda: True)()
+    if has_gil and all(lock is None or type(lock) is _thread.LockType for lock in locks):
+        return [(lock.locked,) if lock else () for lock in locks]
+    return [(lock.acquire, lock.release) if lock else () for lock in locks]

@@ -1,0 +1,132 @@
+"""Decides which tracers and instruments get the accelerator, and says why when one does not."""
+
+import random
+from collections.abc import Callable
+from functools import cache, partial
+from types import ModuleType
+from typing import Any
+
+from opentelemetry.sdk.version import __version__
+
+from batchproc._native import Snapshot
+from batchproc.host import diagnostics
+from batchproc.host.forks import PerProcess, on_fork
+from batchproc.internals.accelerator.inspection import KEY, Api, Inspection
+from batchproc.internals.exporters import Unfamiliar
+
+CALLS_PER_PLAN = 256
+"""A plan costs as much as a few stock calls. Some programs void theirs at every span, or fetch a new tracer for
+it, so after the first few hundred plans each has to be earned by this many stock calls."""
+
+switch = {"on": True}  # every plan depends on it
+_seeded: PerProcess[bool] = PerProcess()
+
+
+class _Planner:
+    """C calls it for an object that has no plan that stands. A race between threads only repeats work."""
+
+    def __init__(self, noun: str, inspect_classes: Callable[[Inspection], Api]) -> None:
+        self._noun, self._inspect_classes = noun, inspect_classes
+        self._classes: tuple[Snapshot, list[object], Api] | None = None
+        self.credit = 500 * CALLS_PER_PLAN
+        self._probed: bool | None = None
+
+    def __call__(self, make: Callable[["_Planner", Inspection, Any], object], owner: object) -> object:
+        _reseed_after_fork()
+        if self.credit < CALLS_PER_PLAN:
+            self.credit += 1
+            return None
+        self.credit -= CALLS_PER_PLAN
+        inspection, plan = Inspection(), None
+        try:
+            if inspection.own(switch, "on") and self._probed is not False:
+                plan = make(self, inspection, owner)
+        except Unfamiliar as cause:
+            _tell_once(f"some {self._noun} are not accelerated, because {diagnostics.printable(str(cause))}")
+        except RecursionError:
+            return None
+        except Exception as error:
+            _warn(self._noun, error)
+        vars(owner)[KEY] = plan = plan or inspection.snapshot()
+        return plan
+
+    def check_classes(self, inspection: Inspection) -> Api:
+        known = self._classes
+        if known and known[0].holds():
+            inspection.triples += known[1]
+            return known[2]
+        start = len(inspection.triples)
+        api = self._inspect_classes(inspection)
+        self._classes = Snapshot(*(triples := inspection.triples[start:])), triples, api
+        return api
+
+    def passes(self, probe: Callable[[], None], *, again: bool = False) -> bool:
+        if self._probed is None or again:
+            try:
+                probe()
+                self._probed = True
+            except RecursionError:
+                raise
+            except Exception as error:
+                self._probed = False
+                _warn(self._noun, error)
+        return self._probed
+
+
+def _warn(noun: str, error: Exception) -> None:
+    cause = diagnostics.printable(str(error) if isinstance(error, Unfamiliar) else repr(error))
+    diagnostics.warn_once(
+        f"{noun} are not accelerated, because opentelemetry-sdk {__version__} is unlike those that we know "
+        f"({cause}). Only speed is lost. Upgrade batchproc"
+    )
+
+
+_tell_once = cache(diagnostics.info)
+
+
+def _reseed_after_fork() -> None:
+    """Python reseeds in a child, unless C forks without running its hooks. Then ids would repeat."""
+    if not _seeded.get():
+        random.seed()
+        _seeded.set(True)
+
+
+def _hook_tracers() -> None:
+    from batchproc.internals.accelerator import tracer_probe, tracers
+
+    def make(planner: _Planner, inspection: Inspection, owner: object) -> object:
+        if (tracer := tracers.tracer_behind(inspection, owner)) is None:
+            return None
+        api, details = planner.check_classes(inspection), tracers.details_of(inspection, tracer)
+        probe, unknown = partial(tracer_probe.probe, tracer, api), bool(tracers.unknown_fields(tracer))
+        return planner.passes(probe, again=unknown) and tracers.plan_of(inspection, owner, api, details)
+
+    tracers.hook(partial(_Planner("spans", tracers.inspect_classes), make))
+
+
+def _hook_instruments() -> None:
+    from batchproc.internals.accelerator import instrument_probe, instruments
+
+    def make(planner: _Planner, inspection: Inspection, owner: object) -> object:
+        api, details = planner.check_classes(inspection), instruments.details_of(inspection, owner)
+        passes = planner.passes(partial(instrument_probe.probe, api))
+        return passes and instruments.plan_of(inspection, owner, api, details)
+
+    instruments.hook(partial(_Planner("measurements", instruments.inspect_classes), make))
+
+
+def _hook(noun: str, hook: Callable[[], None]) -> None:
+    try:
+        hook()
+    except Exception as error:  # it must not break the application's import
+        _warn(noun, error)
+
+
+HOOKS = {
+    "opentelemetry.sdk.trace": partial(_hook, "spans", _hook_tracers),
+    "opentelemetry.sdk.metrics": partial(_hook, "measurements", _hook_instruments),
+}
+"""What to call once each of these modules has been imported."""
+
+_seeded.set(True)
+on_fork(after_in_child=partial(_seeded.set, True))
