@@ -19,7 +19,7 @@ from benchmarks.sink import Sink
 _EXPORTERS = {"traces": "OTLPSpanExporter", "logs": "OTLPLogExporter", "metrics": "OTLPMetricExporter"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Contender:
     """The stock processor or, given a *spool* (a temporary folder or "off"), ours."""
 
@@ -28,6 +28,12 @@ class Contender:
     options: dict[str, Any] = field(default_factory=dict)
     subclassed: bool = False
     """Override the exporter's `export`, which keeps our processor off its native path."""
+    installs: bool = False
+    """Call `install`, and build the stock classes."""
+
+    def prepare(self) -> None:
+        if self.installs:
+            batchproc.install(spool=self.spool, accelerate=not self.subclassed)
 
     def exporter(self, sink: Sink, signal: str = "traces") -> Any:
         name, options = _EXPORTERS[signal], {}
@@ -56,7 +62,7 @@ class Contender:
         return (Subclassed if self.subclassed else stock)(**options)
 
     def processor(self, exporter: SpanExporter) -> SpanProcessor:
-        if self.spool is None:
+        if self.spool is None or self.installs:
             return BatchSpanProcessor(exporter, **self.options)
         return batchproc.BatchSpanProcessor(exporter, spool=self.spool, **self.options)
 
@@ -94,6 +100,7 @@ class App:
     def connect(cls, sink: Sink, contender: Contender, shape: str = "typical") -> "App":
         # Loss is counted at the sink. Printing a warning for each span would only slow the stock processor.
         logging.disable(logging.CRITICAL)
+        contender.prepare()
         return cls(shape, contender.processor(contender.exporter(sink)))
 
     def end_span(self, n: int) -> Any:

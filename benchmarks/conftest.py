@@ -147,6 +147,11 @@ def ours(tmp_path, pytestconfig):
 
 
 @pytest.fixture
+def installed(ours):
+    return dataclasses.replace(ours, installs=True)
+
+
+@pytest.fixture
 def unspooled():
     return Contender(spool="off")
 

@@ -11,16 +11,16 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, TracesData
 
 from batchproc.internals.layout import codec
 from batchproc.signals import Signal
-from benchmarks.apps import App
+from benchmarks import programs, whole
+from benchmarks.apps import App, Contender
 from benchmarks.scenarios import bursts
 from benchmarks.trial import Sample
 
 FOLDER = Path(__file__).parents[1] / "build" / "peers"
 SPANS_A_TRACE = 8
 
-# Only the writer runs: no tracer, and nothing else that would use the network.
+# Nothing but its trace writer may use the network.
 _DDTRACE_OFF = (
-    "_DD_GLOBAL_TRACER_INIT",
     "DD_CRASHTRACKING_ENABLED",
     "DD_DATA_STREAMS_ENABLED",
     "DD_INSTRUMENTATION_TELEMETRY_ENABLED",
@@ -32,11 +32,34 @@ _DDTRACE_OFF = (
 )
 
 
+class Fastotel(Contender):
+    def exporter(self, sink):
+        return f"{sink.url}/v1/traces"
+
+    def processor(self, endpoint):
+        sys.path.append(str(FOLDER))
+        from fastotel import OTLPSpanProcessor
+
+        return OTLPSpanProcessor(endpoint=endpoint)
+
+
+def _prepare_ddtrace(sink, **variables):
+    os.environ.clear()
+    os.environ.update(dict.fromkeys(_DDTRACE_OFF, "false"), DD_TRACE_AGENT_URL=sink.url, **variables)
+    sys.path.append(str(FOLDER))
+
+
+def ddtrace_tracer(sink):
+    """Its own tracer and API, from starting a span to the answer in its protocol."""
+    _prepare_ddtrace(sink, DD_TRACE_API_VERSION="v0.5", DD_TRACE_WRITER_INTERVAL_SECONDS="3600")
+    from ddtrace.trace import tracer
+
+    yield from whole.span_rounds(programs.in_ddtrace, tracer, tracer.flush)
+
+
 def ddtrace_writer(sink, shape, threads):
     """Its own spans, with the same attributes and events, from `write` to the answer in its protocol."""
-    os.environ.clear()
-    os.environ.update(dict.fromkeys(_DDTRACE_OFF, "false"), DD_TRACE_AGENT_URL=sink.url)
-    sys.path.append(str(FOLDER))
+    _prepare_ddtrace(sink, _DD_GLOBAL_TRACER_INIT="false")
     from ddtrace._trace.span import Span as DatadogSpan
     from ddtrace.internal.writer import NativeWriter
 
