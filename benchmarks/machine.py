@@ -12,7 +12,9 @@ PACKAGES = ("batchproc", "opentelemetry-sdk", "protobuf", "grpcio", "urllib3", "
 
 def versions() -> dict[str, str]:
     installed = {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
-    pinned = re.findall(r"^(ddtrace|fastotel|otlp-proto)==(.+)", (ROOT / "benchmarks" / "peers.txt").read_text(), re.M)
+    pinned = re.findall(
+        r"^(ddtrace|fastotel|otlp-proto)==(.+)", (ROOT / "benchmarks" / "peers.txt").read_text(), re.M
+    )
     modules = (ROOT / "tests" / "collector" / "go.mod").read_text()
     return installed | dict(pinned) | {"Collector": re.findall(r"collector/otelcol v(\S+)", modules)[0]}
 

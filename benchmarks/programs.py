@@ -1,4 +1,4 @@
-"""Instrumented code as users write it. Each function takes a tracer, and a list with each span's attributes."""
+"""Instrumented code as users write it. Each function takes a tracer, and each span's attributes."""
 
 import asyncio
 

@@ -44,9 +44,17 @@ def test_whole_span_variant(bench, installed, stock, variant):
 
 
 def test_unsampled_span(bench, installed, stock):
-    kinds = {"ours": (installed, "unsampled"), "stock": (stock, "unsampled"), "no-op tracer": (stock, "no-op")}
+    kinds = {
+        "ours": (installed, "unsampled"),
+        "stock": (stock, "unsampled"),
+        "no-op tracer": (stock, "no-op"),
+    }
     costs = bench.medians(
-        {name: Trial(whole.unexported, Sink(), one, programs.typical, kind) for name, (one, kind) in kinds.items()}, 9
+        {
+            name: Trial(whole.unexported, Sink(), one, programs.typical, kind)
+            for name, (one, kind) in kinds.items()
+        },
+        9,
     )
     bench.report("Unsampled span", "µs/span", costs.pop("ours"), costs.pop("stock"), others=costs, times=10)
 
@@ -61,7 +69,9 @@ def test_span_for_another_processor_alone(bench, installed, stock):
 @pytest.mark.parametrize("kind", ["counter", "up_down_counter", "histogram"])
 def test_measurement(bench, installed, stock, kind):
     with serve("http") as sink:
-        costs = bench.medians({one: Trial(whole.measurements, sink, one, kind) for one in (installed, stock)}, 5)
+        costs = bench.medians(
+            {one: Trial(whole.measurements, sink, one, kind) for one in (installed, stock)}, 5
+        )
     bench.report(f"Measurement, {kind.replace('_', ' ')}", "µs", *costs.values(), times=10, aim=20)
 
 
@@ -80,7 +90,9 @@ class Together(contextlib.ExitStack):
 
     def __enter__(self):
         sinks = [self.enter_context(serve("http")) for _ in self._arguments]
-        self._trials = [Trial(whole.steady, sink, *how) for sink, how in zip(sinks, self._arguments, strict=True)]
+        self._trials = [
+            Trial(whole.steady, sink, *how) for sink, how in zip(sinks, self._arguments, strict=True)
+        ]
         with ThreadPoolExecutor(len(sinks)) as pool:
             list(pool.map(self.enter_context, self._trials))
         return self

@@ -5,7 +5,7 @@
 extern PyTypeObject ChunkType, ClaimType, CodecType, CountersType, DeferredCommitType, IntakeType, NotifierType,
     ProcessorBaseType, ResourceScopeType, RingType, SnapshotType;
 extern PyTypeObject ActivationType, InstrumentPlanType, PlainSpanType, SeriesType, SpanFieldType, TracerPlanType;
-extern const Body activation_bodies[], instrument_bodies[], span_bodies[], tracer_bodies[];
+extern const Body activation_bodies[], bounded_bodies[], instrument_bodies[], span_bodies[], tracer_bodies[];
 extern PyMethodDef deferred_functions[], frames_functions[], json_functions[], processor_functions[],
     repair_functions[], requests_functions[], resources_functions[], schema_functions[];
 
@@ -19,7 +19,8 @@ void snapshot_init(void);
 
 static PyObject *fast_method(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    return fast_method_new((const Body *[]){activation_bodies, instrument_bodies, span_bodies, tracer_bodies, NULL}, args);
+    const Body *tables[] = {activation_bodies, bounded_bodies, instrument_bodies, span_bodies, tracer_bodies, NULL};
+    return fast_method_new(tables, args);
 }
 
 static PyMethodDef own_functions[] = {{"fast_method", fast_method, METH_VARARGS, NULL}, {0}};
@@ -31,7 +32,8 @@ static int exec_module(PyObject *module)
                              &ActivationType, &FastMethodType, &InstrumentPlanType, &PlainSpanType, &SeriesType,
                              &SpanFieldType, &TracerPlanType};
     PyMethodDef *tables[] = {deferred_functions, frames_functions, json_functions, processor_functions,
-                             repair_functions, requests_functions, resources_functions, schema_functions, own_functions};
+                             repair_functions, requests_functions, resources_functions, schema_functions,
+                             own_functions};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(types); i++)
         if (PyModule_AddType(module, types[i]) < 0)
             return -1;

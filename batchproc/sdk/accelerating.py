@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable
 from functools import cache, partial
-from types import ModuleType
 from typing import Any
 
 from opentelemetry.sdk.version import __version__
@@ -15,8 +14,8 @@ from batchproc.internals.accelerator.inspection import KEY, Api, Inspection
 from batchproc.internals.exporters import Unfamiliar
 
 CALLS_PER_PLAN = 256
-"""A plan costs as much as a few stock calls. Some programs void theirs at every span, or fetch a new tracer for
-it, so after the first few hundred plans each has to be earned by this many stock calls."""
+"""A plan costs as much as a few stock calls. Some programs void theirs at every span, or fetch a new tracer
+for it, so after the first few hundred plans each has to be earned by this many stock calls."""
 
 switch = {"on": True}  # every plan depends on it
 _seeded: PerProcess[bool] = PerProcess()
@@ -115,6 +114,14 @@ def _hook_instruments() -> None:
     instruments.hook(partial(_Planner("measurements", instruments.inspect_classes), make))
 
 
+def _hook_log_attributes() -> None:
+    from batchproc.internals.accelerator import bounded
+
+    inspection = Inspection()
+    if inspection.own(switch, "on"):
+        bounded.hook(inspection)
+
+
 def _hook(noun: str, hook: Callable[[], None]) -> None:
     try:
         hook()
@@ -122,9 +129,12 @@ def _hook(noun: str, hook: Callable[[], None]) -> None:
         _warn(noun, error)
 
 
-HOOKS = {
+_hook_logs = cache(partial(_hook, "logs", _hook_log_attributes))
+HOOKS: dict[str, Callable[[], None]] = {
     "opentelemetry.sdk.trace": partial(_hook, "spans", _hook_tracers),
     "opentelemetry.sdk.metrics": partial(_hook, "measurements", _hook_instruments),
+    "opentelemetry.sdk.logs": _hook_logs,
+    "opentelemetry.sdk._logs": _hook_logs,  # before SDK 1.46
 }
 """What to call once each of these modules has been imported."""
 

@@ -40,7 +40,9 @@ static Call call_of(Activation *activation)
 /* The call's arguments have been bound, so they fit. */
 static PyObject *start_as_current_span(Call *call)
 {
-    Activation *activation = is_text(call->values[ARG_NAME]) ? (Activation *)PyType_GenericAlloc(&ActivationType, 0) : NULL;
+    if (!is_text(call->values[ARG_NAME]))
+        return NULL;
+    Activation *activation = (Activation *)PyType_GenericAlloc(&ActivationType, 0);
     if (!activation)
         return NULL;
     activation->method = (FastMethod *)Py_NewRef((PyObject *)call->method);

@@ -129,9 +129,17 @@ static PyObject *consume(InstrumentPlan *plan, Call *call, PyObject *entry, doub
     if (context)
         span = plan->exemplars == EXEMPLARS_NEVER ? Py_NewRef(Py_None) : span_context_in(api, context);
     int status = span ? 1 : -1;
-    Measurement measurement = {api, call->values[0], call->values[ARG_AMOUNT], PyTuple_GET_ITEM(entry, ENTRY_ATTRIBUTES),
-                               context, span, value, false, plan->Measurement, NULL, NULL};
-    measurement.exemplar = plan->exemplars == EXEMPLARS_ALWAYS || (!is_absent(span) && flags_of(span) & SAMPLED);
+    Measurement measurement = {
+        .api = api,
+        .instrument = call->values[0],
+        .amount = call->values[ARG_AMOUNT],
+        .attributes = PyTuple_GET_ITEM(entry, ENTRY_ATTRIBUTES),
+        .context = context,
+        .span_context = span,
+        .value = value,
+        .exemplar = plan->exemplars == EXEMPLARS_ALWAYS || (!is_absent(span) && flags_of(span) & SAMPLED),
+        .Measurement = plan->Measurement,
+    };
     PyObject *series = PyTuple_GET_ITEM(entry, ENTRY_SERIES);
     for (Py_ssize_t i = 0; status >= 0 && i < PyTuple_GET_SIZE(series); i++)
         if ((status = series_consume((Series *)PyTuple_GET_ITEM(series, i), &measurement)) == 0)
@@ -165,7 +173,8 @@ static PyObject *InstrumentPlan_new(PyTypeObject *type, PyObject *args, PyObject
 {
     PyObject *details;
     InstrumentPlan *plan = (InstrumentPlan *)plan_new(type, args, &details);
-    if (plan && !(PyArg_ParseTuple(details, "OOip", &plan->find_series, &plan->Measurement, &plan->exemplars, &plan->monotonic)
+    if (plan && !(PyArg_ParseTuple(details, "OOip", &plan->find_series, &plan->Measurement, &plan->exemplars,
+                                   &plan->monotonic)
                   && (plan->cache = PyDict_New())))
         Py_CLEAR(plan);
     return (PyObject *)plan;

@@ -15,7 +15,8 @@ struct Series {
     Py_ssize_t size;
 };
 
-/* A lock is a tuple: empty; (locked,) where the GIL keeps it free until we next run Python code; or (acquire, release). */
+/* A lock is a tuple of its methods: (acquire, release); or (locked,), where the GIL keeps a free lock free until we
+ * next run Python code; or none, if the SDK has no such lock. */
 static int try_lock(PyObject *lock)
 {
     Py_ssize_t methods = PyTuple_GET_SIZE(lock);
@@ -146,7 +147,8 @@ static int fill_bucket(Series *series, Py_ssize_t index, Measurement *measuremen
     bool filled = time_of(measurement) && SET(time_unix_nano, measurement->time)
                   && (span == Py_None || (SET(span_id, PyTuple_GET_ITEM(span, SPAN_ID))
                                           && SET(trace_id, PyTuple_GET_ITEM(span, TRACE_ID))))
-                  && SET(offered, Py_True) && SET(value, measurement->amount) && SET(attributes, measurement->attributes);
+                  && SET(offered, Py_True) && SET(value, measurement->amount)
+                  && SET(attributes, measurement->attributes);
 #undef SET
     Py_DECREF(bucket);
     return filled ? 1 : -1;
@@ -188,9 +190,10 @@ static int pass_to_sdk(Series *series, Measurement *it)
     if (!it->stock && time_of(it))
         it->stock = PyObject_CallFunctionObjArgs(it->Measurement, it->amount, it->time, it->instrument, it->context,
                                                  it->attributes, NULL);
-    PyObject *exemplar = it->exemplar ? Py_True : Py_False;
-    return discard_result(
-        it->stock ? PyObject_CallMethodObjArgs(series->match, NAMED(consume_measurement), it->stock, exemplar, NULL) : NULL);
+    if (!it->stock)
+        return -1;
+    return discard_result(PyObject_CallMethodObjArgs(series->match, NAMED(consume_measurement), it->stock,
+                                                     it->exemplar ? Py_True : Py_False, NULL));
 }
 
 int series_consume(Series *series, Measurement *measurement)

@@ -24,8 +24,10 @@ static PyObject *sample(TracerPlan *plan, PyObject *parent)
     if (!trace_id)
         return NULL;
     int inherited = root ? RANDOM_TRACE_ID : flags_of(parent), which = ROOT;
-    if (!root)
-        which = (PyTuple_GET_ITEM(parent, IS_REMOTE) == Py_True ? REMOTE_SAMPLED : LOCAL_SAMPLED) + !(inherited & SAMPLED);
+    if (!root && PyTuple_GET_ITEM(parent, IS_REMOTE) == Py_True)
+        which = inherited & SAMPLED ? REMOTE_SAMPLED : REMOTE_NOT_SAMPLED;
+    else if (!root)
+        which = inherited & SAMPLED ? LOCAL_SAMPLED : LOCAL_NOT_SAMPLED;
     Sampling sampling = plan->sampling[which];
     bool sampled = sampling.always || PyLong_AsUnsignedLongLongMask(trace_id) < sampling.bound;
     PyObject *state = root ? api->default_state : PyTuple_GET_ITEM(parent, TRACE_STATE);
@@ -110,7 +112,8 @@ PyObject *start_span(TracerPlan *plan, PyObject *const *values)
     if (context) {
         bool sampled = flags_of(context) & SAMPLED;
         PyObject *record = plan->record_start_metrics, *decision = sampled ? Py_True : Py_False;
-        PyObject *then = record == Py_None ? Py_NewRef(record) : PyObject_CallFunctionObjArgs(record, parent, decision, NULL);
+        PyObject *then = record == Py_None ? Py_NewRef(record)
+                                           : PyObject_CallFunctionObjArgs(record, parent, decision, NULL);
         if (then)
             span = sampled ? new_sampled(plan, values, context, parent, then) : new_unsampled(&plan->plan.api, context);
         Py_XDECREF(then);

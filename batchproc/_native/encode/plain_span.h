@@ -1,4 +1,4 @@
-/* The contents of a span that the accelerator holds in C. accelerator/span.c writes them, and the encoder reads them. */
+/* A span as the accelerator holds it in C. accelerator/span.c writes it, and the encoder reads it. */
 #pragma once
 
 #include "native.h"

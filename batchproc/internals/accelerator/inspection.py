@@ -2,7 +2,6 @@
 
 import gc
 import random
-import sys
 from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple

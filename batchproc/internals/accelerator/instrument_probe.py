@@ -33,9 +33,15 @@ def _program(api: Api | None) -> Iterator[tuple[str, object]]:
     uniform = type("Uniform", (simple,), own_draws)
     delta: Any = dict.fromkeys(instruments.METHODS, export.AggregationTemporality.DELTA)
     readers = [export.InMemoryMetricReader(), export.InMemoryMetricReader(delta)]
-    sums = view.View(instrument_name="sum*", attribute_keys={"a"}, exemplar_reservoir_factory=lambda _: uniform)
+    sums = view.View(
+        instrument_name="sum*", attribute_keys={"a"}, exemplar_reservoir_factory=lambda _: uniform
+    )
     provider = metrics.MeterProvider(
-        readers, Resource.get_empty(), metrics.TraceBasedExemplarFilter(), shutdown_on_exit=False, views=[sums]
+        readers,
+        Resource.get_empty(),
+        metrics.TraceBasedExemplarFilter(),
+        shutdown_on_exit=False,
+        views=[sums],
     )
     meter = provider.get_meter("probe")
     calls = [meter.create_counter("sum").add, meter.create_histogram("histogram").record]

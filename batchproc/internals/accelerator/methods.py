@@ -10,10 +10,9 @@ from batchproc.internals.exporters import require
 _START = "self name context kind attributes links start_time record_exception set_status_on_exception"
 _MEASURE = "self amount attributes context"
 
-# The parameters in the order that the C code has them. Those after a * are keyword-only, and new.
-_PARAMETERS = {
-    "start_span": f"{_START} * - _type",
-    "start_as_current_span": f"{_START} end_on_exit * _type",
+# The parameters in the order that the C code has them. Those after a * are keyword-only, and an SDK
+# may lack them. A - holds a place.
+SPAN_METHODS = {
     "set_attribute": "self key value",
     "set_attributes": "self attributes",
     "add_event": "self name attributes timestamp",
@@ -22,13 +21,19 @@ _PARAMETERS = {
     "is_recording": "self",
     "get_span_context": "self",
     "end": "self end_time",
+}
+_PARAMETERS = SPAN_METHODS | {
+    "start_span": f"{_START} * - _type",
+    "start_as_current_span": f"{_START} end_on_exit * _type",
     "add": _MEASURE,
     "record": _MEASURE,
+    "_set_items": "self attributes",
 }
-SPAN_METHODS = tuple(_PARAMETERS)[2:-2]
 
 
-def fast(name: str, original: Any, helper: object, *, like: Any = None, base: type | None = None) -> FastMethod:
+def fast(
+    name: str, original: Any, helper: object, *, like: Any = None, base: type | None = None
+) -> FastMethod:
     """*like* has the true signature, if the *original* only passes its arguments on.
 
     The calls that C declines go to the *original*, or else to whatever the *base* class has at that time.

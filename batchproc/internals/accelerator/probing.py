@@ -7,6 +7,7 @@ from typing import Any
 
 from batchproc.internals.exporters import require
 
+VALUES = {"text": "four", "int": 1, "float": 0.5, "bool": True, "list": ["a"], "none": ()}
 _FIRST_REAL_TIME = 10**6  # the probes' own timestamps are smaller
 
 

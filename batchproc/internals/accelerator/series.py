@@ -23,7 +23,7 @@ class _Series(NamedTuple):
     boundaries: tuple[float, ...] | None = ()  # None for a sum
     min_max: bool = False
     reservoir: object = None
-    buckets: object = {}  # noqa: RUF012
+    buckets: object = {}
     size: int = 0  # of a reservoir that samples uniformly; 0 for one that follows the boundaries
     match_lock: _Lock = ()
     aggregation_lock: _Lock = ()
@@ -31,7 +31,7 @@ class _Series(NamedTuple):
 
 
 class _KeySpy:
-    """Stands in for a match's dict of series, and for each series in it, to learn the key that is asked for."""
+    """Stands in for a match's dict of series, and for each series, to learn the key that is asked for."""
 
     key: object = None
 
@@ -75,17 +75,21 @@ def _describe(match: Any, measurement: Measurement, uniform: type) -> _Series | 
     else:
         return left_to_sdk
     reservoir: Any = series._reservoir
-    if type(reservoir) is uniform and type(reservoir._size) is int and reservoir._size > 0:
-        size = reservoir._size
-    elif type(reservoir) is reservoirs.AlignedHistogramBucketExemplarReservoir and (
-        tuple(reservoir._boundaries) == boundaries
-    ):
-        size = 0
-    else:
+    if (size := _size_of(reservoir, uniform, boundaries)) is None:
         return left_to_sdk
     match_lock = match._lock if getattr(match, "_reset_on_collect", False) else None
     locks = _locks(match_lock, series._lock, getattr(reservoir, "_lock", None))
-    return _Series(match, table, series, boundaries, min_max, reservoir, reservoir._reservoir_storage, size, *locks)
+    return _Series(
+        match, table, series, boundaries, min_max, reservoir, reservoir._reservoir_storage, size, *locks
+    )
+
+
+def _size_of(reservoir: Any, uniform: type, boundaries: tuple[float, ...] | None) -> int | None:
+    """As `_Series.size`. None for any other kind of reservoir."""
+    kind, size = type(reservoir), getattr(reservoir, "_size", None)
+    if kind is reservoirs.AlignedHistogramBucketExemplarReservoir:
+        return 0 if tuple(reservoir._boundaries) == boundaries else None
+    return size if kind is uniform and type(size) is int and size > 0 else None
 
 
 def _are_plain(boundaries: tuple[Any, ...]) -> bool:

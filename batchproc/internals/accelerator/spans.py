@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from opentelemetry.sdk import trace as sdk
+from opentelemetry.sdk.resources import Resource
 
 from batchproc._native import PlainSpan, SpanField
 from batchproc.internals.accelerator.methods import SPAN_METHODS, fast
@@ -16,14 +17,14 @@ FIELDS = """_name _context _parent _kind _start_time _end_time _status _resource
 _NOBODY = sdk.SpanProcessor()
 
 
-def builder(stock: Any, processor: object, **fixed: object) -> Callable[..., dict[str, object]]:
+def builder(stock: Any, processor: object, **fixed: object) -> Callable[..., object]:
     """A function that repeats a plain span's history on one of the *stock* class, and returns its fields.
 
     It keeps today's methods, since a later patch must not see calls that were made before it.
     """
     construct, add_event, end = stock.__init__, stock.add_event, stock.end
 
-    def build(*values: Any) -> dict[str, object]:
+    def build(*values: Any) -> object:
         name, context, parent, kind, start_time, end_time, status, resource, scope, *rest = values
         record_exception, set_status_on_exception, record_end_metrics, attributes, events, links = rest
         span = object.__new__(stock)
@@ -62,7 +63,7 @@ def span_class(stock: Any) -> type:
     def __reduce_ex__(span: object, protocol: int) -> object:
         return object.__new__, (stock,), vars(span)
 
-    sample = stock("", None, resource=sdk.Resource.get_empty())
+    sample = stock("", None, resource=Resource.get_empty())
     members: dict[str, object] = {"__slots__": (), "__module__": __name__, "__reduce_ex__": __reduce_ex__}
     members |= {name: SpanField(name, FIELDS.index(name) if name in FIELDS else -1) for name in vars(sample)}
     members |= {name: fast(name, getattr(stock, name), None, base=stock) for name in SPAN_METHODS}

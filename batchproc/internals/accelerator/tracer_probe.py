@@ -16,13 +16,12 @@ from batchproc._native import Snapshot
 from batchproc.internals import layout
 from batchproc.internals.accelerator import tracers
 from batchproc.internals.accelerator.inspection import KEY, Api, Inspection
-from batchproc.internals.accelerator.probing import describe, require_same, with_globals
+from batchproc.internals.accelerator.probing import VALUES, describe, require_same, with_globals
 from batchproc.internals.exporters import require
 from batchproc.signals import Signal
 
 _SHARED = "_sampler _limits _resource _instrumentation_scope _instrumentation_info _span_processor"
 _IGNORED = frozenset([*_SHARED.split(), "_record_end_metrics"])
-_VALUES = {"text": "four", "int": 1, "float": 0.5, "bool": True, "list": ["a"], "none": ()}
 # Each is the most that the probe uses.
 _LIMITS = {"max_span_attributes": 8, "max_events": 2, "max_event_attributes": 6}
 _LENGTHS = {"max_attribute_length": 4, "max_span_attribute_length": 4}
@@ -47,7 +46,9 @@ def probe(tracer: Any, api: Api) -> None:
     stock.span_processor = chain = _Spy()
     vars(stock)[KEY] = Snapshot()
     details = tracers.details_of(inspection := Inspection(), ours)
-    vars(ours)[KEY] = tracers.plan_of(inspection, ours, api._replace(getrandbits=Random(0).getrandbits), details)
+    vars(ours)[KEY] = tracers.plan_of(
+        inspection, ours, api._replace(getrandbits=Random(0).getrandbits), details
+    )
 
     theirs, mine = (contextvars.Context().run(lambda one=one: dict(_program(one))) for one in (stock, ours))
     called = {name for name, _ in chain.calls}
@@ -67,7 +68,7 @@ def _copy(tracer: Any) -> Any:
     half, on, off = sampling.TraceIdRatioBased(0.5), sampling.ALWAYS_ON, sampling.ALWAYS_OFF
     twin.sampler = sampling.ParentBased(on, half, on, on, off)
     twin.id_generator = RandomIdGenerator()
-    twin.span_processor = sdk.SynchronousMultiSpanProcessor()
+    twin.span_processor = sdk.SynchronousMultiSpanProcessor()  # type: ignore[no-untyped-call]
     twin._span_limits = copy.copy(tracer._span_limits)
     vars(twin._span_limits).update(_LIMITS | _LENGTHS)
     if hasattr(twin, "_tracer_metrics"):
@@ -76,10 +77,10 @@ def _copy(tracer: Any) -> Any:
 
 
 def _program(tracer: Any) -> Iterator[tuple[str, Any]]:
-    span = tracer.start_span("first", kind=trace.SpanKind.SERVER, attributes=_VALUES, start_time=1)
+    span = tracer.start_span("first", kind=trace.SpanKind.SERVER, attributes=VALUES, start_time=1)
     span.set_attribute("text", "new")
     span.set_attributes({"int": 2, "more": ("b", "c")})
-    span.add_event("full", _VALUES, 2)
+    span.add_event("full", VALUES, 2)
     span.add_event("bare", timestamp=3)
     span.update_name("renamed")
     span.set_status(Status())

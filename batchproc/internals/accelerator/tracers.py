@@ -26,7 +26,8 @@ _KNOWN_FIELDS = {
     _tracer_config _tracer_metrics _tracer_provider""".split(),
 }
 _STARTS = "start_span start_as_current_span"
-_SPAN_HELPERS = "__init__ __new__ _accepts_status _add_event _is_mutable _new_events _new_links _readable_span start"
+_SPAN_HELPERS = """__init__ __new__ _accepts_status _add_event _is_mutable _new_events _new_links
+    _readable_span start"""
 _LIMITS = """max_span_attributes max_span_attribute_length max_events max_event_attributes
     max_attribute_length""".split()
 # `ParentBased`'s delegates, in the order of the cases in C.

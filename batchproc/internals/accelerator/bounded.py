@@ -1,0 +1,27 @@
+"""Has C check a new log record's attributes, which is the largest part of `emit` that we can take."""
+
+from opentelemetry import attributes
+from opentelemetry.attributes import BoundedAttributes
+
+from batchproc.internals.accelerator.inspection import Inspection
+from batchproc.internals.accelerator.methods import fast
+from batchproc.internals.accelerator.probing import VALUES, describe, require_same
+
+_METHOD = "_set_items"
+
+
+def hook(inspection: Inspection) -> None:
+    """It does nothing for an older SDK, which adds attributes one at a time, or if that code is patched."""
+    original = vars(BoundedAttributes).get(_METHOD)
+    if not original or Inspection().first_patched(BoundedAttributes, _METHOD):
+        return
+    if inspection.first_patched(attributes, "_clean_attribute_value") or inspection.first_patched(
+        BoundedAttributes, "_raise_if_immutable _setitem_locked"
+    ):
+        return
+    method = fast(_METHOD, original, (inspection.snapshot(), BoundedAttributes))
+    stock, ours = (BoundedAttributes(len(VALUES), immutable=False, max_value_len=4) for _ in range(2))
+    original(stock, VALUES)
+    method(ours, VALUES)
+    require_same(*({"a record's attributes": describe(one, frozenset())} for one in (stock, ours)))
+    setattr(BoundedAttributes, _METHOD, method)
