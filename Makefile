@@ -123,7 +123,7 @@ WITHOUT_GIL := -k "not grpc and not gevent and not the_daemon" $(addprefix --ign
 matrix: $(addprefix matrix-,$(PAIRS))
 
 matrix-short: MATRIX_TESTS = tests/internals/test_versions.py tests/native/test_*_encoding.py tests/sdk/test_logs.py \
-	tests/sdk/test_drop_in.py tests/sdk/exit_hooks/test_exit.py tests/sdk/installed
+	tests/sdk/test_drop_in.py tests/sdk/exit_hooks/test_exit.py tests/sdk/installed tests/sdk/accelerator
 matrix-short: matrix-3.10-1.30 matrix-3.14-newest matrix-3.14t-newest
 
 matrix-%: build/matrix/%

@@ -91,6 +91,13 @@ def logged(caplog):
 
 
 @pytest.fixture
+def altered(tmp_path):
+    from tests.support.altered import altered_sdk
+
+    return lambda edits: altered_sdk(tmp_path, edits)
+
+
+@pytest.fixture
 def serve(tmp_path):
     """Starts daemons, which share the test's store unless given one, and kills them afterwards."""
     with contextlib.ExitStack() as stack:

@@ -10,7 +10,7 @@ from opentelemetry.sdk.version import __version__
 from batchproc._native import Snapshot
 from batchproc.host import diagnostics
 from batchproc.host.forks import PerProcess, on_fork
-from batchproc.internals.accelerator.inspection import KEY, Api, Inspection
+from batchproc.internals.accelerator.inspection import KEY, Api, Customised, Inspection
 from batchproc.internals.exporters import Unfamiliar
 
 CALLS_PER_PLAN = 256
@@ -40,12 +40,10 @@ class _Planner:
         try:
             if inspection.own(switch, "on") and self._probed is not False:
                 plan = make(self, inspection, owner)
-        except Unfamiliar as cause:
-            _tell_once(f"some {self._noun} are not accelerated, because {diagnostics.printable(str(cause))}")
         except RecursionError:
             return None
         except Exception as error:
-            _warn(self._noun, error)
+            _report(self._noun, error)
         vars(owner)[KEY] = plan = plan or inspection.snapshot()
         return plan
 
@@ -64,16 +62,22 @@ class _Planner:
             try:
                 probe()
                 self._probed = True
-            except RecursionError:
+            except (Customised, RecursionError):  # neither says anything of the SDK
                 raise
             except Exception as error:
+                if self._classes and not self._classes[0].holds():  # another thread has patched it meanwhile
+                    return False
                 self._probed = False
-                _warn(self._noun, error)
+                _report(self._noun, error)
         return self._probed
 
 
-def _warn(noun: str, error: Exception) -> None:
-    cause = diagnostics.printable(str(error) if isinstance(error, Unfamiliar) else repr(error))
+def _report(noun: str, error: Exception) -> None:
+    """What the application has customised is only mentioned, since it is no surprise and loses nothing."""
+    cause = diagnostics.printable(str(error) if isinstance(error, Customised | Unfamiliar) else repr(error))
+    if isinstance(error, Customised):
+        _tell_once(f"some {noun} are not accelerated, because {cause}")
+        return
     diagnostics.warn_once(
         f"{noun} are not accelerated, because opentelemetry-sdk {__version__} is unlike those that we know "
         f"({cause}). Only speed is lost. Upgrade batchproc"
@@ -126,7 +130,7 @@ def _hook(noun: str, hook: Callable[[], None]) -> None:
     try:
         hook()
     except Exception as error:  # it must not break the application's import
-        _warn(noun, error)
+        _report(noun, error)
 
 
 _hook_logs = cache(partial(_hook, "logs", _hook_log_attributes))

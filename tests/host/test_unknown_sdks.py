@@ -1,23 +1,17 @@
 """Against altered copies of the installed SDK: a difference may cost speed, but never data or the spool."""
 
 import itertools
-import re
-import shutil
 import signal
-from pathlib import Path
 
-import opentelemetry.sdk.version
 import pytest
 
 from tests.host.comparing import compare, run
 from tests.support import logs
+from tests.support.altered import INSTALLED, LOGS_PACKAGE
 from tests.support.backend import Reply
 
-INSTALLED = Path(opentelemetry.sdk.version.__file__).parents[2]
 ENCODERS = "exporter/otlp/proto/common/_internal"
-LOGS_PACKAGE = logs.sdk.__name__.rpartition(".")[2]
 
-# Each edit is a glob, a pattern and its replacement.
 BUMPED = [("sdk/version/__init__.py", r'__version__ = ".*"', '__version__ = "2.0rc1"')]
 ADDED_FIELDS = [
     ("sdk/trace/__init__.py", r"( +)self._kind = kind\n", r"\g<0>\1self._colour = 'red'\n"),
@@ -51,27 +45,6 @@ if {logs.SUPPORTED}:
 print(*{{(one.force_flush(), one.stats().path, bool(one.stats().spool)) for one in fronts}})
 """
 SIGNALS = 2 + logs.SUPPORTED
-
-
-@pytest.fixture
-def altered(tmp_path):
-    """Gives the environment in which a program imports a copy of the SDK with these edits."""
-
-    def make(edits):
-        copy = tmp_path / "opentelemetry"
-        for part in ("sdk", "attributes", "exporter"):
-            shutil.copytree(INSTALLED / part, copy / part)
-        for files, pattern, replacement in edits:
-            count = 0
-            for file in copy.glob(files):
-                text, found = re.subn(pattern, replacement, file.read_text("utf-8"))
-                if found:
-                    file.write_text(text, "utf-8")
-                count += found
-            assert count or (not logs.SUPPORTED and LOGS_PACKAGE in files), pattern
-        return {"PYTHONPATH": str(tmp_path)}
-
-    return make
 
 
 def test_a_new_version_number_changes_nothing(altered):

@@ -32,9 +32,12 @@ class VisibleLock(_thread.RLock):
 
 _thread.RLock = VisibleLock  # before batchproc imports it
 
+from opentelemetry.sdk.metrics import Histogram, MeterProvider  # noqa: E402
+from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMetricReader  # noqa: E402
 from opentelemetry.sdk.trace import SpanProcessor, SynchronousMultiSpanProcessor, TracerProvider  # noqa: E402
 from opentelemetry.trace import StatusCode  # noqa: E402
 
+import batchproc  # noqa: E402
 from batchproc import _native  # noqa: E402
 from batchproc.signals import Signal  # noqa: E402
 from tests.support.app import App, Recorder  # noqa: E402
@@ -137,6 +140,30 @@ def emitting(app):
     return app, lambda number: app.emit("x" * number, ("DEBUG", "INFO", "ERROR")[number % 3]), RECORDS // 5
 
 
+def accelerated(to, spool):
+    """Threads share each span. Some change it, some end it, and some take it off the fast path."""
+    batchproc.install(accelerate=True)
+    app, reader = App(to, spool=spool), InMemoryMetricReader({Histogram: AggregationTemporality.DELTA})
+    meter = MeterProvider([reader], shutdown_on_exit=False).get_meter("races")
+    counter, histogram, latest = meter.create_counter("count"), meter.create_histogram("size"), {}
+
+    def make(number):
+        with app.tracer.start_as_current_span("span", attributes={"n": number}) as span:
+            others = latest.get(number % 3, span)
+            latest[number % 3] = span
+            if others.is_recording():
+                others.set_attributes({"n": [number], "by": "another"}), others.add_event("event", {"n": 1})
+                others.set_status(StatusCode.OK), others.update_name("renamed"), others.get_span_context()
+            if number % 7 == 0:
+                assert "n" in others.attributes
+            counter.add(1, {"n": number % 3}), histogram.record(number, {"n": number % 3})
+        if number % 100 == 0:
+            reader.get_metrics_data()
+            app.provider._active_span_processor.unrelated = number  # each snapshot must then look again
+
+    return app, make, RECORDS // 3
+
+
 SMALL = {"max_memory_bytes": 256 << 10}
 SCENARIOS = {
     "mapped segments": lambda to, spool: replaying(App(to, spool=spool)),
@@ -148,6 +175,7 @@ SCENARIOS = {
     "a later processor": lambda to, spool: tracing(App(to, spool=spool, after=[SpanProcessor()])),
     "deferred commits shared by threads": handing_over,
     "logs": lambda to, spool: emitting(LogApp(to, spool=spool)),
+    "the accelerator": accelerated,
 }
 
 
@@ -156,6 +184,8 @@ def main(rounds="1"):
     for name, scenario in list(SCENARIOS.items()) * int(rounds):
         with Counter() as backend, tempfile.TemporaryDirectory() as spool:
             stats = race(*scenario(backend.destination(compression="none"), spool))
+        batchproc.install(accelerate=False)
+        assert bool(stats.accelerated) == (scenario is accelerated)
         assert stats.path == "exporter" or sum(backend.counts) == stats.exported, stats
         assert not sys._is_gil_enabled()
         print(f"{name}: {stats.exported} exported, and dropped {stats.dropped}", flush=True)

@@ -11,14 +11,12 @@ _METHOD = "_set_items"
 
 
 def hook(inspection: Inspection) -> None:
-    """It does nothing for an older SDK, which adds attributes one at a time, or if that code is patched."""
-    original = vars(BoundedAttributes).get(_METHOD)
-    if not original or Inspection().first_patched(BoundedAttributes, _METHOD):
+    """It does nothing for an older SDK, which adds attributes one at a time."""
+    if (original := vars(BoundedAttributes).get(_METHOD)) is None:
         return
-    if inspection.first_patched(attributes, "_clean_attribute_value") or inspection.first_patched(
-        BoundedAttributes, "_raise_if_immutable _setitem_locked"
-    ):
-        return
+    Inspection().require_stock(BoundedAttributes, _METHOD)
+    inspection.require_stock(attributes, "_clean_attribute_value")
+    inspection.require_stock(BoundedAttributes, "_raise_if_immutable _setitem_locked")
     method = fast(_METHOD, original, (inspection.snapshot(), BoundedAttributes))
     stock, ours = (BoundedAttributes(len(VALUES), immutable=False, max_value_len=4) for _ in range(2))
     original(stock, VALUES)

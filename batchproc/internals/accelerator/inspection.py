@@ -11,7 +11,6 @@ from opentelemetry.context.contextvars_context import ContextVarsRuntimeContext
 from opentelemetry.trace import propagation
 
 from batchproc._native import FastMethod, Snapshot
-from batchproc.internals.exporters import Unfamiliar, require
 
 KEY = "_batchproc"
 """Where a tracer or instrument keeps its plan, or a `Snapshot` that says it can have none."""
@@ -20,6 +19,15 @@ _PACKAGES = ("sdk", "trace", "metrics", "context", "attributes", "util")
 _HOMES = tuple(f"opentelemetry.{package}" for package in _PACKAGES)
 _NEVER_PATCHED = ("builtins", "abc", "typing", "collections.abc", "batchproc._native")
 _ABSENT = object()
+
+
+class Customised(Exception):
+    """The application has changed something that the fast path would bypass. The message says what."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Customised(otherwise)
 
 
 def is_stock(member: Any, name: str) -> bool:
@@ -80,7 +88,7 @@ class Inspection:
         """A plain attribute, which the object must have."""
         value = self.own(owner, name, _ABSENT)
         if value is _ABSENT or hasattr(getattr(type(owner), name, None), "__set__"):
-            raise Unfamiliar(f"a {type(owner).__name__} has no plain `{name}`")
+            raise Customised(f"a {type(owner).__name__} has no plain `{name}`")
         return value
 
     def first_patched(self, owner: object, names: str) -> str | None:
@@ -94,7 +102,7 @@ class Inspection:
     def require_stock(self, owner: object, names: str) -> None:
         if name := self.first_patched(owner, names):
             title = owner.__name__ if isinstance(owner, type | ModuleType) else type(owner).__name__
-            raise Unfamiliar(f"`{title}.{name}` is not the SDK's own")
+            raise Customised(f"`{title}.{name}` is not the SDK's own")
 
 
 class Api(NamedTuple):

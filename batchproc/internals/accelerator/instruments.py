@@ -12,10 +12,14 @@ from opentelemetry.sdk.metrics._internal.exemplar import exemplar_filter as filt
 from opentelemetry.sdk.metrics._internal.exemplar import exemplar_reservoir as reservoirs
 
 from batchproc._native import InstrumentPlan
-from batchproc.internals.accelerator.inspection import Api, Inspection, is_stock, read_api
+from batchproc.internals.accelerator.inspection import (
+    Api,
+    Inspection,
+    read_api,
+    require,
+)
 from batchproc.internals.accelerator.methods import fast
 from batchproc.internals.accelerator.series import find_series
-from batchproc.internals.exporters import require
 
 METHODS = {sdk.Counter: "add", sdk.UpDownCounter: "add", sdk.Histogram: "record"}
 # In the order of the choices in C.
@@ -35,8 +39,9 @@ class _Details(NamedTuple):
 def hook(plan: Callable[[Any], object]) -> None:
     """As `tracers.hook`."""
     for cls, name in METHODS.items():
-        if is_stock(original := vars(cls)[name], name):
-            setattr(cls, name, fast(name, original, plan))
+        Inspection().require_stock(cls, name)
+    for cls, name in METHODS.items():
+        setattr(cls, name, fast(name, vars(cls)[name], plan))
 
 
 def inspect_classes(inspection: Inspection) -> Api:
@@ -57,7 +62,7 @@ def inspect_classes(inspection: Inspection) -> Api:
 
 
 def details_of(inspection: Inspection, instrument: Any, uniform: type = _UNIFORM) -> _Details:
-    """Raises `Unfamiliar` if the instrument must run the SDK's code."""
+    """Raises `Customised` if the instrument must run the SDK's code."""
     field, require_stock = inspection.field, inspection.require_stock
     require_stock(instrument, "_is_enabled")
     if config := inspection.own(instrument, "_meter_config"):

@@ -16,9 +16,16 @@ from batchproc._native import ProcessorBase, TracerPlan
 from batchproc.internals import stock_processors
 from batchproc.internals.accelerator import spans
 from batchproc.internals.accelerator.activations import ActivationHelper
-from batchproc.internals.accelerator.inspection import KEY, Api, Inspection, is_stock, read_api
+from batchproc.internals.accelerator.inspection import (
+    KEY,
+    Api,
+    Customised,
+    Inspection,
+    is_stock,
+    read_api,
+    require,
+)
 from batchproc.internals.accelerator.methods import SPAN_METHODS, fast
-from batchproc.internals.exporters import Unfamiliar, require
 
 _KNOWN_FIELDS = {
     KEY,
@@ -60,10 +67,10 @@ def hook(plan: Callable[[Any], object]) -> None:
     """*plan* is called for a tracer that has no plan that stands, and may store one under `KEY`."""
     originals = {name: vars(sdk.Tracer)[name] for name in _STARTS.split()}
     helper = ActivationHelper(plan, originals["start_as_current_span"])
-    for name, like in originals.items():
-        for cls in (sdk.Tracer, trace.ProxyTracer):
-            if is_stock(like, name) and is_stock(original := vars(cls)[name], name):
-                setattr(cls, name, fast(name, original, helper, like=like))
+    for cls in (sdk.Tracer, trace.ProxyTracer):
+        Inspection().require_stock(cls, _STARTS)
+        for name, like in originals.items():
+            setattr(cls, name, fast(name, vars(cls)[name], helper, like=like))
 
 
 def tracer_behind(inspection: Inspection, owner: Any) -> Any:
@@ -98,7 +105,7 @@ def inspect_classes(inspection: Inspection) -> Api:
 
 
 def details_of(inspection: Inspection, tracer: Any) -> _Details:
-    """Raises `Unfamiliar` if the tracer must run the SDK's code."""
+    """Raises `Customised` if the tracer must run the SDK's code."""
     field = inspection.field
     inspection.require_stock(tracer, f"{_STARTS} _is_enabled")
     _require_enabled(inspection, tracer)
@@ -158,7 +165,7 @@ def _bound(inspection: Inspection, sampler: Any, delegate: str) -> int | None:
         decision = inspection.field(sampler, "_decision")
         if decision is not sampling.Decision.RECORD_ONLY and type(decision) is sampling.Decision:
             return 0 if decision is sampling.Decision.DROP else None
-    raise Unfamiliar(f"its sampler is a {kind.__name__}")
+    raise Customised(f"its sampler is a {kind.__name__}")
 
 
 def _metrics(inspection: Inspection, tracer: Any) -> tuple[Any, dict[str, object]]:
