@@ -190,7 +190,13 @@ class Spans(Program):
 
     def step_read_whole(self):
         span = self.span
-        ways = [vars, copy.copy, copy.deepcopy, sdk.Span.to_json, lambda one: weakref.ref(one)() is one]
+        ways = [
+            lambda one: sorted(vars(one).items()),
+            copy.copy,
+            copy.deepcopy,
+            sdk.Span.to_json,
+            lambda one: weakref.ref(one)() is one,
+        ]
         return self.pick(ways)(span)
 
     def step_write(self):
