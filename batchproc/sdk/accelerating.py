@@ -1,6 +1,7 @@
 """Decides which tracers and instruments get the accelerator, and says why when one does not."""
 
 import random
+from _thread import get_ident
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -27,15 +28,19 @@ class _Planner:
     def __init__(self, noun: str, inspect_classes: Callable[[Inspection], Api]) -> None:
         self._noun, self._inspect_classes = noun, inspect_classes
         self._classes: tuple[Snapshot, list[object], Api] | None = None
-        self.credit = 500 * CALLS_PER_PLAN
+        self._credit = 500 * CALLS_PER_PLAN
         self._probed: bool | None = None
+        self._planning: set[int] = set()
 
     def __call__(self, make: Callable[["_Planner", Inspection, Any], object], owner: object) -> object:
         _reseed_after_fork()
-        if self.credit < CALLS_PER_PLAN:
-            self.credit += 1
+        if self._credit < CALLS_PER_PLAN:
+            self._credit += 1
             return None
-        self.credit -= CALLS_PER_PLAN
+        if (thread := get_ident()) in self._planning:  # a probe or a finalizer has made a record of its own
+            return None
+        self._planning.add(thread)
+        self._credit -= CALLS_PER_PLAN
         inspection, plan = Inspection(), None
         try:
             if inspection.own(switch, "on") and self._probed is not False:
@@ -44,6 +49,8 @@ class _Planner:
             return None
         except Exception as error:
             _report(self._noun, error)
+        finally:
+            self._planning.discard(thread)
         vars(owner)[KEY] = plan = plan or inspection.snapshot()
         return plan
 

@@ -21,5 +21,5 @@ def hook(inspection: Inspection) -> None:
     stock, ours = (BoundedAttributes(len(VALUES), immutable=False, max_value_len=4) for _ in range(2))
     original(stock, VALUES)
     method(ours, VALUES)
-    require_same(*({"a record's attributes": describe(one, frozenset())} for one in (stock, ours)))
+    require_same(*({"a record's attributes": describe(one)} for one in (stock, ours)))
     setattr(BoundedAttributes, _METHOD, method)

@@ -12,7 +12,6 @@ from batchproc.internals.accelerator import instruments
 from batchproc.internals.accelerator.inspection import KEY, Api, Inspection
 from batchproc.internals.accelerator.probing import describe, require_same, with_globals
 
-_IGNORED = frozenset(["resource", "scope"])
 # The first few only teach the fast path its series. The rest lie on, between and beyond the boundaries.
 _AMOUNTS = (1, 1, 1, 1, 5, 5.5, 0, 0.1, 20_000, 7, 7.5, 1)
 
@@ -59,5 +58,7 @@ def _program(api: Api | None) -> Iterator[tuple[str, object]]:
             for call, sign in zip(calls, (1, 1, -1), strict=True):
                 call(sign * amount, {"a": 1, "b": "filtered"})
     for name, reader in zip(("cumulative", "delta"), readers, strict=True):
-        yield f"what a {name} reader collects", describe(reader.get_metrics_data(), _IGNORED)
+        data: Any = reader.get_metrics_data()
+        ours = [one.metrics for one in data.resource_metrics[0].scope_metrics if one.scope.name == "probe"]
+        yield f"what a {name} reader collects", describe(ours)
     provider.shutdown()

@@ -15,7 +15,7 @@ def with_globals(function: Any, **replaced: object) -> FunctionType:
     return FunctionType(function.__code__, function.__globals__ | replaced, closure=function.__closure__)
 
 
-def describe(value: Any, ignored: frozenset[str], name: str = "") -> object:
+def describe(value: Any, ignored: frozenset[str] = frozenset(), name: str = "") -> object:
     """Plain data that is equal for objects that hold the same. Clock readings count as one value."""
     if type(value) is int and ("time" in name or "nano" in name):
         return min(value, _FIRST_REAL_TIME)

@@ -147,6 +147,7 @@ def plan_of(inspection: Inspection, owner: object, api: Api, details: _Details) 
 def _require_enabled(inspection: Inspection, tracer: Any) -> None:
     if provider := inspection.own(tracer, "_tracer_provider"):  # SDK 1.40 asks it at every span
         configurator = inspection.field(provider, "_tracer_configurator")
+        configurator = getattr(configurator, "__wrapped__", configurator)  # beneath a cache
         require(is_stock(configurator, "_default_tracer_configurator"), "it has a configurator")
     elif config := inspection.own(tracer, "_tracer_config"):
         require(inspection.field(config, "is_enabled") is True, "it is disabled")

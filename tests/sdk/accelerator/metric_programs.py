@@ -105,7 +105,7 @@ class Measurements(Program):
     def step_collect(self, reader=None):
         data = (reader or self.pick(self.readers)).get_metrics_data()
         scopes = [scope for one in (data.resource_metrics if data else ()) for scope in one.scope_metrics]
-        return [metric for scope in scopes for metric in scope.metrics]
+        return [metric for scope in scopes if scope.scope.name == "random" for metric in scope.metrics]
 
     def step_add_reader(self):
         self.provider.add_metric_reader(reader := self.reader())

@@ -15,7 +15,8 @@ meter = MeterProvider(readers).get_meter("test")
 counter, histogram = meter.create_counter("counter"), meter.create_histogram("histogram")
 def total(reader):
     data = reader.get_metrics_data()
-    metrics = data.resource_metrics[0].scope_metrics[0].metrics if data else []
+    scopes = data.resource_metrics[0].scope_metrics if data else []
+    metrics = [one for scope in scopes if scope.scope.name == "test" for one in scope.metrics]
     return sum(getattr(point, "count", 0) or point.value for one in metrics for point in one.data.data_points)
 """
 
