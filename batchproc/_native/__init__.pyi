@@ -300,7 +300,7 @@ class Snapshot:
 
         - A dict, a key and its value, or the dict again if the key is absent.
         - A dict, None and its size.
-        - Any other object, None and the version of its class.
+        - Any other object, None, and its class or the version of that.
         """
 
     def holds(self) -> bool: ...

@@ -51,3 +51,6 @@ class _Loader:
             spec.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
         self._visit(module)
+
+    # `warnings` passes over frames with such a name, so a module's deprecation still points at its importer.
+    exec_module.__code__ = exec_module.__code__.replace(co_filename="<batchproc importlib._bootstrap hook>")

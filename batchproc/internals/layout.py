@@ -46,9 +46,9 @@ _METRIC_FIELDS = {
     "Exemplar": "filtered_attributes value time_unix_nano span_id trace_id",
 }
 
-_SPAN_ACCESSORS = """name context get_span_context parent kind start_time end_time status attributes events
+SPAN_ACCESSORS = """name context get_span_context parent kind start_time end_time status attributes events
     links resource instrumentation_scope dropped_attributes dropped_events dropped_links"""
-_MAPPING_ACCESSORS = "items __iter__ __getitem__ __len__"
+MAPPING_ACCESSORS = "items __iter__ __getitem__ __len__"
 
 # The modules in which those accessors are written.
 _SDK_HOMES = ("opentelemetry.sdk.", "opentelemetry.trace", "opentelemetry.attributes")
@@ -62,7 +62,7 @@ class _Shape(NamedTuple):
     """An empty, immutable instance that most records share, and that the encoder need not read."""
 
 
-_ATTRIBUTES = _Shape(BoundedAttributes, _MAPPING_ACCESSORS)
+_ATTRIBUTES = _Shape(BoundedAttributes, MAPPING_ACCESSORS)
 
 
 def _span_shapes() -> dict[str, _Shape]:
@@ -74,13 +74,13 @@ def _span_shapes() -> dict[str, _Shape]:
     if not (_has_only(_SPAN_FIELDS, span) and _has_only(_PART_FIELDS, *parts)):
         return {}
     return {
-        "ReadableSpan": _Shape(ReadableSpan, _SPAN_ACCESSORS),
+        "ReadableSpan": _Shape(ReadableSpan, SPAN_ACCESSORS),
         "Event": _Shape(Event, "name timestamp attributes dropped_attributes"),
         "Link": _Shape(trace.Link, "context attributes dropped_attributes"),
         "Status": _Shape(trace.Status, "status_code description", getattr(span, "_status", None)),
         "SpanContext": _Shape(trace.SpanContext, "trace_id span_id is_remote trace_flags trace_state"),
         "TraceFlags": _Shape(trace.TraceFlags, "sampled"),
-        "TraceState": _Shape(trace.TraceState, _MAPPING_ACCESSORS, trace.DEFAULT_TRACE_STATE),
+        "TraceState": _Shape(trace.TraceState, MAPPING_ACCESSORS, trace.DEFAULT_TRACE_STATE),
         "BoundedAttributes": _ATTRIBUTES,
         "BoundedList": _Shape(BoundedList, "__iter__ __len__"),
     }

@@ -1,6 +1,8 @@
 """Decides which tracers and instruments get the accelerator, and says why when one does not."""
 
 import random
+import sys
+import traceback
 from _thread import get_ident
 from collections.abc import Callable
 from functools import cache, partial
@@ -19,6 +21,7 @@ CALLS_PER_PLAN = 256
 for it, so after the first few hundred plans each has to be earned by this many stock calls."""
 
 switch = {"on": True}  # every plan depends on it
+_Make = Callable[["_Planner", Inspection, Any], object]
 _seeded: PerProcess[bool] = PerProcess()
 
 
@@ -29,10 +32,10 @@ class _Planner:
         self._noun, self._inspect_classes = noun, inspect_classes
         self._classes: tuple[Snapshot, list[object], Api] | None = None
         self._credit = 500 * CALLS_PER_PLAN
-        self._probed: bool | None = None
+        self._probed = self._broken = False
         self._planning: set[int] = set()
 
-    def __call__(self, make: Callable[["_Planner", Inspection, Any], object], owner: object) -> object:
+    def __call__(self, make: _Make, owner: object) -> object:
         _reseed_after_fork()
         if self._credit < CALLS_PER_PLAN:
             self._credit += 1
@@ -41,18 +44,33 @@ class _Planner:
             return None
         self._planning.add(thread)
         self._credit -= CALLS_PER_PLAN
-        inspection, plan = Inspection(), None
         try:
-            if inspection.own(switch, "on") and self._probed is not False:
-                plan = make(self, inspection, owner)
+            vars(owner)[KEY] = plan = self._plan(make, owner)
         except RecursionError:
             return None
-        except Exception as error:
-            _report(self._noun, error)
         finally:
             self._planning.discard(thread)
-        vars(owner)[KEY] = plan = plan or inspection.snapshot()
         return plan
+
+    def _plan(self, make: _Make, owner: object, earlier: Exception | None = None) -> object:
+        """A plan, or else a snapshot of why there is none."""
+        inspection, plan = Inspection(), None
+        try:
+            if inspection.own(switch, "on") and not self._broken:
+                plan = make(self, inspection, owner)
+        except Customised as error:
+            _report(self._noun, error)
+        except RecursionError:
+            raise
+        except Exception as error:
+            if earlier is None:  # a signal handler or another thread may be the cause, and not the SDK
+                return self._plan(make, owner, error)
+            self._broken = True
+            _report(self._noun, error)
+            earlier = None
+        if earlier and _raised_by_application(earlier):
+            raise earlier
+        return plan or inspection.snapshot()
 
     def check_classes(self, inspection: Inspection) -> Api:
         known = self._classes
@@ -64,19 +82,16 @@ class _Planner:
         self._classes = Snapshot(*(triples := inspection.triples[start:])), triples, api
         return api
 
-    def passes(self, probe: Callable[[], None], *, again: bool = False) -> bool:
-        if self._probed is None or again:
-            try:
-                probe()
-                self._probed = True
-            except (Customised, RecursionError):  # neither says anything of the SDK
-                raise
-            except Exception as error:
-                if self._classes and not self._classes[0].holds():  # another thread has patched it meanwhile
-                    return False
-                self._probed = False
-                _report(self._noun, error)
-        return self._probed
+    def require_agreement(self, probe: Callable[[], None], *, again: bool = False) -> None:
+        if again or not self._probed:
+            probe()
+            self._probed = True
+
+
+def _raised_by_application(error: Exception) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package not in ("batchproc", "opentelemetry", *sys.stdlib_module_names)
 
 
 def _report(noun: str, error: Exception) -> None:
@@ -109,7 +124,8 @@ def _hook_tracers() -> None:
             return None
         api, details = planner.check_classes(inspection), tracers.details_of(inspection, tracer)
         probe, unknown = partial(tracer_probe.probe, tracer, api), bool(tracers.unknown_fields(tracer))
-        return planner.passes(probe, again=unknown) and tracers.plan_of(inspection, owner, api, details)
+        planner.require_agreement(probe, again=unknown)
+        return tracers.plan_of(inspection, owner, api, details)
 
     tracers.hook(partial(_Planner("spans", tracers.inspect_classes), make))
 
@@ -119,8 +135,8 @@ def _hook_instruments() -> None:
 
     def make(planner: _Planner, inspection: Inspection, owner: object) -> object:
         api, details = planner.check_classes(inspection), instruments.details_of(inspection, owner)
-        passes = planner.passes(partial(instrument_probe.probe, api))
-        return passes and instruments.plan_of(inspection, owner, api, details)
+        planner.require_agreement(partial(instrument_probe.probe, api))
+        return instruments.plan_of(inspection, owner, api, details)
 
     instruments.hook(partial(_Planner("measurements", instruments.inspect_classes), make))
 

@@ -17,6 +17,7 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
+    PyObject *dict, *weak_references;
     FastMethod *method;
     PyObject *keywords, *args[MAX_PARAMETERS];
     Py_ssize_t positional;
@@ -113,6 +114,20 @@ static int detach(Activation *activation, Entered *entered)
     return discard_result(PyObject_CallMethod(activation->method->helper, "detach", "O", entered->token));
 }
 
+/* The SDK records the exception, and ends the span. Near the recursion limit, it may not get that far. */
+static PyObject *fail(Activation *activation, Entered *entered, PyObject *const *error)
+{
+    PyObject *result = PyObject_CallMethod(activation->method->helper, "fail", "OOOOO", activation, entered->span,
+                                           error[0], error[1], error[2]);
+    if (!result && entered->ends) {
+        PyObject *type, *value, *traceback;
+        PyErr_Fetch(&type, &value, &traceback);
+        Py_XDECREF(end_plain(entered->span, NULL));
+        PyErr_Restore(type, value, traceback);
+    }
+    return result;
+}
+
 /* `error` has the three arguments of __exit__. */
 static PyObject *leave(Activation *activation, Entered *entered, PyObject *const *error)
 {
@@ -123,11 +138,13 @@ static PyObject *leave(Activation *activation, Entered *entered, PyObject *const
     if (detach(activation, entered) < 0)
         return NULL;
     if (error[0] != Py_None)
-        return PyObject_CallMethod(activation->method->helper, "fail", "OOOOO", activation, entered->span, error[0],
-                                   error[1], error[2]);
-    Plan *plan = &entered->plan->plan;
-    bool inert = Py_IS_TYPE(entered->span, plan->api.NonRecordingSpan) && snapshot_holds(plan->snapshot);
-    return entered->ends && !inert && end_span(entered->span) < 0 ? NULL : Py_NewRef(Py_False);
+        return fail(activation, entered, error);
+    if (!entered->ends)
+        Py_RETURN_FALSE;
+    PyObject *ended = end_plain(entered->span, NULL);
+    if (!ended && !PyErr_Occurred())
+        ended = PyObject_CallMethodNoArgs(entered->span, NAMED(end));
+    return discard_result(ended) < 0 ? NULL : Py_NewRef(Py_False);
 }
 
 static PyObject *Activation_exit(Activation *activation, PyObject *const *args, Py_ssize_t count)
@@ -174,6 +191,7 @@ static void Activation_finalize(Activation *activation)
 /* It has no tp_clear: the finalizer empties `entered`, and any cycle through the rest passes through a dict. */
 static int Activation_traverse(Activation *activation, visitproc visit, void *arg)
 {
+    Py_VISIT(activation->dict);
     Py_VISIT(activation->method);
     Py_VISIT(activation->keywords);
     for (int i = 0; i < MAX_PARAMETERS && activation->args[i]; i++)
@@ -187,13 +205,22 @@ static int Activation_traverse(Activation *activation, visitproc visit, void *ar
 
 static void Activation_dealloc(Activation *activation)
 {
-    if (!activation->entered.span || PyObject_CallFinalizerFromDealloc((PyObject *)activation) == 0)
-        dealloc_by_traversal((PyObject *)activation);
+    if (activation->entered.span && PyObject_CallFinalizerFromDealloc((PyObject *)activation) < 0)
+        return;
+    PyObject_GC_UnTrack(activation);
+    Py_TRASHCAN_BEGIN(activation, Activation_dealloc)
+    if (activation->weak_references)
+        PyObject_ClearWeakRefs((PyObject *)activation);
+    dealloc_by_traversal((PyObject *)activation);
+    Py_TRASHCAN_END
 }
 
 PyTypeObject ActivationType = {
     TYPE_HEAD(Activation, Py_TPFLAGS_HAVE_GC),
     .tp_call = (ternaryfunc)Activation_call,
+    .tp_dictoffset = offsetof(Activation, dict),
+    .tp_weaklistoffset = offsetof(Activation, weak_references),
+    .tp_getset = (PyGetSetDef[]){{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, NULL, NULL}, {0}},
     .tp_finalize = (destructor)Activation_finalize,
     .tp_dealloc = (destructor)Activation_dealloc,
     .tp_traverse = (traverseproc)Activation_traverse,

@@ -10,12 +10,12 @@
 enum { ARG_AMOUNT = 1, ARG_ATTRIBUTES, ARG_CONTEXT };
 enum { EXEMPLARS_NEVER, EXEMPLARS_ALWAYS, EXEMPLARS_IN_SAMPLED_SPANS };
 enum { ENTRY_ATTRIBUTES, ENTRY_ITEMS, ENTRY_SERIES }; /* a dict or None; its keys and values in turn; a tuple */
-enum { SIGHTINGS_TO_LEARN = 3, MAX_CACHED = 4096 };
+enum { MAX_CACHED = 4096, MAX_TEXT_LENGTH = 256 };
 
 typedef struct {
     Plan plan;
     PyObject *cache, *find_series, *Measurement;
-    int exemplars, monotonic;
+    int exemplars, monotonic, sightings_to_learn;
 } InstrumentPlan;
 
 /* False if the amount is not a finite number that a double holds exactly. */
@@ -32,7 +32,8 @@ static bool read_amount(PyObject *amount, double *value)
 static bool is_plain_item(PyObject *key, PyObject *value)
 {
     return PyUnicode_CheckExact(key) && PyUnicode_GET_LENGTH(key) > 0
-           && (PyUnicode_CheckExact(value) || PyLong_CheckExact(value) || PyBool_Check(value)
+           && ((PyUnicode_CheckExact(value) && PyUnicode_GET_LENGTH(value) <= MAX_TEXT_LENGTH)
+               || PyLong_CheckExact(value) || PyBool_Check(value)
                || (PyFloat_CheckExact(value) && !isnan(PyFloat_AS_DOUBLE(value))));
 }
 
@@ -108,7 +109,7 @@ static PyObject *pass_and_learn(InstrumentPlan *plan, Call *call, PyObject *attr
     if (!result)
         return NULL;
     long sightings = 1 + (known && PyLong_CheckExact(known) ? PyLong_AsLong(known) : 0);
-    if (sightings < SIGHTINGS_TO_LEARN)
+    if (sightings < plan->sightings_to_learn)
         next = PyLong_FromLong(sightings);
     else if ((next = attributes == Py_None ? Py_NewRef(Py_None) : PyDict_Copy(attributes)))
         Py_SETREF(next, new_entry(plan, next));
@@ -120,7 +121,7 @@ static PyObject *pass_and_learn(InstrumentPlan *plan, Call *call, PyObject *attr
     return result;
 }
 
-static PyObject *consume(InstrumentPlan *plan, Call *call, PyObject *entry, double value)
+static PyObject *consume(InstrumentPlan *plan, Call *call, PyObject *key, PyObject *entry, double value)
 {
     Api *api = &plan->plan.api;
     PyObject *context = context_or_current(api, call->values[ARG_CONTEXT]), *span = NULL;
@@ -143,7 +144,7 @@ static PyObject *consume(InstrumentPlan *plan, Call *call, PyObject *entry, doub
     PyObject *series = PyTuple_GET_ITEM(entry, ENTRY_SERIES);
     for (Py_ssize_t i = 0; status >= 0 && i < PyTuple_GET_SIZE(series); i++)
         if ((status = series_consume((Series *)PyTuple_GET_ITEM(series, i), &measurement)) == 0)
-            PyDict_Clear(plan->cache);
+            status = PyDict_SetItem(plan->cache, key, Py_False); /* which counts as no sightings */
     Py_XDECREF(measurement.time);
     Py_XDECREF(measurement.stock);
     Py_XDECREF(span);
@@ -161,7 +162,7 @@ static PyObject *measure_by(InstrumentPlan *plan, Call *call)
         return NULL;
     PyObject *key = PyLong_FromSize_t(hash >> 8), *known = key ? dict_get(plan->cache, key) : NULL, *result = NULL;
     if (known && PyTuple_CheckExact(known) && entry_matches(known, attributes))
-        result = consume(plan, call, known, value);
+        result = consume(plan, call, key, known, value);
     else if (known != Py_None && !PyErr_Occurred())
         result = pass_and_learn(plan, call, attributes, key, known);
     Py_XDECREF(known);
@@ -173,8 +174,8 @@ static PyObject *InstrumentPlan_new(PyTypeObject *type, PyObject *args, PyObject
 {
     PyObject *details;
     InstrumentPlan *plan = (InstrumentPlan *)plan_new(type, args, &details);
-    if (plan && !(PyArg_ParseTuple(details, "OOip", &plan->find_series, &plan->Measurement, &plan->exemplars,
-                                   &plan->monotonic)
+    if (plan && !(PyArg_ParseTuple(details, "OOipi", &plan->find_series, &plan->Measurement, &plan->exemplars,
+                                   &plan->monotonic, &plan->sightings_to_learn)
                   && (plan->cache = PyDict_New())))
         Py_CLEAR(plan);
     return (PyObject *)plan;
@@ -191,6 +192,7 @@ PyTypeObject InstrumentPlanType = {
     .tp_new = InstrumentPlan_new,
     .tp_dealloc = dealloc_by_traversal,
     .tp_traverse = (traverseproc)InstrumentPlan_traverse,
+    .tp_methods = (PyMethodDef[]){REDUCE_TO_NONE, {0}},
 };
 
 static PyObject *measure(Call *call)

@@ -69,13 +69,20 @@ static PyObject *FastMethod_getattr(FastMethod *method, PyObject *name)
     if (PyUnicode_CompareWithASCIIString(name, "__wrapped__") == 0)
         return Py_NewRef(method->original);
     bool own = PyUnicode_CompareWithASCIIString(name, "__get__") == 0
-               || PyUnicode_CompareWithASCIIString(name, "__call__") == 0;
+               || PyUnicode_CompareWithASCIIString(name, "__call__") == 0
+               || PyUnicode_CompareWithASCIIString(name, "__reduce_ex__") == 0;
     return own ? PyObject_GenericGetAttr((PyObject *)method, name) : PyObject_GetAttr(method->original, name);
 }
 
 static int FastMethod_setattr(FastMethod *method, PyObject *name, PyObject *value)
 {
     return PyObject_SetAttr(method->original, name, value);
+}
+
+/* It is pickled by name, as a function is. */
+static PyObject *FastMethod_reduce(FastMethod *method, PyObject *Py_UNUSED(protocol))
+{
+    return PyObject_GetAttrString(method->original, "__qualname__");
 }
 
 static const Body *find_body(const Body *const *tables, PyObject *name)
@@ -112,6 +119,13 @@ static int FastMethod_traverse(FastMethod *method, visitproc visit, void *arg)
     return 0;
 }
 
+static void FastMethod_dealloc(FastMethod *method)
+{
+    PyObject_GC_UnTrack(method);
+    PyObject_ClearWeakRefs((PyObject *)method);
+    dealloc_by_traversal((PyObject *)method);
+}
+
 PyTypeObject FastMethodType = {
     TYPE_HEAD(FastMethod, Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR),
     .tp_vectorcall_offset = offsetof(FastMethod, vectorcall),
@@ -119,6 +133,8 @@ PyTypeObject FastMethodType = {
     .tp_descr_get = FastMethod_get,
     .tp_getattro = (getattrofunc)FastMethod_getattr,
     .tp_setattro = (setattrofunc)FastMethod_setattr,
-    .tp_dealloc = dealloc_by_traversal,
+    .tp_weaklistoffset = offsetof(FastMethod, weak_references),
+    .tp_methods = (PyMethodDef[]){{"__reduce_ex__", METHOD(FastMethod_reduce), METH_O, NULL}, {0}},
+    .tp_dealloc = (destructor)FastMethod_dealloc,
     .tp_traverse = (traverseproc)FastMethod_traverse,
 };

@@ -27,6 +27,7 @@ struct FastMethod {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     const Body *body;
+    PyObject *weak_references;
     PyObject *arguments; /* the constructor's tuple, from which the rest is borrowed */
     PyObject *name, *original, *parameters, *helper;
     PyObject *inherited_from; /* the class whose method of this name gets the other calls; None for `original` */

@@ -9,8 +9,9 @@
 struct Series {
     PyObject_HEAD
     PyObject *arguments; /* the constructor's tuple, from which the rest is borrowed */
-    PyObject *match, *aggregations, *aggregation, *boundaries, *reservoir, *buckets;
+    PyObject *match, *key, *found, *aggregation, *boundaries, *reservoir, *buckets;
     PyObject *match_lock, *aggregation_lock, *reservoir_lock;
+    Py_hash_t hash;
     int min_max;
     Py_ssize_t size;
 };
@@ -196,13 +197,22 @@ static int pass_to_sdk(Series *series, Measurement *it)
                                                      it->exemplar ? Py_True : Py_False, NULL));
 }
 
+/* The key is the dict's own, so this compares only addresses, until the SDK replaces the series. */
+static bool is_current(Series *series, PyObject *aggregations)
+{
+    PyObject *found = _PyDict_GetItem_KnownHash(aggregations, series->key, series->hash);
+    if (!found)
+        PyErr_Clear();
+    return (found ? found : Py_None) == series->found;
+}
+
 int series_consume(Series *series, Measurement *measurement)
 {
     bool current = true;
     int status = try_lock(series->match_lock);
     if (status > 0) {
         PyObject *aggregations = PyObject_GenericGetAttr(series->match, NAMED(_attributes_aggregation));
-        current = aggregations == series->aggregations;
+        current = aggregations && is_current(series, aggregations);
         status = !aggregations ? -1 : current ? aggregate(series, measurement) : 0;
         Py_XDECREF(aggregations);
         if (status > 0 && measurement->exemplar && offer(series, measurement) < 0)
@@ -229,11 +239,11 @@ static PyObject *Series_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     if (!series)
         return NULL;
     series->arguments = Py_NewRef(args);
-    if (!PyArg_ParseTuple(args, "OOOOpOO!nO!O!O!", &series->match, &series->aggregations, &series->aggregation,
+    if (!PyArg_ParseTuple(args, "OOOOOpOO!nO!O!O!", &series->match, &series->key, &series->found, &series->aggregation,
                           &series->boundaries, &series->min_max, &series->reservoir, &PyDict_Type, &series->buckets,
                           &series->size, &PyTuple_Type, &series->match_lock, &PyTuple_Type, &series->aggregation_lock,
                           &PyTuple_Type, &series->reservoir_lock)
-        || !is_usable(series))
+        || !is_usable(series) || (series->hash = PyObject_Hash(series->key)) == -1)
         Py_CLEAR(series);
     return (PyObject *)series;
 }

@@ -16,6 +16,6 @@ typedef struct {
     PyObject *time, *stock; /* owned, and NULL until needed; the last is the SDK's Measurement */
 } Measurement;
 
-/* Aggregates the measurement, in C or by the SDK. 0 if the SDK has discarded the series since we found it, which
+/* Aggregates the measurement, in C or by the SDK. 0 if the SDK has replaced the series since we found it, which
  * loses nothing; otherwise 1, or -1 with an exception set. */
 int series_consume(Series *series, Measurement *measurement);

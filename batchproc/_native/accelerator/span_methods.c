@@ -178,7 +178,7 @@ static PyObject *get_span_context(Call *call)
 }
 
 /* If any processor but ours is in the chain, the SDK ends the span, so that each gets what it always did. */
-static PyObject *end_plain(PyObject *object, PyObject *end_time)
+PyObject *end_plain(PyObject *object, PyObject *end_time)
 {
     PlainSpan *span = accelerated(object);
     PyObject *processors = span ? plan_for(span)->processors : Py_None;
@@ -194,12 +194,6 @@ static PyObject *end_plain(PyObject *object, PyObject *end_time)
 static PyObject *end(Call *call)
 {
     return end_plain(call->values[0], call->values[1]);
-}
-
-int end_span(PyObject *span)
-{
-    PyObject *result = end_plain(span, NULL);
-    return discard_result(result || PyErr_Occurred() ? result : PyObject_CallMethodNoArgs(span, NAMED(end)));
 }
 
 const Body span_bodies[] = {

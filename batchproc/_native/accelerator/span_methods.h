@@ -2,5 +2,5 @@
 
 #include "accelerator/method.h"
 
-/* As `span.end()`, for any span. -1 with an exception set. */
-int end_span(PyObject *span);
+/* The body of `span.end(end_time)`. The time may be NULL. */
+PyObject *end_plain(PyObject *span, PyObject *end_time);

@@ -177,4 +177,5 @@ PyTypeObject TracerPlanType = {
     .tp_new = TracerPlan_new,
     .tp_dealloc = dealloc_by_traversal,
     .tp_traverse = (traverseproc)plan_traverse,
+    .tp_methods = (PyMethodDef[]){REDUCE_TO_NONE, {0}},
 };

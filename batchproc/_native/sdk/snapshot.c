@@ -13,7 +13,7 @@ struct Snapshot {
     PyObject_HEAD
     PyObject *triples;
     PyObject *dicts;   /* a list of the distinct dicts among the namespaces */
-    PyObject *classes; /* a list of the triples, flat, that are about the version of a class */
+    PyObject *classes; /* a list of the triples, flat, that are about an object's class */
     bool versioned;    /* whether `version_of` sees every change to the dicts */
     Version verified;  /* `version_of` when the triples last held. Any thread may set it. */
 };
@@ -78,6 +78,8 @@ void snapshot_init(void)
 static bool triple_holds(PyObject **triple)
 {
     PyObject *namespace = triple[NAMESPACE];
+    if (!PyDict_Check(namespace) && PyType_Check(triple[VALUE]))
+        return (PyObject *)Py_TYPE(namespace) == triple[VALUE];
     if (!PyDict_Check(namespace))
         return Py_TYPE(namespace)->tp_version_tag == PyLong_AsUnsignedLongMask(triple[VALUE]);
     bool same;
@@ -117,11 +119,16 @@ static PyObject *Snapshot_holds(Snapshot *snapshot, PyObject *Py_UNUSED(ignored)
     return PyBool_FromLong(snapshot_holds(snapshot));
 }
 
+PyObject *reduce_to_none(PyObject *Py_UNUSED(object), PyObject *Py_UNUSED(ignored))
+{
+    return Py_BuildValue("O()", Py_TYPE(Py_None));
+}
+
 /* -1 with an exception set. */
 static int file_triple(Snapshot *snapshot, PyObject **triple)
 {
     bool is_dict = PyDict_Check(triple[NAMESPACE]);
-    if (!(is_dict && triple[NAME] != Py_None) && !PyLong_Check(triple[VALUE])) {
+    if (!(is_dict ? triple[NAME] != Py_None : PyType_Check(triple[VALUE])) && !PyLong_Check(triple[VALUE])) {
         PyErr_SetString(PyExc_TypeError, "a size or version must be an int");
         return -1;
     }
@@ -164,5 +171,5 @@ PyTypeObject SnapshotType = {
     .tp_new = Snapshot_new,
     .tp_dealloc = dealloc_by_traversal,
     .tp_traverse = (traverseproc)Snapshot_traverse,
-    .tp_methods = (PyMethodDef[]){{"holds", METHOD(Snapshot_holds), METH_NOARGS, NULL}, {0}},
+    .tp_methods = (PyMethodDef[]){{"holds", METHOD(Snapshot_holds), METH_NOARGS, NULL}, REDUCE_TO_NONE, {0}},
 };

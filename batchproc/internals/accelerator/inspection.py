@@ -2,6 +2,7 @@
 
 import gc
 import random
+from collections.abc import Iterator
 from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -30,21 +31,24 @@ def require(condition: object, otherwise: str) -> None:
         raise Customised(otherwise)
 
 
-def is_stock(member: Any, name: str) -> bool:
-    """Whether it is what OpenTelemetry or Python defines under that name.
+def is_stock(member: Any, name: str, home: str = "") -> bool:
+    """Whether it is what OpenTelemetry or Python defines under that name, within the package *home*.
 
     A wrapper can copy a function's name, but not its globals.
     """
     kind = type(member)
-    if kind in (property, classmethod, staticmethod, FastMethod):
-        return is_stock(member.fget if kind is property else member.__wrapped__, name)
+    if kind is FastMethod:
+        return is_stock(member.__wrapped__, name)
+    if kind in (property, classmethod, staticmethod):
+        return is_stock(member.fget if kind is property else member.__wrapped__, name, home)
     if kind is FunctionType:
         # The API wraps some methods in code that it generates, which belongs to no module.
         generated = member.__code__.co_filename.startswith("<compat opentelemetry.")
-        if not (generated or member.__globals__.get("__name__", "").startswith(_HOMES)):
+        if not (generated or (module := member.__globals__.get("__name__", "")).startswith(_HOMES)):
             return False
-        wrapped = vars(member).get("__wrapped__")
-        return is_stock(wrapped, name) if wrapped else member.__name__ in (name, "wrapper")
+        if wrapped := vars(member).get("__wrapped__"):
+            return is_stock(wrapped, name, home)
+        return not generated and member.__name__ in (name, "wrapper") and module.startswith(home)
     if issubclass(kind, type):
         return bool(member.__name__ == name and member.__module__.startswith(_HOMES))
     return kind is ModuleType or (kind is BuiltinFunctionType and member.__name__ == name)
@@ -59,6 +63,7 @@ def _namespace(owner: object) -> dict[Any, Any]:
 class Inspection:
     def __init__(self) -> None:
         self.triples: list[object] = []
+        self._typed: set[int] = set()
 
     def snapshot(self) -> Snapshot:
         return Snapshot(*self.triples)
@@ -74,29 +79,36 @@ class Inspection:
         self.triples += mapping, None, len(keys := list(mapping))
         return [self.own(mapping, key) for key in keys]
 
-    def member(self, owner: object, name: str, default: Any = None) -> Any:
-        """The attribute as it is stored, in the object or in one of its classes."""
-        classes = owner.__mro__ if isinstance(owner, type) else (owner, *type(owner).__mro__)
-        for holder in classes[:1] if type(owner) is ModuleType else classes:
-            if isinstance(holder, type) and holder.__module__ in _NEVER_PATCHED:
-                continue
-            if (value := self.own(holder, name, _ABSENT)) is not _ABSENT:
-                return value
-        return default
+    def _definitions(self, owner: object, name: str) -> Iterator[tuple[Any, Any]]:
+        """Each holder of the attribute, with what it stores: the object itself, then its classes."""
+        holders = owner.__mro__ if isinstance(owner, type) else (owner, *type(owner).__mro__)
+        if type(owner) is ModuleType:
+            holders = holders[:1]
+        elif not isinstance(owner, type) and id(owner) not in self._typed:
+            self._typed.add(id(owner))
+            self.triples += owner, None, type(owner)
+        for holder in holders:
+            skipped = isinstance(holder, type) and holder.__module__ in _NEVER_PATCHED
+            if not skipped and (value := self.own(holder, name, _ABSENT)) is not _ABSENT:
+                yield holder, value
+
+    def member(self, owner: object, name: str) -> Any:
+        """The attribute as it is stored, or None."""
+        return next(self._definitions(owner, name), (None, None))[1]
 
     def field(self, owner: object, name: str) -> Any:
         """A plain attribute, which the object must have."""
         value = self.own(owner, name, _ABSENT)
-        if value is _ABSENT or hasattr(getattr(type(owner), name, None), "__set__"):
+        if value is _ABSENT or hasattr(type(self.member(type(owner), name)), "__set__"):
             raise Customised(f"a {type(owner).__name__} has no plain `{name}`")
         return value
 
     def first_patched(self, owner: object, names: str) -> str | None:
-        """A name that this SDK does not have is passed over."""
+        """It looks in base classes too, which `super` reaches. A name that this SDK lacks is passed over."""
         for name in names.split():
-            member = self.member(owner, name, _ABSENT)
-            if member is not _ABSENT and not is_stock(member, name):
-                return name
+            for holder, member in self._definitions(owner, name):
+                if not is_stock(member, name, holder.__module__ if isinstance(holder, type) else ""):
+                    return name
         return None
 
     def require_stock(self, owner: object, names: str) -> None:

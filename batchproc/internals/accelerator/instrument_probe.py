@@ -1,6 +1,8 @@
 """Makes the same measurements on stock code and on the fast path, and compares what is collected."""
 
 import contextvars
+import threading
+import weakref
 from collections.abc import Iterator
 from random import Random
 from typing import Any
@@ -35,7 +37,9 @@ def _program(api: Api | None) -> Iterator[tuple[str, object]]:
     sums = view.View(
         instrument_name="sum*", attribute_keys={"a"}, exemplar_reservoir_factory=lambda _: uniform
     )
-    provider = metrics.MeterProvider(
+    # The SDK may be logging under its class's lock, and a handler may be making the measurement.
+    unshared = {"_all_metric_readers_lock": threading.Lock(), "_all_metric_readers": weakref.WeakSet[Any]()}
+    provider = type("Private", (metrics.MeterProvider,), unshared)(
         readers,
         Resource.get_empty(),
         metrics.TraceBasedExemplarFilter(),
@@ -45,10 +49,13 @@ def _program(api: Api | None) -> Iterator[tuple[str, object]]:
     meter = provider.get_meter("probe")
     calls = [meter.create_counter("sum").add, meter.create_histogram("histogram").record]
     calls.append(meter.create_up_down_counter("sum_or_difference").add)
-    for instrument in (call.__self__ for call in calls):  # type: ignore[attr-defined]
+    for call in calls:
+        instrument = call.__self__
         vars(instrument)[KEY] = Snapshot()
+        call(0)  # which gives it its views, on which a plan depends
         if api:
             details = instruments.details_of(inspection := Inspection(), instrument, uniform)
+            details = details._replace(sightings_to_learn=2)
             own = api._replace(getrandbits=random.getrandbits)
             vars(instrument)[KEY] = instruments.plan_of(inspection, instrument, own, details)
 

@@ -21,6 +21,9 @@ from batchproc.internals.accelerator.inspection import (
 from batchproc.internals.accelerator.methods import fast
 from batchproc.internals.accelerator.series import find_series
 
+SIGHTINGS_TO_LEARN = 10
+"""Finding the series for some attributes costs about one measurement, so the SDK takes this many first."""
+
 METHODS = {sdk.Counter: "add", sdk.UpDownCounter: "add", sdk.Histogram: "record"}
 # In the order of the choices in C.
 _FILTERS = filters.AlwaysOffExemplarFilter, filters.AlwaysOnExemplarFilter, filters.TraceBasedExemplarFilter
@@ -34,6 +37,7 @@ class _Details(NamedTuple):
     measurement_class: type
     exemplar_filter: int
     monotonic: bool
+    sightings_to_learn: int
 
 
 def hook(plan: Callable[[Any], object]) -> None:
@@ -75,11 +79,13 @@ def details_of(inspection: Inspection, instrument: Any, uniform: type = _UNIFORM
     require_stock(exemplar_filter, "should_sample")
     for storage in (storages := inspection.items(field(consumer, "_reader_storages"))):
         require_stock(storage, "_get_or_init_view_instrument_match consume_measurement")
+        inspection.own(field(storage, "_instrument_view_instrument_matches"), instrument)
     return _Details(
         partial(find_series, storages, instrument, uniform),
         measurement.Measurement,
         _FILTERS.index(type(exemplar_filter)),
         not isinstance(instrument, sdk.UpDownCounter),
+        SIGHTINGS_TO_LEARN,
     )
 
 

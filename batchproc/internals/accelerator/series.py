@@ -18,7 +18,8 @@ _Lock = tuple[object, ...]  # `try_lock`, in C, describes it
 
 class _Series(NamedTuple):
     match: object  # the SDK's pairing of the instrument with a view, for one reader
-    aggregations: object  # the match's dict of series, which a delta collection replaces
+    key: object  # in the match's dict of series, which a delta collection empties
+    found: object  # what that has under the key, or None
     aggregation: object = None  # None if the match must take each measurement itself
     boundaries: tuple[float, ...] | None = ()  # None for a sum
     min_max: bool = False
@@ -48,6 +49,21 @@ class _KeySpy:
         pass
 
 
+class _Lookup:
+    """Finds a dict's value for a key, and exchanges the key for the equal one that the dict has."""
+
+    def __init__(self, key: object) -> None:
+        self.key = key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        if same := other == self.key:
+            self.key = other
+        return same
+
+
 def find_series(storages: list[Any], instrument: Any, uniform: type, attributes: Any) -> tuple[Series, ...]:
     """*uniform* is the class of the reservoirs that sample uniformly."""
     measurement = Measurement(0, 0, instrument, Context(), attributes)
@@ -64,8 +80,9 @@ def _key_of(match: Any, measurement: Measurement) -> object:
 
 def _describe(match: Any, measurement: Measurement, uniform: type) -> _Series | None:
     """None if the view drops the measurement. A series that is missing is over the cardinality limit."""
-    left_to_sdk = _Series(match, table := match._attributes_aggregation)
-    series = table.get(_key_of(match, measurement))
+    lookup = _Lookup(_key_of(match, measurement))
+    series = match._attributes_aggregation.get(lookup)
+    left_to_sdk = _Series(match, lookup.key, series)
     if type(series) is aggregations._DropAggregation and not getattr(match, "_reset_on_collect", False):
         return None
     if type(series) is aggregations._SumAggregation:
@@ -79,9 +96,8 @@ def _describe(match: Any, measurement: Measurement, uniform: type) -> _Series | 
         return left_to_sdk
     match_lock = match._lock if getattr(match, "_reset_on_collect", False) else None
     locks = _locks(match_lock, series._lock, getattr(reservoir, "_lock", None))
-    return _Series(
-        match, table, series, boundaries, min_max, reservoir, reservoir._reservoir_storage, size, *locks
-    )
+    buckets = reservoir._reservoir_storage
+    return _Series(match, lookup.key, series, series, boundaries, min_max, reservoir, buckets, size, *locks)
 
 
 def _size_of(reservoir: Any, uniform: type, boundaries: tuple[float, ...] | None) -> int | None:

@@ -45,7 +45,7 @@ def probe(tracer: Any, api: Api) -> None:
     stock.id_generator = type("Ids", (RandomIdGenerator,), own)()
     stock.span_processor = chain = _Spy()
     vars(stock)[KEY] = Snapshot()
-    details = tracers.details_of(inspection := Inspection(), ours)
+    details = tracers.details_of(inspection := Inspection(), ours)._replace(on_start=None, processors=())
     vars(ours)[KEY] = tracers.plan_of(
         inspection, ours, api._replace(getrandbits=Random(0).getrandbits), details
     )
@@ -68,7 +68,7 @@ def _copy(tracer: Any) -> Any:
     half, on, off = sampling.TraceIdRatioBased(0.5), sampling.ALWAYS_ON, sampling.ALWAYS_OFF
     twin.sampler = sampling.ParentBased(on, half, on, on, off)
     twin.id_generator = RandomIdGenerator()
-    twin.span_processor = sdk.SynchronousMultiSpanProcessor()  # type: ignore[no-untyped-call]
+    twin.span_processor = sdk.SpanProcessor()
     twin._span_limits = copy.copy(tracer._span_limits)
     vars(twin._span_limits).update(_LIMITS | _LENGTHS)
     if hasattr(twin, "_tracer_metrics"):

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace import id_generator, sampling
 from opentelemetry.sdk.util import BoundedList
 
 from batchproc._native import ProcessorBase, TracerPlan
-from batchproc.internals import stock_processors
+from batchproc.internals import layout, stock_processors
 from batchproc.internals.accelerator import spans
 from batchproc.internals.accelerator.activations import ActivationHelper
 from batchproc.internals.accelerator.inspection import (
@@ -91,14 +91,14 @@ def inspect_classes(inspection: Inspection) -> Api:
     """Checks all that the fast path bypasses, whichever the tracer."""
     require_stock = inspection.require_stock
     require_stock(sdk, "BoundedAttributes BoundedList Event ReadableSpan Status _Span trace_api")
-    require_stock(sdk._Span, " ".join([*SPAN_METHODS, _SPAN_HELPERS]))
+    require_stock(sdk._Span, " ".join([*SPAN_METHODS, _SPAN_HELPERS, layout.SPAN_ACCESSORS]))
     require_stock(spans.span_class(sdk._Span), " ".join(SPAN_METHODS))
-    require_stock(sdk.ReadableSpan, "__init__ attributes context events kind links name parent status")
-    require_stock(sdk.Event, "__init__ attributes name timestamp")
+    require_stock(sdk.Event, "__init__ attributes dropped_attributes name timestamp")
     require_stock(trace.Status, "__init__ status_code")
-    require_stock(BoundedList, "__init__ append")
+    require_stock(BoundedList, "__init__ __iter__ __len__ append")
     require_stock(attributes, "_clean_attribute _clean_attribute_value")
     require_stock(attributes.BoundedAttributes, "__init__ __setitem__ _set_items _setitem_locked")
+    require_stock(attributes.BoundedAttributes, layout.MAPPING_ACCESSORS)
     require_stock(sampling, "SamplingResult _get_parent_trace_state get_current_span")
     require_stock(id_generator, "random")
     return read_api(inspection, sdk)

@@ -115,6 +115,14 @@ class Measurements(Program):
         self.provider.remove_metric_reader(self.readers[-1])
         self.readers.pop()
 
+    def step_evict(self):
+        """As programs do that have to be rid of old series."""
+        storage = self.pick(list(self.provider._measurement_consumer._reader_storages.values()))
+        matches = storage._instrument_view_instrument_matches
+        self.pick(
+            [matches, *(one._attributes_aggregation for some in matches.values() for one in some)]
+        ).clear()
+
     def step_patch(self):
         owners = {
             SynchronousMeasurementConsumer: "consume_measurement",

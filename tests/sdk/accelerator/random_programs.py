@@ -12,6 +12,7 @@ from enum import Enum
 from http import HTTPStatus
 
 import batchproc
+from batchproc.internals.accelerator import instruments
 from batchproc.sdk import accelerating
 
 PLAIN = ["", "a", "abcd", "abcde", "é€😀", "x" * 300, 0, 1, -1, 2**70, 0.5, -0.0, 1.0, True, False]
@@ -91,6 +92,7 @@ def prepare():
     if sys.argv[1] == "accelerated":
         batchproc.install()
         accelerating.CALLS_PER_PLAN = 0  # hundreds of providers would run out of plans
+        instruments.SIGHTINGS_TO_LEARN = 2
 
 
 def run(make, steps):

@@ -31,6 +31,7 @@ PATCHABLE = [
     (sampling.ParentBased, "should_sample"),
     (BoundedAttributes, "__setitem__"),
     (trace, "use_span"),
+    (sdk.EventBase, "__init__"),
 ]
 
 

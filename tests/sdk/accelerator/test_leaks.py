@@ -19,7 +19,7 @@ def spans(tracer, text):
         for _ in range(6):
             span.add_event(text, values)
         span.set_status(trace.StatusCode.ERROR, text)
-        for _ in range(2):
+        for _ in range(5):
             counter.add(1.5, {"key": "value"}), histogram.record(1000, {"key": "value"})
         tracer.start_span(text, attributes={"a": text, "odd": None}).end()
         tracer.start_span(text, start_time=10**20).add_event(text, {"a": text, "odd": [1, text]})

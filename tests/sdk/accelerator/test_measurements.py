@@ -41,6 +41,7 @@ def test_no_measurement_is_lost_to_a_collection_on_another_thread(run):
 def test_the_cache_of_attribute_sets_is_bounded(run):
     program = """
     import tracemalloc
+    batchproc.internals.accelerator.instruments.SIGHTINGS_TO_LEARN = 2
     from opentelemetry.sdk.metrics.view import View
     reader = export.InMemoryMetricReader()
     provider = MeterProvider([reader], views=[View(instrument_name="*", attribute_keys=set())])
@@ -48,12 +49,21 @@ def test_the_cache_of_attribute_sets_is_bounded(run):
     tracemalloc.start()
     for first in (0, 4096):
         for number in range(first, first + 4096):
-            for _ in range(3):
+            for _ in range(2):
                 counter.add(1, {"user": number})
         peaks.append(tracemalloc.get_traced_memory()[1])
     print(total(reader), peaks[1] < 1.2 * peaks[0])
     """
-    assert run(START, program) == (f"{3 * 8192} True", "")
+    assert run(START, program) == (f"{2 * 8192} True", "")
+
+
+def test_the_first_measurement_may_be_made_under_the_sdk_s_lock(run):
+    program = """
+    with MeterProvider._all_metric_readers_lock:
+        counter.add(1)
+    print(total(readers[0]))
+    """
+    assert run(START, program, OTEL_PYTHON_SDK_INTERNAL_METRICS_ENABLED="true") == ("1", "")
 
 
 @logs.needs_logs

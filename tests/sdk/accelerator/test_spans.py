@@ -264,3 +264,64 @@ def test_threads_that_share_a_span_lose_no_change(run, backend):
     """
     run(START, program)
     assert [(len(span.attributes), len(span.events)) for span in backend.spans] == [(40, 40)] * 100
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "sdk.ReadableSpan.resource = property(lambda _: sdk.Resource({}))",
+        "sdk.BoundedAttributes.__getitem__ = lambda *_: 'masked'",
+        "sdk.Span.add_event = trace.NonRecordingSpan.add_event",
+        "sdk.Tracer.sampler = property(lambda _: sdk.sampling.ALWAYS_OFF)",
+        "one = provider._active_span_processor._span_processors[0]; one.__class__ = "
+        "type('Dropping', (type(one),), {'on_end': lambda *_: None})",
+    ],
+)
+def test_a_change_that_could_withhold_data_ends_the_fast_path(run, patch):
+    assert run(START, 'end("a")', patch, 'end("b"); print(accelerated())')[0] == "1"
+
+
+def test_what_could_be_pickled_or_weakly_referenced_still_can(run):
+    program = """
+    import copy, pickle, weakref
+    (early := trace.get_tracer("early")).start_span("a")
+    pickle.loads(pickle.dumps(early)).start_span("b"), copy.deepcopy(early).start_span("c")
+    assert pickle.loads(pickle.dumps(sdk.Tracer.start_span)) is sdk.Tracer.start_span
+    manager = tracer.start_as_current_span("d")
+    manager.mine = weakref.ref(manager)
+    with manager as span:
+        weakref.WeakMethod(span.set_attribute)()("a", 1)
+    print(accelerated())
+    """
+    assert run(START, program) == ("1", "")
+
+
+def test_a_signal_handler_s_exception_passes_through_the_probe(run):
+    program = """
+    from batchproc.internals.accelerator import tracer_probe
+    def expire(*_):
+        raise TimeoutError
+    signal.signal(signal.SIGTERM, expire)
+    probe, signals = tracer_probe.probe, [signal.SIGTERM]
+    tracer_probe.probe = lambda *args: signal.raise_signal(signals.pop()) if signals else probe(*args)
+    try:
+        end("a")
+    except TimeoutError:
+        end("b"), print(accelerated())
+    """
+    assert run(START, program) == ("1", "")
+
+
+def test_runaway_recursion_leaves_no_span_open(run):
+    program = """
+    spans, tracer = [], sdk.TracerProvider().get_tracer("test")
+    def recurse():
+        with tracer.start_as_current_span("deep") as span:
+            spans.append(span), recurse()
+    sys.setrecursionlimit(120)
+    try:
+        recurse()
+    except RecursionError:
+        print(sum(span.is_recording() for span in spans))
+    """
+    assert run(START, program)[0] == "0"

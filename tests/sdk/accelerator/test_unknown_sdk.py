@@ -14,7 +14,7 @@ histogram = meter.create_histogram("size")
 random.seed(1)
 with provider.get_tracer("test").start_as_current_span("a", attributes={"n": 1, "m": 2}) as span:
     span.set_attribute("n", 3)
-    for _ in range(8):
+    for _ in range(20):
         histogram.record(5)
 point = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics[0].data.data_points[0]
 print(span, span.attributes, getattr(span, "_colour", None), point.sum, point.bucket_counts)
