@@ -6,15 +6,15 @@ from statistics import median
 from benchmarks.table import Runs, spread
 
 PANELS = {
+    "Whole span": "A whole span, from its start to the backend, under install()",
+    "Measurement, histogram": "A histogram's measurement, under install()",
     "Replay, http, typical": "A span, from on_end to the backend (HTTP)",
-    "Replay, grpc, typical": "A span, from on_end to the backend (gRPC)",
-    "In-app, http": "Added to a loop that makes spans (HTTP)",
     "Log replay, http, typical": "A log record, from on_emit to the backend (HTTP)",
     "Memory, http, typical, 8 threads, gzip": "A span relayed by the daemon (HTTP, gzip)",
 }
 """By the label of a row."""
 INK, OURS, THEIRS = "#747c86", "#1f7fe0", "#8f98a3"
-WIDTH, NAMES, LONGEST, LINE = 740, 100, 380, 22
+WIDTH, NAMES, LONGEST, LINE = 740, 110, 370, 22
 
 
 def _text(x: float, y: int, words: str, more: str = "", colour: str = INK) -> str:

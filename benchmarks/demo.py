@@ -2,7 +2,7 @@
 
 import tempfile
 
-from benchmarks import scenarios
+from benchmarks import scenarios, whole
 from benchmarks.apps import Contender
 from benchmarks.sink import Sink, serve
 from benchmarks.table import align
@@ -25,7 +25,7 @@ def burst(sink: Sink, contender: Contender) -> tuple[str, ...]:
 
 
 def cost(sink: Sink, contender: Contender) -> float:
-    with Trial(scenarios.replay, sink, contender, "typical") as trial:
+    with Trial(whole.spans, sink, contender) as trial:
         return sorted(trial.round().cost for _ in range(3))[1]
 
 
@@ -42,17 +42,15 @@ def crash(sink: Sink, contender: Contender) -> None:
 
 def main() -> None:
     with serve("http") as sink, tempfile.TemporaryDirectory() as folder:
-        stock, ours = Contender(), Contender(spool=f"{folder}/burst")
-        print(
-            f"\nAn OTLP receiver is listening at {sink.url}. Both processors have their default settings.\n"
-        )
+        stock, ours = Contender(), Contender(spool=f"{folder}/burst", installs=True)
+        print(f"\nAn OTLP receiver is listening at {sink.url}. The programs differ only by install().\n")
 
-        print(f"1. A burst: {BURST:,} HTTP server spans, as fast as the SDK can make them\n")
+        print(f"1. A burst: {BURST:,} HTTP server spans, as fast as they can be made\n")
         labels = ("Delivered", "Lost", "CPU, with making the spans", "  per delivered span")
         show(burst(sink, stock), burst(sink, ours), labels)
 
-        print("2. The processor alone: ready-made spans, at a pace that neither drops\n")
-        theirs, mine = cost(sink, stock), cost(sink, Contender(spool=f"{folder}/cost"))
+        print("2. The whole cost of a span, from its start to the receiver, at a pace that neither drops\n")
+        theirs, mine = cost(sink, stock), cost(sink, Contender(spool=f"{folder}/cost", installs=True))
         show((f"{theirs:.1f} µs", ""), (f"{mine:.1f} µs", f"{theirs / mine:.0f}x less"), ("CPU per span", ""))
 
         print("3. kill -9, with batchproc\n")

@@ -14,8 +14,35 @@ PAGE = ROOT / "docs" / "performance.md"
 CHART = ROOT / "docs" / "chart.svg"
 START, END = "<!-- table: written by make bench -->", "<!-- end of table -->"
 
+_WHOLE = "test_whole_cost.py::test_"
+_VARIANTS = "events and a status", "asyncio", "8 threads", "off the fast path", "another processor too"
+
+
+def _same(*labels: str) -> dict[str, str]:
+    return {label: label for label in labels}
+
+
 SECTIONS = {
-    "The cost of a record": {
+    "The whole cost, under `install()`": {
+        f"{_WHOLE}whole_span": _same("Whole span"),
+        **{
+            f"{_WHOLE}whole_span_variant[{name.replace(' ', '_')}]": _same(f"Whole span, {name}")
+            for name in _VARIANTS
+        },
+        f"{_WHOLE}span_for_another_processor_alone": _same("Span off the fast path, not exported"),
+        f"{_WHOLE}unsampled_span": _same("Unsampled span"),
+        **{
+            f"{_WHOLE}measurement[{kind}]": _same(f"Measurement, {kind}") for kind in ("counter", "histogram")
+        },
+        f"{_WHOLE}log_line": _same("Whole log line"),
+    },
+    "At a steady rate": {
+        f"{_WHOLE}steady_rate[{rate}]": _same(
+            f"Whole span, {rate:,} a second", f"The processor alone, {rate:,} a second"
+        )
+        for rate in (10, 100, 1000)
+    },
+    "The processor alone": {
         "test_cost.py::test_replay[http-typical]": {"Replay, http, typical": "A span, HTTP"},
         "test_cost.py::test_replay[grpc-typical]": {"Replay, grpc, typical": "A span, gRPC"},
         "test_logs.py::test_log_replay[http-typical]": {"Log replay, http, typical": "A log record"},
@@ -32,9 +59,11 @@ SECTIONS = {
             "In-app, http": "Added to a loop that makes spans",
             "In-app p99.9 iteration, http": "That loop's p99.9 iteration",
         },
-        "test_web.py::test_flask_under_gunicorn": {
-            "Flask, throughput": "Flask, throughput",
-            "Flask, p99 latency": "Flask, p99 latency",
+        **{
+            f"test_web.py::test_web[{name}]": _same(
+                *(f"{name}, {figure}" for figure in ("telemetry's cost", "throughput", "p99 latency"))
+            )
+            for name in ("Flask", "FastAPI")
         },
         "test_libraries.py::test_llm_traces[langfuse]": {
             "LLM traces through Langfuse": "An LLM span, Langfuse under `install()`"
