@@ -39,7 +39,7 @@ class RingState(NamedTuple):
     next: int  # the sequence numbers of the oldest record, and of the next to come
     used: int
     over: bool
-    lowest_priority: int
+    lowest_priority: int  # in the ring or the store
 
 
 @dataclass(eq=False, repr=False)

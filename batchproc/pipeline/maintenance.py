@@ -70,7 +70,11 @@ class Maintenance:
             if self._wal.trim(0):
                 continue
             waiting = self._store.usage().batches
-            if self._limits.blocks or rewrites == MOST_REWRITES or not self._shed("spool_full"):
+            if (
+                self._limits.blocks
+                or rewrites == MOST_REWRITES
+                or not self._shed("spool_full", self._account())
+            ):
                 return
             rewrites += self._store.usage().batches >= waiting
 
@@ -87,7 +91,7 @@ class Maintenance:
             self.checkpoint()
             self._wal.trim(self._limits.batch_bytes)
             state = self._account()
-        while state.over and self._limits.sheds_batches and self._shed("queue_full"):
+        while state.over and self._limits.sheds_batches and self._shed("queue_full", state):
             state = self._account()
 
     def _account(self) -> RingState:
@@ -97,11 +101,10 @@ class Maintenance:
             self._inlet.made_room()
         return state
 
-    def _shed(self, reason: str) -> bool:
+    def _shed(self, reason: str, state: RingState) -> bool:
         """Drop the lowest priority's records from its oldest batch. False if nothing can be dropped now."""
-        if self._builder.state().lowest_priority > self._store.usage().lowest_priority:
-            return False  # the ring holds something less important, which the builder is about to seal
-        if (batch := self._store.lease(Victim(in_memory=reason == "queue_full"))) is None:
+        # The least important records may be in the ring, about to be sealed, or may just have been leased.
+        if (batch := self._store.lease(Victim(reason == "queue_full", state.lowest_priority))) is None:
             return False
         if rest := () if self._limits.custom_priorities else splitting.without_lowest_priority(batch):
             self._store.release(batch, 0.0, rest)

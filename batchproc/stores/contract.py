@@ -88,6 +88,7 @@ class Victim(NamedTuple):
     """Which batch to lease for shedding: the oldest of the lowest priority, due or not."""
 
     in_memory: bool  # it is memory that is short, not the store's own room
+    priority: int = Priority.HIGH  # lease nothing unless a batch of this priority, or a lower one, is waiting
 
 
 class Usage(NamedTuple):

@@ -152,6 +152,8 @@ class MemoryStore(Store):
         return best
 
     def _choose_victim(self, victim: Victim) -> Batch | None:
+        if all(priority < victim.priority for priority, _ in self._queues):
+            return None
         for wanted in reversed(Priority):
             queues = [queue for (priority, _), queue in self._queues.items() if priority == wanted]
             for batch in merge(*queues, key=place):

@@ -9,6 +9,8 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 
 from batchproc import MetricExporter
+from batchproc._native import Notifier, Ring
+from batchproc.stores.contract import Priority
 from tests.support.app import eventually
 from tests.support.backend import Reply, refusing
 from tests.support.logs import LogApp, needs_logs
@@ -206,3 +208,13 @@ def test_an_error_is_never_shed_while_an_ordinary_span_is_queued(app, backend, r
     backend.start()
     one.flush()
     assert {f"error-{number}" for number in range(50)} <= set(backend.names)
+
+
+def test_an_error_is_queued_although_failed_batches_have_overfilled_the_store():
+    ring = Ring(Notifier(), max_bytes=1 << 20, max_items=10)
+    shared = ring.resource_scope(b"", b"")
+    ring.charge(0, 40, Priority.NORMAL)
+    for priority in [Priority.NORMAL] + [Priority.HIGH] * 11:
+        ring.append(shared, b"span", 1, priority, False)
+    assert ring.counts() == (12, (2, 0, 0, 0))
+    assert ring.take(100, 1000, True).groups()[0][2:4] == (Priority.HIGH, 10)

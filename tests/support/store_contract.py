@@ -198,8 +198,9 @@ class StoreContract:
         put(batch_of("1", priority=Priority.HIGH), batch_of("1", "2"), batch_of("1", "2", "3"))
         put(batch_of("1", "2", "3", "4", priority=Priority.LOW))
         in_memory = store.usage().memory_items > 0
-        victims = iter(lambda: store.lease(Victim(in_memory)), None)
-        assert [batch.count for batch in victims] == [4, 2, 3, 1]
+        victims = iter(lambda: store.lease(Victim(in_memory, Priority.NORMAL)), None)
+        assert [batch.count for batch in victims] == [4, 2, 3]
+        assert store.lease(Victim(in_memory)).count == 1
 
     def test_expiry_takes_only_old_batches_that_are_waiting(self, store, put):
         if self.shared:

@@ -77,13 +77,14 @@ static bool has_room(Ring *ring, size_t cost, size_t count)
  * may go a little over its limits, and much further if the new record outranks one that the builder can drop. */
 static bool has_credit(Ring *ring, size_t cost, size_t count, int priority)
 {
-    bool outranks = priority < ring->store_priority;
+    size_t outranked = 0;
     for (int lower = priority + 1; lower < PRIORITIES; lower++)
-        outranks |= ring->priority_items[lower] > 0;
+        outranked += ring->priority_items[lower];
+    bool outranks = outranked || priority < ring->store_priority;
     size_t bytes = outranks ? Py_MAX(ring->max_bytes / 8, MIN_URGENT_CREDIT) : ring->max_bytes / 32;
-    size_t items = outranks ? ring->max_items : 0;
-    return ring->used_bytes + ring->store_bytes + cost <= ring->max_bytes + bytes &&
-           ring->items + ring->store_items + count <= ring->max_items + items;
+    /* Batches whose attempts fail rejoin the store's count, which may then be several times the limit. */
+    size_t items = outranks ? ring->items - outranked : ring->items + ring->store_items;
+    return ring->used_bytes + ring->store_bytes + cost <= ring->max_bytes + bytes && items + count <= ring->max_items;
 }
 
 /* Our own threads make the room that a blocked producer waits for, so they never wait for it. */

@@ -70,7 +70,7 @@ static PyObject *Ring_state(Ring *ring, PyObject *Py_UNUSED(ignored))
     bool over;
     int lowest = PRIORITY_LOW;
     Py_BEGIN_CRITICAL_SECTION(ring);
-    while (lowest > PRIORITY_HIGH && !ring->priority_items[lowest])
+    while (lowest > ring->store_priority && !ring->priority_items[lowest])
         lowest--;
     int priority = oldest_priority(ring);
     items = ring->items;
