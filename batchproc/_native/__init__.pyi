@@ -1,4 +1,5 @@
 import sys
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar, final
@@ -149,7 +150,7 @@ def sigterm_seconds_left() -> float | None:
 
 def sigterm_die() -> None: ...
 
-# queue/ring.c, push.c, segments.c and chunk.c
+# queue/ring.c, push.c, segments.c, chunk.c and open_spans.c
 
 @final
 class ResourceScope:
@@ -169,6 +170,7 @@ class Ring:
         max_items: int,
         min_items: int = 0,
         grow: Callable[[Ring, int], bool] | None = None,
+        grow_slots: Callable[[Ring, int], bool | None] | None = None,
         start: Callable[[], bool] | None = None,
     ) -> Ring:
         """A producer calls *start* before it adds to a ring with no builder. False means that none starts."""
@@ -207,8 +209,8 @@ class Ring:
         """Wake the notifier at the next drop."""
 
     def close(self) -> None: ...
-    def add_segment(self, fd: int, path: str, header: bytes, size: int, /) -> None:
-        """Map an empty file. OSError with ENOTSUP if that would not be safe."""
+    def add_segment(self, fd: int, path: str, header: bytes, size: int, for_slots: bool, /) -> None:
+        """Map an empty file, for records or open spans. OSError with ENOTSUP if that is not safe."""
 
     def disown_segments(self) -> None:
         """Put no more records in the present segments, whose files are gone."""
@@ -218,6 +220,26 @@ class Ring:
 
     def sync(self) -> bool:
         """Wait until mapped records are on the device. False if any are not mapped. Builder thread only."""
+
+    def empty_slots(self) -> None:
+        """Take every open span off the disk, and leave their files for `trim`."""
+
+    def open_spans(self) -> list[OpenSpan]: ...
+    def open_state(self) -> tuple[int, bool]:
+        """How many spans have gone untracked, and whether heartbeats are still wanted."""
+
+    def heartbeat(self) -> list[OpenSpan]:
+        """Record that the process lives. Returns the open spans whose turn it is to be stored again."""
+
+@final
+class OpenSpan(weakref.ref[Any]):
+    """A ring's entry for a span that has started. It leaves the ring when the span ends or is collected."""
+
+    def earliest_end(self) -> int:
+        """The end of a child that was given one in the future, or 0."""
+
+    def note_ended(self) -> None:
+        """The second call removes the entry."""
 
 @final
 class Chunk:
@@ -278,6 +300,7 @@ class Intake:
         ring: Ring,
         codec: Codec,
         resolver: object,
+        tracker: object,
         deferred_of: Callable[[object], DeferredCommit | None],
         prioritize: Callable[[object], int] | None,
         snapshot: Callable[[object], object] | None,
@@ -290,6 +313,11 @@ class Intake:
 
     def encode_held(self, most: int, /) -> None: ...
     def forget(self) -> None: ...
+
+# sdk/tracking.c
+
+def refresh_span(intake: Intake, entry: OpenSpan, span: object, may_have_text: bool, /) -> None:
+    """Store an open span as it is now."""
 
 # sdk/snapshot.c
 
@@ -358,6 +386,11 @@ class ProcessorBase:
     def _set_patched(self, patched: bool, snapshot: Snapshot, /) -> None:
         """Choose between two intakes. Once the *snapshot* is out of date, `_check_patches()` chooses."""
 
+    def _track_spans(self, wanted: bool, /) -> None:
+        """Whether the next two methods do anything."""
+
+    def _on_start(self, span: object, parent_context: object = None) -> None: ...
+    def _track_in_memory(self, span: object, /) -> None: ...
     def _on_end(self, span: object) -> None: ...
     def _on_emit(self, log_record: object) -> None: ...
 

@@ -3,11 +3,11 @@
 #include "queue/checksum.h"
 
 extern PyTypeObject ChunkType, ClaimType, CodecType, CountersType, DeferredCommitType, IntakeType, NotifierType,
-    ProcessorBaseType, ResourceScopeType, RingType, SnapshotType;
+    OpenSpanType, ProcessorBaseType, ResourceScopeType, RingType, SnapshotType;
 extern PyTypeObject ActivationType, InstrumentPlanType, PlainSpanType, SeriesType, SpanFieldType, TracerPlanType;
 extern const Body activation_bodies[], bounded_bodies[], instrument_bodies[], span_bodies[], tracer_bodies[];
 extern PyMethodDef deferred_functions[], frames_functions[], json_functions[], processor_functions[],
-    repair_functions[], requests_functions[], resources_functions[], schema_functions[];
+    repair_functions[], requests_functions[], resources_functions[], schema_functions[], tracking_functions[];
 
 /* These files also set up process-wide state, so they add their own functions. -1 with an exception set. */
 int files_init(PyObject *module);
@@ -15,6 +15,7 @@ int sigterm_init(PyObject *module);
 int threads_init(PyObject *module);
 
 int names_init(void);
+int open_spans_init(void);
 void snapshot_init(void);
 
 static PyObject *fast_method(PyObject *Py_UNUSED(module), PyObject *args)
@@ -30,10 +31,12 @@ static int exec_module(PyObject *module)
     PyTypeObject *types[] = {&ChunkType, &ClaimType, &CodecType, &CountersType, &DeferredCommitType, &IntakeType,
                              &NotifierType, &ProcessorBaseType, &ResourceScopeType, &RingType, &SnapshotType,
                              &ActivationType, &FastMethodType, &InstrumentPlanType, &PlainSpanType, &SeriesType,
-                             &SpanFieldType, &TracerPlanType};
+                             &SpanFieldType, &TracerPlanType, &OpenSpanType};
     PyMethodDef *tables[] = {deferred_functions, frames_functions, json_functions, processor_functions,
                              repair_functions, requests_functions, resources_functions, schema_functions,
-                             own_functions};
+                             tracking_functions, own_functions};
+    if (open_spans_init() < 0)
+        return -1;
     for (size_t i = 0; i < Py_ARRAY_LENGTH(types); i++)
         if (PyModule_AddType(module, types[i]) < 0)
             return -1;

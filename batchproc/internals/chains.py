@@ -14,7 +14,9 @@ from types import BuiltinMethodType, CodeType, FrameType
 from typing import Any, NamedTuple
 
 from batchproc._native import DeferredCommit, ProcessorBase, find_deferred, run_deferred
+from batchproc.internals.exporters import parts_with
 from batchproc.internals.layout import logs_package
+from batchproc.internals.stock_processors import stand_in_of
 from batchproc.signals import Signal
 
 MAX_FRAMES = 40
@@ -125,6 +127,9 @@ class Chains(NamedTuple):
         def add(chain: object, *args: object, **kwargs: object) -> object:
             result = original(chain, *args, **kwargs)
             self._wrap_if_needed(chain)
+            if self.method == "on_end":
+                with contextlib.suppress(Exception):
+                    _track_for_hidden(chain, *args, *kwargs.values())
             return result
 
         setattr(cls, self.add, add)
@@ -146,6 +151,30 @@ def watched_chains(signal: Signal) -> Chains:
     for cls in classes:
         chains.watch_additions(cls)
     return chains
+
+
+def force_status(span: Any, status: object) -> None:
+    """`set_status` refuses to replace OK, and in some SDKs an earlier error."""
+    span.set_status(status)
+    if span.status is not status:
+        span._status = status
+
+
+def _track_for_hidden(chain: Any, link: Any) -> None:
+    """A subclass or wrapper need not pass `on_start` on, and SIGTERM must end its open spans all the same."""
+    if type(link.on_start) is BuiltinMethodType:
+        return
+    parts = [getattr(stand_in_of(one), "ours", one) for one in (link, *parts_with("on_end", link))]
+    tracks = [one._track_in_memory for one in parts if issubclass(type(one), ProcessorBase)]
+    original = chain.on_start
+
+    def on_start(span: object, *args: object, **kwargs: object) -> None:
+        original(span, *args, **kwargs)
+        for track in tracks:
+            track(span)
+
+    if tracks:
+        chain.on_start = on_start
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:

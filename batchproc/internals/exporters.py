@@ -67,19 +67,21 @@ def signal_of(cls: type) -> Signal | None:
 
 def exporters_in(holder: object) -> list[Any]:
     """The exporters that a processor, reader or exporter has as attributes, and those that they wrap."""
+    return parts_with("export", holder)
+
+
+def parts_with(method: str, holder: object) -> list[Any]:
+    """The holder's attributes that have the method, and theirs in turn. It runs none of their code."""
     found: dict[int, object] = {}
     holders = [holder]
-    for one in holders:  # it grows as exporters are met
+    for one in holders:  # it grows as parts are met
         state = getattr(one, "__dict__", {})
         values = [*state.values(), *getattr(state.get("_batch_processor"), "__dict__", {}).values()]
         for part in [*values, *(item for value in values for item in _items_of(value))]:
-            if _exports(part) and id(part) not in found and len(found) < MOST_WRAPPED:
+            has_method = inspect.getattr_static(part, method, None) is not None
+            if has_method and id(part) not in found and len(found) < MOST_WRAPPED:
                 holders.append(found.setdefault(id(part), part))
     return holders[1:]
-
-
-def _exports(part: object) -> bool:
-    return inspect.getattr_static(part, "export", None) is not None  # it runs none of the object's code
 
 
 def _items_of(value: Any) -> list[object]:

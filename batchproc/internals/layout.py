@@ -66,7 +66,7 @@ _ATTRIBUTES = _Shape(BoundedAttributes, MAPPING_ACCESSORS)
 
 
 def _span_shapes() -> dict[str, _Shape]:
-    from opentelemetry.sdk.trace import Event, ReadableSpan
+    from opentelemetry.sdk.trace import Event, ReadableSpan, _Span
     from opentelemetry.sdk.util import BoundedList
 
     span = ReadableSpan("", resource=Resource.get_empty())
@@ -75,6 +75,7 @@ def _span_shapes() -> dict[str, _Shape]:
         return {}
     return {
         "ReadableSpan": _Shape(ReadableSpan, SPAN_ACCESSORS),
+        "Span": _Shape(_Span, SPAN_ACCESSORS),
         "Event": _Shape(Event, "name timestamp attributes dropped_attributes"),
         "Link": _Shape(trace.Link, "context attributes dropped_attributes"),
         "Status": _Shape(trace.Status, "status_code description", getattr(span, "_status", None)),

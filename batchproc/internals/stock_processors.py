@@ -64,6 +64,8 @@ def hook(cls: Any, entry: str, callbacks: Callbacks) -> None:
 
     if hasattr(cls, entry):
         setattr(cls, entry, _Entry(entry, getattr(cls, entry)))
+        if entry == "on_end" and not _first_patched(cls, ("on_start",)):
+            cls.on_start = _Entry("on_start", cls.on_start)
         cls.force_flush = _hook_flush(cls.force_flush, callbacks)
         cls.shutdown = _hook_shutdown(cls.shutdown)
         for name in _assigned_by(construct) - vars(cls).keys():
@@ -78,7 +80,7 @@ def stand_in_of(processor: object) -> Any:
 
 
 def is_entry(member: object) -> bool:
-    """Whether a class's `on_end` is the one that `hook` gave it."""
+    """Whether a class's `on_start` or `on_end` is the one that `hook` gave it."""
     return type(member) is _Entry
 
 
@@ -178,7 +180,7 @@ class _StandIn:
 
 
 class _Entry:
-    """`on_end` or `on_emit`. It gives our C method itself, so that a record passes through no Python."""
+    """`on_start`, `on_end` or `on_emit`. It gives our C method itself, so a record passes no Python."""
 
     def __init__(self, name: str, original: Any) -> None:
         self._name, self._original = name, original

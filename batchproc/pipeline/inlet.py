@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from batchproc._native import ResourceScope, Ring
+from batchproc._native import ResourceScope, Ring, sigterm_seconds_left
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch
 from batchproc.otlp.payloads import Counts, Encoded
@@ -110,5 +110,8 @@ class Inlet:
             room.set()
 
     def close(self) -> None:
+        """If SIGTERM is killing the process, the spans that are still open stay for the next one to send."""
         self.ring.close()
+        if sigterm_seconds_left() is None:
+            self.ring.empty_slots()
         self.closed = True

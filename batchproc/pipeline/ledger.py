@@ -66,6 +66,8 @@ class Stats:
     """The endpoint without its secrets, or the name of another exporter's class."""
     accelerated: int = 0
     """The part of `received` that stayed in the accelerator from start to end."""
+    untracked: int = 0
+    """Spans that were over the limits while open, so that a death then would have lost them."""
 
 
 class _Report(NamedTuple):

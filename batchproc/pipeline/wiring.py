@@ -64,6 +64,7 @@ def build_pipeline(
         max_items=UNLIMITED if store.location else limits.queue_items,
         min_items=options.min_queue_size,
         grow=wal.add_segment,
+        grow_slots=wal.add_slots,
         start=lambda: thread.start(),
     )
     ledger = Ledger(ring, signal.noun, name)

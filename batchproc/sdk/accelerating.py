@@ -13,8 +13,9 @@ from opentelemetry.sdk.version import __version__
 from batchproc._native import Snapshot
 from batchproc.host import diagnostics
 from batchproc.host.forks import PerProcess, on_fork
-from batchproc.internals.accelerator.inspection import KEY, Api, Customised, Inspection
+from batchproc.internals.accelerator.api import KEY, Api
 from batchproc.internals.exporters import Unfamiliar
+from batchproc.internals.inspection import Customised, Inspection
 
 CALLS_PER_PLAN = 256
 """A plan costs as much as a few stock calls. Some programs void theirs at every span, or fetch a new tracer

@@ -22,15 +22,16 @@ from batchproc.host.threads import Latch, spawn
 from batchproc.internals import exits, runtime
 from batchproc.pipeline.shutdown import HARD_STOP_SECONDS
 from batchproc.sdk.exporters import in_background
+from batchproc.sdk.interrupting import end_as_interrupted
 from batchproc.settings.options import Options
 
 GRACE_SHARE = 0.8
-COLLECT_SHARE = 0.5  # the part of a drain that collecting metrics may take
+COLLECT_SHARE = 0.5  # the part of a drain that collecting may take
 COLLECT_PAUSE_SECONDS = 0.1
 INTERRUPTED_SECONDS = 0.5  # what is left for all shutdowns together, once Ctrl-C has interrupted one
 
 Collect = Callable[[float], None]
-"""Collects from one metric reader into its exporter, by a deadline. It never raises."""
+"""Collects from one metric reader, or from the open spans, by a deadline. It never raises."""
 Ending = Enum("Ending", "SIGTERM EXIT CHILD_EXIT")
 
 
@@ -42,6 +43,7 @@ class Drainable(Protocol):
     @property
     def started(self) -> bool: ...
     def collectors(self) -> list[Collect]: ...
+    def open_spans(self) -> list[_native.OpenSpan]: ...
     def feeds(self) -> list[object]: ...
     def begin_flush(self, deadline: float) -> Callable[..., bool]: ...
     def begin_drain(self, deadline: float, ending: Ending) -> Callable[..., object]: ...
@@ -172,8 +174,14 @@ def _alive() -> list[Drainable]:
 
 
 def _start_collecting(deadline: float, done: Latch) -> Latch:
-    """Have the metric readers export, on other threads, since a callback or one of their locks may block."""
+    """Have the metric readers export and, if SIGTERM is going to kill the process, end its open spans.
+
+    That is done on other threads, since the application's code or one of its locks may block.
+    """
     finders = [handle.collectors for handle in _alive() if handle in _with_metrics]
+    dying = _native.sigterm_seconds_left() is not None
+    if dying and (spans := [entry for handle in _alive() for entry in handle.open_spans()]):
+        finders.append(lambda: [partial(end_as_interrupted, spans)])
 
     def collect_all() -> None:
         try:

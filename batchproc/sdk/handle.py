@@ -123,6 +123,9 @@ class PipelineHandle:
         """What a drain calls first, to collect the metrics that the SDK still holds."""
         return []
 
+    def open_spans(self) -> list[_native.OpenSpan]:
+        return pipeline.inlet.ring.open_spans() if (pipeline := self.pipeline) else []
+
     def stats(self, native_path: str = "native") -> Stats:
         path = native_path if self.path == "native" else self.path
         if pipeline := self.pipeline:

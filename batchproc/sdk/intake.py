@@ -12,6 +12,7 @@ from batchproc.host import diagnostics
 from batchproc.internals.chains import Chains, deferred_of
 from batchproc.pipeline.inlet import Inlet
 from batchproc.sdk.encoders import StockEncoder
+from batchproc.sdk.open_spans import Tracker
 from batchproc.stores.contract import Priority
 
 
@@ -31,6 +32,7 @@ class IntakeResolver:
 
     _processor: Any
     _inlet: Inlet
+    tracker: Tracker
     _codec: Codec
     _chains: Chains
     _stock: StockEncoder | None
@@ -43,7 +45,10 @@ class IntakeResolver:
         self.wait_for_room = self._inlet.wait_for_room
         prioritize = self._priority if self._priority_function else None
         copy, encode = self._processor._copy_record, self._stock.encode if self._stock else None
-        self.intake = Intake(self._inlet.ring, self._codec, self, deferred_of, prioritize, copy, encode)
+        ring, tracker = self._inlet.ring, self.tracker
+        self.intake = tracker.intake = Intake(
+            ring, self._codec, self, tracker, deferred_of, prioritize, copy, encode
+        )
 
     def forget(self) -> None:
         """Clear the caches, to see changes made to a resource in place, and to free old scopes."""

@@ -15,6 +15,7 @@ from batchproc.sdk import encoders, registry
 from batchproc.sdk.diversion import DivertingHandle
 from batchproc.sdk.handle import PipelineHandle, deadline_after
 from batchproc.sdk.intake import IntakeResolver
+from batchproc.sdk.open_spans import Tracker
 from batchproc.sdk.stock_exporters import STALE
 from batchproc.settings.options import read_options
 from batchproc.signals import Signal
@@ -47,6 +48,7 @@ class Processor(_native.ProcessorBase):
         handle.path = encoders.STOCK_PATH if stock_encodes else handle.path
         if handle.bypassed:
             self._set_patched(False, STALE)
+        self._track_spans(signal is Signal.TRACES and options.open_spans)
         registry.register(self)
 
     def force_flush(self, timeout_millis: float | None = 30_000) -> bool:
@@ -66,18 +68,21 @@ class Processor(_native.ProcessorBase):
         stays in the spool, or else is reported as abandoned. It never raises, and may be called again.
         """
         self._commit_current()
+        self._track_spans(False)
         try:
             self._handle.shutdown(timeout_millis)
         finally:
             self._on_tick()
+            for resolver in self._own_resolvers().values():
+                resolver.tracker.stop()
 
     def stats(self) -> Stats:
         """Where this process's records have gone. It takes no lock and never waits."""
         resolver = self._own_resolvers().get(self._handle)
         if not resolver:
             return self._handle.stats()
-        accelerated = resolver.intake.accelerated()
-        return replace(self._handle.stats(resolver.path), accelerated=accelerated)
+        stats = self._handle.stats(resolver.path)
+        return replace(stats, accelerated=resolver.intake.accelerated(), untracked=resolver.tracker.untracked)
 
     def _commit_current(self) -> _native.DeferredCommit | None:
         """A later processor that flushes means to include the record that it was called for.
@@ -141,7 +146,8 @@ class Processor(_native.ProcessorBase):
         with suppress(Exception):
             resource = self._codec.source(record)[0]
         inlet, priority = handle.open(resource).inlet, handle.options.priority
-        ours = IntakeResolver(self, inlet, self._codec, self._chains, self._stock_encoder, priority)
+        tracker = Tracker(self, handle.target.name, inlet, self._codec, self._stock_encoder is None)
+        ours = IntakeResolver(self, inlet, tracker, self._codec, self._chains, self._stock_encoder, priority)
         return self._resolvers.get_or_make(dict).setdefault(handle, ours).intake
 
     # For our exporters, and for a stock processor that runs on this one

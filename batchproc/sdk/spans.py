@@ -9,7 +9,9 @@ from batchproc.sdk.processor import Processor
 from batchproc.signals import Signal
 
 if TYPE_CHECKING:
+    from opentelemetry.context import Context
     from opentelemetry.metrics import MeterProvider
+    from opentelemetry.sdk.trace import Span
     from opentelemetry.sdk.trace.export import SpanExporter
 
 
@@ -44,7 +46,9 @@ class BatchSpanProcessor(Processor, SpanProcessor):
 
     if TYPE_CHECKING:
 
+        def on_start(self, span: Span, parent_context: Context | None = None) -> None: ...
         def on_end(self, span: ReadableSpan) -> None: ...
 
     else:
+        on_start = Processor._on_start
         on_end = Processor._on_end

@@ -38,6 +38,8 @@ class Setting(NamedTuple):
             return "off" if self.default else ""
         if self.mask:
             return self.mask(value)
+        if self.parse is values.on_or_off:
+            return "on" if value else "off"
         if self.parse is size and value % (1 << 20) == 0:
             return f"{value >> 20}MiB"
         return f"{value:.15g}" if isinstance(value, float) else str(value)
@@ -100,6 +102,7 @@ class Options:
         daemon={"default": 8000.0, "meaning": "Longest drain on SIGTERM"},
     )
     grace_millis: float = setting(10000.0, millis, "How long the platform waits between SIGTERM and SIGKILL")
+    open_spans: bool = setting(True, values.on_or_off, "Whether to send the spans that are open at a death")
     min_queue_size: int = 0  # Not a setting. Under `install`, so many records may exceed the default budget.
 
 

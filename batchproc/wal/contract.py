@@ -17,6 +17,8 @@ class WriteAheadLog:
 
     add_segment: Callable[[Ring, int], bool] | None = None
     """Gives the ring a mapped segment with this much room, if it can. Producers call it."""
+    add_slots: Callable[[Ring, int], bool | None] | None = None
+    """Likewise, a file for open spans. False if they have had their share, None if none can be made."""
     lacks_segments = False
     """The ring has had to use plain memory, so its records are safe only once the store has written them."""
     recovering = False  # more of a dead process's batches are about to be put in the store

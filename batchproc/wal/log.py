@@ -59,6 +59,7 @@ class _SpoolLog(WriteAheadLog):
         self._closed = False
         self.recovering = eager
         self.add_segment = self._add_segment
+        self.add_slots = self._add_slots
         workspace.open()
 
     def open(self, ring: Ring, observer: Observer, ready: Callable[[], None]) -> None:
@@ -76,14 +77,20 @@ class _SpoolLog(WriteAheadLog):
     # Segments
 
     def _add_segment(self, ring: Ring, need: int) -> bool:
-        added = False
+        added = bool(self._add_file(self._segments.add, ring, need))
+        self.lacks_segments = not added and self._workspace.directory is not None
+        return added
+
+    def _add_slots(self, ring: Ring, need: int) -> bool | None:
+        return self._add_file(self._segments.add_slots, ring, need)
+
+    def _add_file(self, add: Callable[[Ring, int], bool | None], ring: Ring, need: int) -> bool | None:
         try:
-            added = self._segments.add(ring, need)
+            return add(ring, need)
         except OSError as error:
             if not self._closed:
                 self._workspace.fail(error)
-        self.lacks_segments = not added and self._workspace.directory is not None
-        return added
+            return None
 
     def trim(self, spare_bytes: int) -> bool:
         self._segments.delete(paths := self._ring.trim(spare_bytes))
@@ -124,9 +131,9 @@ class _SpoolLog(WriteAheadLog):
         directory = self._workspace.directory
         if directory and not os.path.isdir(directory.path):  # it was deleted, or the process has changed user
             self._workspace.directory, self._check_at = None, 0.0
+            self._segments.abandon(self._ring)
             directory.close()
             self._scanner.leave(directory.path)
-            self._segments.abandon(self._ring)
 
     def _check_files(self) -> None:
         """Replace our directory, its lock or the segments if something has deleted or truncated them."""

@@ -11,7 +11,7 @@ from batchproc.otlp.payloads import Encoded
 from batchproc.otlp.sender import Tenant
 from batchproc.signals import Signal
 from batchproc.stores.contract import Batch, WalRef
-from batchproc.stores.spool import formats
+from batchproc.stores.spool import formats, open_files
 from batchproc.stores.spool.directories import Entry, ProcessDirectory, in_order
 from batchproc.stores.spool.quota import Quota
 
@@ -42,9 +42,13 @@ class Recovery:
         """Move their files into our directory, yielding after each."""
         try:
             for orphan in orphans:
-                entries = [Entry(name, orphan.path, self._signal) for name in formats.names_in(orphan.path)]
                 try:
                     with contextlib.closing(orphan), contextlib.suppress(FileNotFoundError):
+                        names = formats.names_in(orphan.path)
+                        if any(name.kind == "open" for name in names):
+                            self._quota.note_change(open_files.convert(orphan.path))
+                            names = formats.names_in(orphan.path)
+                        entries = [Entry(name, orphan.path, self._signal) for name in names]
                         for entry, created in in_order(entries):
                             self._take(entry, created)
                             yield

@@ -1,4 +1,4 @@
-"""The files behind the ring's mapped segments."""
+"""The files behind the ring's mapped segments and open spans."""
 
 import contextlib
 import errno
@@ -8,13 +8,14 @@ import sys
 from batchproc._native import Ring
 from batchproc.host import clock
 from batchproc.host import files as host
-from batchproc.stores.spool import formats
+from batchproc.stores.spool import formats, open_files
 from batchproc.stores.spool.directories import Entry
 from batchproc.stores.spool.formats import Name
 from batchproc.stores.spool.workspace import Workspace
 
 # Segments start small, since thousands of short-lived processes may each leave one.
 SEGMENT_BYTES = (8 << 10, 64 << 10, 256 << 10, 512 << 10, 1 << 20)
+FEW_OPEN_BYTES, MOST_OPEN_BYTES = 512 << 10, 16 << 20
 
 
 class Segments:
@@ -28,15 +29,34 @@ class Segments:
         self._can_map = True
         self._touch_at = 0.0
 
-    def add(self, ring: Ring, need: int) -> bool:
-        """Give the ring a segment with room for *need* bytes. Raises OSError."""
+    def add(self, ring: Ring, need: int) -> bool | None:
+        """Give the ring a segment with room for *need* bytes. None if no file can be made. Raises OSError."""
+        header = formats.ring_header(self._workspace.about)
+        return self._add(ring, "ring", header, self._size_of_next("ring", len(header) + need))
+
+    def add_slots(self, ring: Ring, need: int) -> bool | None:
+        """Likewise, a file for open spans. Beyond the first few, those must take no room from a backlog."""
+        header, quota = open_files.header(self._workspace.about), self._quota
+        size = self._size_of_next("open", len(header) + need)
+        total = size + sum(self._sizes("open"))
+        crowded = total > FEW_OPEN_BYTES and quota.used + size > quota.max_bytes // 2
+        if crowded or total > min(MOST_OPEN_BYTES, quota.max_bytes // 8):
+            return False
+        return self._add(ring, "open", header, size)
+
+    def _sizes(self, kind: str) -> list[int]:
+        return [entry.name.size for entry in self._files.copy().values() if entry.name.kind == kind]
+
+    def _size_of_next(self, kind: str, least: int) -> int:
+        usual = SEGMENT_BYTES[min(len(self._sizes(kind)), len(SEGMENT_BYTES) - 1)]
+        usual = min(usual, self._quota.max_bytes // 16, host.file_size_limit() - formats.BLOCK_BYTES + 1)
+        return formats.room_for(max(usual, least))
+
+    def _add(self, ring: Ring, kind: str, header: bytes, size: int) -> bool | None:
         workspace = self._workspace
         if (directory := workspace.writable) is None or not self._can_map:
-            return False
-        header = formats.ring_header(workspace.about)
-        usual = SEGMENT_BYTES[min(len(self._files), len(SEGMENT_BYTES) - 1)]
-        usual = min(usual, self._quota.max_bytes // 16, host.file_size_limit() - formats.BLOCK_BYTES + 1)
-        name = Name.new("ring", formats.room_for(max(usual, len(header) + need)), clock.time_ns())
+            return None
+        name = Name.new(kind, size, clock.time_ns())
         path = directory.file(name)
         host.check_file_size(name.size)
         if not self._quota.take_for_segment(name.room):
@@ -44,7 +64,7 @@ class Segments:
         try:
             with host.create(path) as fd:
                 self._files[path] = Entry(name, directory.path, workspace.signal)
-                ring.add_segment(fd, path, header, name.size)
+                ring.add_segment(fd, path, header, name.size, kind == "open")
         except OSError as error:
             host.remove(path)
             self._files.pop(path, None)
@@ -52,7 +72,7 @@ class Segments:
             if error.errno != errno.ENOTSUP:
                 raise
             self._stop_mapping()
-            return False
+            return None
         self._in_use.add(path)
         workspace.note_new_file()
         return True

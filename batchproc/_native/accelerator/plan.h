@@ -34,7 +34,7 @@ typedef struct {
     Plan plan;
     PyTypeObject *span_class, *Status;
     PyObject *build, *resource, *scope, *default_kind, *unset_status, *status_codes, *on_start, *record_start_metrics;
-    PyObject *processors;
+    PyObject *chain, *processors;
     int random_flag;
     Sampling sampling[PARENT_CASES];
     Py_ssize_t max_attributes, max_length, max_events, max_event_attributes, max_event_length;

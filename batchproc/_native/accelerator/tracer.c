@@ -49,6 +49,16 @@ static PyObject *or_default(PyObject *given, PyObject *otherwise)
     return Py_NewRef(given ? given : otherwise);
 }
 
+static int call_on_start(TracerPlan *plan, PyObject *span, PyObject *context)
+{
+    if (plan->on_start != Py_None)
+        return discard_result(PyObject_CallFunctionObjArgs(plan->on_start, span, context, NULL));
+    for (Py_ssize_t i = 0; plan->processors != Py_None && i < PyTuple_GET_SIZE(plan->processors); i++)
+        if (processor_start(PyTuple_GET_ITEM(plan->processors, i), span) < 0)
+            return -1;
+    return 0;
+}
+
 static PyObject *new_sampled(TracerPlan *plan, PyObject *const *values, PyObject *context, PyObject *parent,
                              PyObject *record_end_metrics)
 {
@@ -71,17 +81,14 @@ static PyObject *new_sampled(TracerPlan *plan, PyObject *const *values, PyObject
     span->fields[FIELD_SCOPE] = Py_NewRef(plan->scope);
     span->fields[FIELD_RECORD_EXCEPTION] = or_default(values[ARG_RECORD_EXCEPTION], Py_True);
     span->fields[FIELD_SET_STATUS_ON_EXCEPTION] = or_default(values[ARG_SET_STATUS_ON_EXCEPTION], Py_True);
+    span->fields[FIELD_CHAIN] = Py_NewRef(plan->chain);
     span->fields[FIELD_RECORD_END_METRICS] = Py_NewRef(record_end_metrics);
     PyObject *attributes = values[ARG_ATTRIBUTES], *links = values[ARG_LINKS];
     bool plain = (is_absent(links) || PyObject_Length(links) == 0)
                  && attributes_read(&span->attributes, attributes, plan->max_attributes, plan->max_length);
     span->state = SPAN_PLAIN;
     int status = plain ? 0 : span_build(span, attributes, links);
-    if (status == 0 && plan->on_start != Py_None) {
-        PyObject *given = values[ARG_CONTEXT] ? values[ARG_CONTEXT] : Py_None;
-        status = discard_result(PyObject_CallFunctionObjArgs(plan->on_start, span, given, NULL));
-    }
-    if (status < 0)
+    if (status < 0 || call_on_start(plan, (PyObject *)span, values[ARG_CONTEXT] ? values[ARG_CONTEXT] : Py_None) < 0)
         Py_CLEAR(span);
     return (PyObject *)span;
 }
@@ -161,12 +168,12 @@ static PyObject *TracerPlan_new(PyTypeObject *type, PyObject *args, PyObject *Py
 {
     PyObject *details;
     TracerPlan *plan = (TracerPlan *)plan_new(type, args, &details);
-    if (plan && !(PyArg_ParseTuple(details, "O!O!O!OOiOOOO&(nnnnn)OOO", &PyType_Type, &plan->span_class, &PyType_Type,
+    if (plan && !(PyArg_ParseTuple(details, "O!O!O!OOiOOOO&(nnnnn)OOOO", &PyType_Type, &plan->span_class, &PyType_Type,
                                    &plan->Status, &PyTuple_Type, &plan->status_codes, &plan->unset_status,
                                    &plan->default_kind, &plan->random_flag, &plan->build, &plan->resource, &plan->scope,
                                    parse_sampling, plan->sampling, &plan->max_attributes, &plan->max_length,
                                    &plan->max_events, &plan->max_event_attributes, &plan->max_event_length,
-                                   &plan->record_start_metrics, &plan->on_start, &plan->processors)
+                                   &plan->record_start_metrics, &plan->chain, &plan->on_start, &plan->processors)
                   && is_usable(plan)))
         Py_CLEAR(plan);
     return (PyObject *)plan;

@@ -15,7 +15,7 @@ int codec_priority(Codec *codec, PyObject *record)
 
 int codec_source(Codec *codec, PyObject *record, PyObject **resource, PyObject **scope)
 {
-    FieldReader from = span_reader(codec, record);
+    FieldReader from = started_reader(codec, record);
     *resource = read_field(from, NAME_resource);
     *scope = *resource ? read_field(from, NAME_instrumentation_scope) : NULL;
     if (*scope)
@@ -43,6 +43,11 @@ static WritePart record_writer(Codec *codec)
 int codec_encode(Codec *codec, PyObject *record, Buffer *out)
 {
     return encode(codec, record_writer(codec), record, out);
+}
+
+int codec_encode_open(Codec *codec, PyObject *span, bool text, Buffer *out)
+{
+    return encode(codec, text ? write_open_span : write_anonymous_span, span, out);
 }
 
 static PyObject *to_bytes(Codec *codec, WritePart write, PyObject *object, size_t limit)

@@ -19,3 +19,14 @@ int codec_source(Codec *codec, PyObject *record, PyObject **resource, PyObject *
 /* Appends the fields of the Span or LogRecord message, with no tag or length before them.
  * -1 with an exception set: OverflowError if, and only if, the buffer's limit was the cause. */
 int codec_encode(Codec *codec, PyObject *record, Buffer *out);
+
+/* As codec_encode, for an open span: it has no end, status or events. Without its `text`, it has only ids and a start.
+ * Only a span that has a codec_chain may be given its text. */
+int codec_encode_open(Codec *codec, PyObject *span, bool text, Buffer *out);
+
+/* A new reference to the processor that an open span will end through. None unless it is the SDK's own kind of span. */
+PyObject *codec_chain(Codec *codec, PyObject *span);
+
+/* A hash of the ids of a span or of its `parent`, and the time at which it ended. -1 with an exception set. */
+int codec_span_key(Codec *codec, PyObject *span, bool parent, uint64_t *key);
+int codec_end_time(Codec *codec, PyObject *span, uint64_t *time);

@@ -11,7 +11,7 @@
 /* The classes that can be shapes, by name. */
 #define EACH_SHAPE(X) \
     X(ReadableSpan) X(Event) X(Link) X(Status) X(SpanContext) X(TraceFlags) X(TraceState) \
-    X(BoundedAttributes) X(BoundedList) X(ReadWriteLogRecord) X(ReadableLogRecord) X(PlainSpan)
+    X(BoundedAttributes) X(BoundedList) X(ReadWriteLogRecord) X(ReadableLogRecord) X(PlainSpan) X(Span)
 
 /* Public names. The private field behind each has the same name after an underscore. */
 #define EACH_NAME(X) \
@@ -19,8 +19,8 @@
     X(dropped_events) X(dropped_links) X(end_time) X(event_name) X(events) X(get_span_context) \
     X(instrumentation_scope) X(is_remote) X(items) X(kind) X(links) X(log_record) X(name) \
     X(observed_timestamp) X(parent) X(resource) X(sampled) X(schema_url) X(severity_number) \
-    X(severity_text) X(span_id) X(start_time) X(status) X(status_code) X(timestamp) X(trace_flags) \
-    X(trace_id) X(trace_state) X(value) X(version) \
+    X(severity_text) X(span_id) X(span_processor) X(start_time) X(status) X(status_code) X(timestamp) \
+    X(trace_flags) X(trace_id) X(trace_state) X(value) X(version) \
     X(aggregation_temporality) X(bucket_counts) X(count) X(data) X(data_points) X(exemplars) \
     X(explicit_bounds) X(filtered_attributes) X(flags) X(is_monotonic) X(max) X(metrics) X(min) X(negative) \
     X(offset) X(positive) X(resource_metrics) X(scale) X(scope) X(scope_metrics) X(start_time_unix_nano) \
@@ -75,7 +75,7 @@ typedef struct {
     Codec *codec;
     PyObject *object;
     bool direct;
-    bool plain; /* it is a PlainSpan that has ended */
+    bool plain; /* it is a PlainSpan, and what is read of it cannot change */
 } FieldReader;
 
 static inline FieldReader reader_of(Codec *codec, PyObject *object, ShapeId id)
@@ -88,12 +88,29 @@ static inline FieldReader public_reader(Codec *codec, PyObject *object)
     return (FieldReader){codec, object, false, false};
 }
 
-static inline FieldReader span_reader(Codec *codec, PyObject *object)
+static inline bool is_accelerated(Codec *codec, PyObject *object)
 {
     PyObject *base = codec->shapes[SHAPE_PlainSpan].type;
-    if (base && (PyObject *)Py_TYPE(object)->tp_base == base && span_ended_plain((PlainSpan *)object))
+    return base && (PyObject *)Py_TYPE(object)->tp_base == base;
+}
+
+static inline FieldReader span_reader(Codec *codec, PyObject *object)
+{
+    if (is_accelerated(codec, object) && span_ended_plain((PlainSpan *)object))
         return (FieldReader){codec, object, true, true};
     return reader_of(codec, object, SHAPE_ReadableSpan);
+}
+
+/* For a span that may be open. Of a plain one, it must be asked only for what is fixed when a span starts. */
+static inline FieldReader started_reader(Codec *codec, PyObject *object)
+{
+    if (!is_accelerated(codec, object))
+        return reader_of(codec, object, has_shape(codec, object, SHAPE_Span) ? SHAPE_Span : SHAPE_ReadableSpan);
+    bool plain;
+    Py_BEGIN_CRITICAL_SECTION(object);
+    plain = span_is_plain((PlainSpan *)object);
+    Py_END_CRITICAL_SECTION();
+    return (FieldReader){codec, object, true, plain};
 }
 
 /* For the names that are in a PlainSpan's `fields`. */
@@ -108,6 +125,7 @@ static inline int plain_index(Name name)
     case NAME_status: return FIELD_STATUS;
     case NAME_resource: return FIELD_RESOURCE;
     case NAME_instrumentation_scope: return FIELD_SCOPE;
+    case NAME_span_processor: return FIELD_CHAIN;
     default: assert(name == NAME_name); return FIELD_NAME;
     }
 }
@@ -154,6 +172,8 @@ static inline PyObject *read_dropped(FieldReader owner, Name property, PyObject 
 int span_wanted(Codec *codec, PyObject *span);
 int span_priority(Codec *codec, PyObject *span);
 int write_span(Codec *codec, Buffer *out, PyObject *span);
+int write_open_span(Codec *codec, Buffer *out, PyObject *span);
+int write_anonymous_span(Codec *codec, Buffer *out, PyObject *span);
 int log_priority(Codec *codec, PyObject *record);
 int write_log_record(Codec *codec, Buffer *out, PyObject *record);
 

@@ -24,7 +24,7 @@ static int is_sampled(FieldReader context)
 
 int span_wanted(Codec *codec, PyObject *span)
 {
-    PyObject *object = read_field(span_reader(codec, span), NAME_context);
+    PyObject *object = read_field(started_reader(codec, span), NAME_context);
     if (!object)
         return -1;
     FieldReader context = reader_of(codec, object, SHAPE_SpanContext);
@@ -87,11 +87,12 @@ static int take_trace_state(Codec *codec, Buffer *out, uint8_t tag, PyObject *st
 }
 
 /* Writes fields 1 to 3, which Span and Link share. Returns the W3C trace flags. */
-static int write_context(FieldReader context, Buffer *out)
+static int write_context(FieldReader context, Buffer *out, bool with_state)
 {
     if (take_id(out, DELIMITED(1), read_context(context, NAME_trace_id), 16, true) < 0
-        || take_id(out, DELIMITED(2), read_context(context, NAME_span_id), 8, true) < 0
-        || take_trace_state(context.codec, out, DELIMITED(3), read_context(context, NAME_trace_state)) < 0)
+        || take_id(out, DELIMITED(2), read_context(context, NAME_span_id), 8, true) < 0)
+        return -1;
+    if (with_state && take_trace_state(context.codec, out, DELIMITED(3), read_context(context, NAME_trace_state)) < 0)
         return -1;
     return take_trace_flags(read_context(context, NAME_trace_flags));
 }
@@ -118,7 +119,7 @@ static int write_link(Codec *codec, Buffer *out, PyObject *object)
     if (!linked)
         return -1;
     FieldReader context = reader_of(codec, linked, SHAPE_SpanContext);
-    int flags = write_context(context, out), remote = flags < 0 ? -1 : remote_flags(context);
+    int flags = write_context(context, out, true), remote = flags < 0 ? -1 : remote_flags(context);
     Py_DECREF(linked);
     if (remote < 0 || write_counted_attributes(link, link, out, 4) < 0)
         return -1;
@@ -153,12 +154,12 @@ static int write_status(Codec *codec, Buffer *out, PyObject *object)
 }
 
 /* Writes the span's own ids and its parent's. Returns the span's flags. */
-static int write_identity(FieldReader span, Buffer *out)
+static int write_identity(FieldReader span, Buffer *out, bool with_state)
 {
     Codec *codec = span.codec;
     PyObject *object = span.direct ? read_field(span, NAME_context)
                                    : PyObject_CallMethodNoArgs(span.object, codec->names[0][NAME_get_span_context]);
-    int flags = object ? write_context(reader_of(codec, object, SHAPE_SpanContext), out) : -1;
+    int flags = object ? write_context(reader_of(codec, object, SHAPE_SpanContext), out, with_state) : -1;
     Py_XDECREF(object);
     if (flags < 0 || !(object = read_field(span, NAME_parent)))
         return -1;
@@ -206,10 +207,19 @@ static int write_plain_contents(Codec *codec, Buffer *out, PlainSpan *span)
     return 0;
 }
 
+static int write_flags(Buffer *out, int flags)
+{
+    uint8_t *at = buffer_reserve(out, 6);
+    if (!at)
+        return -1;
+    at = put_varint(at, 16 << 3 | 5); /* a fixed32 whose tag takes two bytes */
+    return buffer_commit(out, put_little_endian(at, (uint64_t)flags, 4));
+}
+
 int write_span(Codec *codec, Buffer *out, PyObject *object)
 {
     FieldReader span = span_reader(codec, object);
-    int flags = write_identity(span, out);
+    int flags = write_identity(span, out, true);
     if (flags < 0
         || take_text(out, DELIMITED(5), read_field(span, NAME_name)) < 0
         || take_kind(codec, out, read_field(span, NAME_kind)) < 0
@@ -220,9 +230,96 @@ int write_span(Codec *codec, Buffer *out, PyObject *object)
     PyObject *status = read_field(span, NAME_status);
     int result = !status ? -1 : status == Py_None ? 0 : write_status(codec, out, status);
     Py_XDECREF(status);
-    uint8_t *at = result < 0 ? NULL : buffer_reserve(out, 6);
-    if (!at)
+    return result < 0 ? -1 : write_flags(out, flags);
+}
+
+/* Other threads may be changing the span, so its name and attributes are copied under its lock. */
+static int write_open_plain(Codec *codec, Buffer *out, PlainSpan *span)
+{
+    PyObject *name;
+    Attributes copy;
+    Py_BEGIN_CRITICAL_SECTION(span);
+    name = Py_NewRef(span->fields[FIELD_NAME]);
+    copy = (Attributes){PyMem_New(PyObject *, 2 * span->attributes.count), span->attributes.count, 0};
+    for (int i = 0; copy.items && i < 2 * copy.count; i++)
+        copy.items[i] = Py_NewRef(span->attributes.items[i]);
+    Py_END_CRITICAL_SECTION();
+    int result = take_text(out, DELIMITED(5), name);
+    if (!copy.items) {
+        PyErr_NoMemory();
         return -1;
-    at = put_varint(at, 16 << 3 | 5); /* a fixed32 whose tag takes two bytes */
-    return buffer_commit(out, put_little_endian(at, (uint64_t)flags, 4));
+    }
+    if (result == 0)
+        result = write_plain_attributes(codec, out, DELIMITED(9), &copy);
+    for (int i = 0; i < 2 * copy.count; i++)
+        Py_DECREF(copy.items[i]);
+    PyMem_Free(copy.items);
+    return result;
+}
+
+static int write_open_contents(FieldReader span, Buffer *out)
+{
+    if (span.plain)
+        return write_open_plain(span.codec, out, (PlainSpan *)span.object);
+    if (take_text(out, DELIMITED(5), read_field(span, NAME_name)) < 0
+        || write_counted_attributes(span, span, out, 9) < 0)
+        return -1;
+    return write_counted_parts(span, NAME_links, NAME_dropped_links, out, 13, write_link);
+}
+
+static int write_started(FieldReader span, Buffer *out, bool text)
+{
+    int flags = write_identity(span, out, text);
+    if (flags < 0 || take_time(out, FIXED64(7), read_field(span, NAME_start_time)) < 0)
+        return -1;
+    if (text && (take_kind(span.codec, out, read_field(span, NAME_kind)) < 0 || write_open_contents(span, out) < 0))
+        return -1;
+    return write_flags(out, flags);
+}
+
+int write_open_span(Codec *codec, Buffer *out, PyObject *span)
+{
+    return write_started(started_reader(codec, span), out, true);
+}
+
+int write_anonymous_span(Codec *codec, Buffer *out, PyObject *span)
+{
+    return write_started(started_reader(codec, span), out, false);
+}
+
+PyObject *codec_chain(Codec *codec, PyObject *span)
+{
+    FieldReader from = started_reader(codec, span);
+    PyObject *chain = from.direct ? read_field(from, NAME_span_processor) : NULL;
+    if (!chain)
+        PyErr_Clear();
+    return chain ? chain : Py_NewRef(Py_None);
+}
+
+/* The low 64 bits of an int, which it consumes. -1 with an exception set. */
+static int take_bits(PyObject *number, uint64_t *bits)
+{
+    *bits = number ? PyLong_AsUnsignedLongLongMask(number) : UINT64_MAX;
+    Py_XDECREF(number);
+    return *bits == UINT64_MAX && PyErr_Occurred() ? -1 : 0;
+}
+
+int codec_span_key(Codec *codec, PyObject *span, bool parent, uint64_t *key)
+{
+    PyObject *object = read_field(started_reader(codec, span), parent ? NAME_parent : NAME_context);
+    if (!object)
+        return -1;
+    FieldReader context = reader_of(codec, object, SHAPE_SpanContext);
+    uint64_t trace_id = 0;
+    int result = take_bits(read_context(context, NAME_span_id), key);
+    if (result == 0)
+        result = take_bits(read_context(context, NAME_trace_id), &trace_id);
+    *key += trace_id * 0x9E3779B97F4A7C15u;
+    Py_DECREF(object);
+    return result;
+}
+
+int codec_end_time(Codec *codec, PyObject *span, uint64_t *time)
+{
+    return take_bits(read_field(span_reader(codec, span), NAME_end_time), time);
 }

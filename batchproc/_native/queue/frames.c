@@ -66,13 +66,31 @@ void frame_write(uint8_t *file, size_t offset, int kind, size_t parent, int prio
     publish(frame, head);
 }
 
-size_t frame_begun(uint8_t *file, size_t offset)
+void frame_write_bytes(uint8_t *file, size_t offset, int kind, size_t parent, PyObject *bytes)
+{
+    const uint8_t *body = (const uint8_t *)PyBytes_AS_STRING(bytes);
+    size_t size = (size_t)PyBytes_GET_SIZE(bytes);
+    frame_write(file, offset, kind, parent, 0, body, size, crc32c(0, body, size));
+}
+
+void word_write(uint8_t *at, uint64_t value)
+{
+    uint8_t word[8];
+    put_little_endian(word, value, sizeof word);
+    publish(at, word);
+}
+
+uint64_t wall_clock_nanos(void)
 {
     struct timespec now = {0};
     timespec_get(&now, TIME_UTC);
-    uint64_t nanoseconds = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+size_t frame_begun(uint8_t *file, size_t offset)
+{
     uint8_t body[8];
-    put_little_endian(body, nanoseconds, sizeof body);
+    put_little_endian(body, wall_clock_nanos(), sizeof body);
     frame_write(file, offset, FRAME_BEGUN, 0, 0, body, sizeof body, crc32c(0, body, sizeof body));
     return FRAME_BEGUN_SIZE;
 }

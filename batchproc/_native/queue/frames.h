@@ -13,10 +13,18 @@ static inline size_t frame_size(size_t body)
     return (FRAME_HEAD + body + 7) & ~(size_t)7;
 }
 
-/* Writes a frame into zeroed room at file + offset. `parent` is an earlier frame's offset, or 0;
+/* Writes a frame into zeroed or settled room at file + offset. `parent` is an earlier frame's offset, or 0;
  * `crc` is that of the body. A process that dies part-way leaves no frame, rather than a bad one. */
 void frame_write(uint8_t *file, size_t offset, int kind, size_t parent, int priority, const uint8_t *body,
                  size_t size, uint32_t crc);
+
+/* As frame_write, for the contents of a bytes object. */
+void frame_write_bytes(uint8_t *file, size_t offset, int kind, size_t parent, PyObject *bytes);
+
+/* Writes 64 bits at an aligned place, in one store, after all earlier writes and before all later ones. */
+void word_write(uint8_t *at, uint64_t value);
+
+uint64_t wall_clock_nanos(void);
 
 /* Writes the frame that says when a ring's file was taken into use, and returns the room that it takes. */
 size_t frame_begun(uint8_t *file, size_t offset);

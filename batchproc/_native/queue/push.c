@@ -125,7 +125,8 @@ static int start_builder(Ring *ring)
     return result;
 }
 
-Push ring_push(Ring *ring, ResourceScope *rs, const uint8_t *body, size_t size, size_t count, int priority, int flags)
+Push ring_push(Ring *ring, ResourceScope *rs, const uint8_t *body, size_t size, size_t count, int priority, int flags,
+               HeldSlot *held)
 {
     if (rs->ring_id != ring->id || size > INT32_MAX || count >= 1 << 30) {
         PyErr_SetString(PyExc_ValueError, "the record is too large, or its ResourceScope is another ring's");
@@ -144,6 +145,8 @@ Push ring_push(Ring *ring, ResourceScope *rs, const uint8_t *body, size_t size, 
             Entry entry = {.resource_scope = rs, .size = (uint32_t)size, .count = (uint32_t)count,
                            .priority = (uint32_t)priority};
             if (queue_reserve(&ring->encoded) && segment_write(ring, &entry, body, crc, heap)) {
+                if (held)
+                    slot_release(&ring->slots, held);
                 Py_INCREF(rs);
                 *queue_at(&ring->encoded, ring->encoded.length++) = entry;
                 ring->waiting_bytes += size;

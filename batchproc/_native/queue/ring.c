@@ -1,5 +1,5 @@
 /* The Ring type: the methods that the builder calls. */
-#include "queue/ring.h"
+#include "queue/open_spans.h"
 
 static PyObject *Ring_take_objects(Ring *ring, PyObject *args)
 {
@@ -36,7 +36,7 @@ static PyObject *Ring_append(Ring *ring, PyObject *args)
     if (count < 1 || priority < 0 || priority >= PRIORITIES)
         return PyErr_Format(PyExc_ValueError, "bad count or priority");
     int flags = reserved ? RESERVED : 0;
-    Push result = ring_push(ring, rs, (const uint8_t *)body, (size_t)size, (size_t)count, priority, flags);
+    Push result = ring_push(ring, rs, (const uint8_t *)body, (size_t)size, (size_t)count, priority, flags, NULL);
     return result == PUSH_FAILED ? NULL : PyBool_FromLong(result == PUSH_DONE);
 }
 
@@ -161,13 +161,13 @@ static PyObject *Ring_close(Ring *ring, PyObject *Py_UNUSED(ignored))
 static PyObject *Ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 {
     static char *names[] = {"notifier", "encodes", "blocks", "max_bytes", "max_items",
-                            "min_items", "grow", "start", NULL};
+                            "min_items", "grow", "grow_slots", "start", NULL};
     static uint64_t rings;
-    PyObject *notifier, *grow = Py_None, *start = Py_None;
+    PyObject *notifier, *grow = Py_None, *grow_slots = Py_None, *start = Py_None;
     int encodes = true, blocks = false;
     Py_ssize_t max_bytes = 0, max_items = 0, min_items = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!|$ppnnnOO", names, &NotifierType, &notifier, &encodes, &blocks,
-                                     &max_bytes, &max_items, &min_items, &grow, &start))
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!|$ppnnnOOO", names, &NotifierType, &notifier, &encodes, &blocks,
+                                     &max_bytes, &max_items, &min_items, &grow, &grow_slots, &start))
         return NULL;
     if (max_bytes < 1 || max_items < 1 || min_items < 0)
         return PyErr_Format(PyExc_ValueError, "a ring's limits must be positive");
@@ -185,6 +185,7 @@ static PyObject *Ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     ring->min_items = (size_t)min_items;
     ring->notifier = (Notifier *)Py_NewRef(notifier);
     ring->grow = grow == Py_None ? NULL : Py_NewRef(grow);
+    ring->grow_slots = grow_slots == Py_None ? NULL : Py_NewRef(grow_slots);
     ring->start = start == Py_None ? NULL : Py_NewRef(start);
     ring->wake_items = ring->wake_bytes = SIZE_MAX;
     return (PyObject *)ring;
@@ -196,6 +197,7 @@ static int Ring_traverse(Ring *ring, visitproc visit, void *arg)
     if (ring->generation != fork_generation)
         return 0;
     Py_VISIT(ring->grow);
+    Py_VISIT(ring->grow_slots);
     Py_VISIT(ring->start);
     for (int priority = 0; priority < PRIORITIES; priority++)
         for (size_t i = 0; i < ring->objects[priority].length; i++)
@@ -208,6 +210,7 @@ static int Ring_clear(Ring *ring)
     if (ring->generation != fork_generation)
         return 0;
     Py_CLEAR(ring->grow);
+    Py_CLEAR(ring->grow_slots);
     Py_CLEAR(ring->start);
     for (int priority; (priority = oldest_priority(ring)) >= 0;)
         Py_DECREF(pop_object(ring, priority));
@@ -224,6 +227,7 @@ static void Ring_dealloc(Ring *ring)
         PyMem_RawFree(ring->encoded.entries);
         for (int priority = 0; priority < PRIORITIES; priority++)
             PyMem_RawFree(ring->objects[priority].entries);
+        PyMem_RawFree(ring->open.buckets); /* an entry would have kept the ring alive */
         segments_free(ring);
         Py_XDECREF(ring->notifier);
     }
@@ -253,6 +257,10 @@ PyTypeObject RingType = {
         {"close", METHOD(Ring_close), METH_NOARGS, NULL},
         {"add_segment", METHOD(Ring_add_segment), METH_VARARGS, NULL},
         {"disown_segments", METHOD(Ring_disown_segments), METH_NOARGS, NULL},
+        {"empty_slots", METHOD(Ring_empty_slots), METH_NOARGS, NULL},
+        {"open_spans", METHOD(Ring_open_spans), METH_NOARGS, NULL},
+        {"open_state", METHOD(Ring_open_state), METH_NOARGS, NULL},
+        {"heartbeat", METHOD(Ring_heartbeat), METH_NOARGS, NULL},
         {"trim", METHOD(Ring_trim), METH_O, NULL},
         {"sync", METHOD(Ring_sync), METH_NOARGS, NULL},
         {0},

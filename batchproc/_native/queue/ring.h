@@ -9,6 +9,7 @@
 
 #include "os/mappings.h"
 #include "os/threads.h"
+#include "queue/slots.h"
 
 typedef struct Ring Ring;
 struct Codec;
@@ -25,7 +26,7 @@ typedef struct Segment {
 } Segment;
 
 /* The encoded resource and scope that many records share. It belongs to one ring, whose critical section guards it. */
-typedef struct {
+typedef struct ResourceScope {
     PyObject_HEAD
     PyObject *head;  /* bytes: the resource, or the tenant of whole requests */
     PyObject *scope; /* bytes, or None for whole requests */
@@ -78,6 +79,18 @@ static inline size_t entry_cost(size_t size)
 /* The order is that of Ring.counts() and of pipeline/ledger.py. */
 typedef enum { DROP_QUEUE_FULL, DROP_TOO_LARGE, DROP_UNENCODABLE, DROP_SHUT_DOWN, DROP_REASONS } Drop;
 
+/* Why `grow_slots` gave no file. It is not asked again before the next heartbeat. */
+typedef enum { NOT_REFUSED, AT_THE_BOUND, NO_FILES } Refusal;
+
+/* queue/open_spans.h has its functions. */
+typedef struct {
+    struct OpenSpan **buckets; /* NULL until the first span */
+    size_t count;
+    uint64_t untracked, beats, idle_beats;
+    bool watched; /* heartbeats have been arranged */
+    Refusal refusal;
+} OpenTable;
+
 struct Ring {
     PyObject_HEAD
     /* Fixed at construction. */
@@ -88,6 +101,7 @@ struct Ring {
     size_t min_items; /* this many records are taken even over `max_bytes` */
     Notifier *notifier;
     PyObject *grow;  /* called to add a mapped segment; NULL if the ring uses only the heap */
+    PyObject *grow_slots; /* called to add a file for open spans; NULL if they are kept only in memory */
     PyObject *start; /* called to start a builder thread, before a record joins a ring that has none */
 
     bool closed;
@@ -111,6 +125,9 @@ struct Ring {
     size_t epoch_start;
     PyObject *written_head; /* the resource most recently written in this epoch */
     size_t written_head_frame;
+
+    OpenTable open;
+    Slots slots;
 };
 
 /* Locked. Whether the memory budget allows `cost` more bytes. */
@@ -136,8 +153,10 @@ enum {
     RESERVED = 4, /* the caller has checked for room */
 };
 
-/* May call `start` and `grow`, and so run Python code. */
-Push ring_push(Ring *ring, ResourceScope *rs, const uint8_t *body, size_t size, size_t count, int priority, int flags);
+/* May call `start` and `grow`, and so run Python code. If the record is of a span that has `held` a slot while it was
+ * open, that is settled before the builder can see the record. */
+Push ring_push(Ring *ring, ResourceScope *rs, const uint8_t *body, size_t size, size_t count, int priority, int flags,
+               HeldSlot *held);
 
 /* Queues a new reference to the object, charged as `size` bytes. May call `start` or free other objects,
  * and so run Python code. */
@@ -182,6 +201,7 @@ void segment_release(Ring *ring, Entry *entry);
 void segments_free(Ring *ring);
 PyObject *Ring_add_segment(Ring *ring, PyObject *args);
 PyObject *Ring_disown_segments(Ring *ring, PyObject *ignored);
+PyObject *Ring_empty_slots(Ring *ring, PyObject *ignored);
 PyObject *Ring_trim(Ring *ring, PyObject *keep);
 PyObject *Ring_sync(Ring *ring, PyObject *ignored);
 

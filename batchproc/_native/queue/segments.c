@@ -80,10 +80,9 @@ static bool activate(Ring *ring, Entry *entry, bool heap)
 /* Returns the new frame's offset. */
 static size_t write_bytes(Segment *segment, int kind, size_t parent, PyObject *bytes)
 {
-    const uint8_t *body = (const uint8_t *)PyBytes_AS_STRING(bytes);
-    size_t size = (size_t)PyBytes_GET_SIZE(bytes), offset = segment->used;
-    frame_write(segment->data, offset, kind, parent, 0, body, size, crc32c(0, body, size));
-    segment->used += frame_size(size);
+    size_t offset = segment->used;
+    frame_write_bytes(segment->data, offset, kind, parent, bytes);
+    segment->used += frame_size((size_t)PyBytes_GET_SIZE(bytes));
     return offset;
 }
 
@@ -163,8 +162,20 @@ static void segment_free(Segment *segment)
     }
 }
 
+/* Locked. The files of open spans join the segments as disowned ones, which the next trim gives up. */
+static void retire_slots(Ring *ring, bool emptied)
+{
+    for (Segment *file = slots_detach(&ring->slots, emptied), *next; file; file = next) {
+        next = file->next;
+        file->disowned = true;
+        file->next = ring->segments;
+        ring->segments = file;
+    }
+}
+
 void segments_free(Ring *ring)
 {
+    retire_slots(ring, false);
     for (Segment *next; ring->segments; ring->segments = next) {
         next = ring->segments->next;
         segment_free(ring->segments);
@@ -178,9 +189,10 @@ PyObject *Ring_add_segment(Ring *ring, PyObject *args)
     PyObject *path;
     const char *header;
     Py_ssize_t start, size;
-    if (!PyArg_ParseTuple(args, "iUy#n", &fd, &path, &header, &start, &size))
+    int for_slots;
+    if (!PyArg_ParseTuple(args, "iUy#np", &fd, &path, &header, &start, &size, &for_slots))
         return NULL;
-    if (start == 0 || start % 8 || size <= start || size > INT32_MAX)
+    if (start == 0 || start % 8 || size < start + 8 || size > INT32_MAX)
         return PyErr_Format(PyExc_ValueError, "bad segment header or size");
     Segment *segment = PyMem_RawMalloc(sizeof(Segment));
     if (!segment)
@@ -204,9 +216,10 @@ PyObject *Ring_add_segment(Ring *ring, PyObject *args)
         return NULL;
     }
     Py_BEGIN_CRITICAL_SECTION(ring);
-    *segment = (Segment){.next = ring->segments, .data = data, .size = (size_t)size, .start = (size_t)start,
+    Segment **list = for_slots ? &ring->slots.files : &ring->segments;
+    *segment = (Segment){.next = *list, .data = data, .size = (size_t)size, .start = (size_t)start,
                          .used = (size_t)start, .path = Py_NewRef(path), .mapping = mapping};
-    ring->segments = segment;
+    *list = segment;
     Py_END_CRITICAL_SECTION();
     Py_RETURN_NONE;
 }
@@ -215,8 +228,19 @@ PyObject *Ring_disown_segments(Ring *ring, PyObject *Py_UNUSED(ignored))
 {
     Py_BEGIN_CRITICAL_SECTION(ring);
     deactivate(ring);
+    retire_slots(ring, true);
     for (Segment *segment = ring->segments; segment; segment = segment->next)
         segment->disowned = true;
+    Py_END_CRITICAL_SECTION();
+    Py_RETURN_NONE;
+}
+
+PyObject *Ring_empty_slots(Ring *ring, PyObject *Py_UNUSED(ignored))
+{
+    if (ring->generation != fork_generation) /* a child inherits exit handlers */
+        Py_RETURN_NONE;
+    Py_BEGIN_CRITICAL_SECTION(ring);
+    retire_slots(ring, true);
     Py_END_CRITICAL_SECTION();
     Py_RETURN_NONE;
 }
@@ -232,6 +256,8 @@ PyObject *Ring_trim(Ring *ring, PyObject *keep)
     Py_BEGIN_CRITICAL_SECTION(ring);
     if (ring->closed)
         deactivate(ring);
+    if (!spare && !ring->slots.in_use && ring->slots.files && (ring->closed || ring->slots.files->next))
+        retire_slots(ring, false); /* a single file is kept for the next span */
     for (Segment **link = &ring->segments, *segment; (segment = *link);) {
         if (segment->live || segment == ring->active ||
             (!segment->disowned && (spare -= (Py_ssize_t)segment->size) >= 0))

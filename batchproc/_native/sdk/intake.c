@@ -3,8 +3,7 @@
  * An Intake caches an entry for each pair of resource and scope: their encoding, and the timing, which says whether
  * records are encoded at once or after the other processors have run. The `resolver`, in sdk/intake.py, sets both. */
 #include "sdk/intake.h"
-#include "encode/codec.h"
-#include "queue/ring.h"
+#include "queue/open_spans.h"
 #include "sdk/deferred.h"
 
 enum {
@@ -15,18 +14,6 @@ enum {
 /* An entry is a tuple of these. */
 enum { RESOURCE, SCOPE, RESOURCE_SCOPE, TIMING, CHAIN, CHAIN_FIELD, LINKS, ENTRY_LENGTH };
 enum { TIMING_UNKNOWN, TIMING_NOW, TIMING_HOLD, TIMING_LATER, TIMING_IGNORE };
-
-struct Intake {
-    PyObject_HEAD
-    PyObject *arguments; /* the constructor's tuple, from which the fields on the next three lines are borrowed */
-    Ring *ring;
-    Codec *codec;
-    PyObject *resolver, *deferred_of, *prioritize, *snapshot, *encode; /* the last three may be None */
-    /* An open-addressed table, guarded by the intake's critical section. */
-    PyObject **cache;
-    size_t cached;
-    unsigned long long accelerated; /* spans taken from the accelerator; guarded likewise */
-};
 
 /* Locked. The slot that holds this pair, or else the empty one where it belongs. */
 static PyObject **find_slot(Intake *intake, PyObject *resource, PyObject *scope)
@@ -125,6 +112,40 @@ static PyObject *entry_of(Intake *intake, PyObject *record, bool in_on_end)
     return entry;
 }
 
+PyObject *intake_resource_scope(Intake *intake, PyObject *record)
+{
+    PyObject *entry = entry_of(intake, record, false);
+    PyObject *rs = entry ? Py_NewRef(PyTuple_GET_ITEM(entry, RESOURCE_SCOPE)) : NULL;
+    Py_XDECREF(entry);
+    return rs;
+}
+
+/* As open_span_end. It may leave the application's exception set. A span with unreadable ids was never tracked. */
+static OpenSpan *end_tracking(Intake *intake, PyObject *span)
+{
+    uint64_t key, now, end_time;
+    OpenSpan *open = NULL;
+    if (!intake_is_current(intake) || !has_open_spans(intake->ring))
+        return NULL;
+    if (codec_span_key(intake->codec, span, false, &key) == 0 && codec_end_time(intake->codec, span, &end_time) == 0
+        && intake_is_current(intake)) {
+        open = open_span_end(intake->ring, key, &now);
+        if (end_time > now && codec_span_key(intake->codec, span, true, &key) == 0 && intake_is_current(intake))
+            open_span_outlast(intake->ring, key, end_time);
+    }
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
+        PyErr_Clear();
+    return open;
+}
+
+int intake_untrack(Intake *intake, PyObject *span)
+{
+    OpenSpan *open = end_tracking(intake, span);
+    if (open)
+        open_span_close(open);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
 /* -1 with an exception set. */
 static int priority_of(Intake *intake, PyObject *record)
 {
@@ -180,7 +201,7 @@ static int encode_record(Intake *intake, PyObject *record, Buffer *out)
 }
 
 /* Pushes the object itself if `rs` is NULL, else its encoding. Returns as count_loss does. */
-static int push(Intake *intake, PyObject *record, ResourceScope *rs, int priority, int flags)
+static int push_record(Intake *intake, PyObject *record, ResourceScope *rs, int priority, int flags, HeldSlot *held)
 {
     Py_ssize_t estimate = intake->ring->encodes ? 0 : estimate_record(intake->ring, intake->codec, record);
     if (estimate < 0)
@@ -194,7 +215,7 @@ static int push(Intake *intake, PyObject *record, ResourceScope *rs, int priorit
     }
     Push result;
     PyObject *waiting = NULL;
-    while ((result = rs ? ring_push(intake->ring, rs, buffer.data, buffer.size, 1, priority, flags)
+    while ((result = rs ? ring_push(intake->ring, rs, buffer.data, buffer.size, 1, priority, flags, held)
                         : ring_push_object(intake->ring, record, (size_t)estimate, priority, flags)) == PUSH_WAIT) {
         Py_XSETREF(waiting, PyObject_CallMethod(intake->resolver, "wait_for_room", "(O)", waiting ? waiting : Py_None));
         if (!waiting)
@@ -209,6 +230,17 @@ static int push(Intake *intake, PyObject *record, ResourceScope *rs, int priorit
         return -1;
     }
     return result == PUSH_DONE ? 0 : count_loss(intake, DROP_QUEUE_FULL, flags);
+}
+
+/* As push_record, and a span then no longer counts as open, whether it was queued or lost. */
+static int push(Intake *intake, PyObject *record, ResourceScope *rs, int priority, int flags)
+{
+    OpenSpan *open = end_tracking(intake, record);
+    int status = PyErr_Occurred() ? count_loss(intake, DROP_UNENCODABLE, flags)
+                                  : push_record(intake, record, rs, priority, flags, open ? &open->held : NULL);
+    if (open)
+        open_span_close(open);
+    return status;
 }
 
 /* Queues a record that no other processor can still change. `entry` and `priority` may be NULL and -1. */
@@ -359,8 +391,9 @@ static PyObject *Intake_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     if (!intake)
         return NULL;
     intake->arguments = Py_NewRef(args);
-    if (!PyArg_ParseTuple(args, "O!O!OOOOO", &RingType, &intake->ring, &CodecType, &intake->codec, &intake->resolver,
-                          &intake->deferred_of, &intake->prioritize, &intake->snapshot, &intake->encode))
+    if (!PyArg_ParseTuple(args, "O!O!OOOOOO", &RingType, &intake->ring, &CodecType, &intake->codec, &intake->resolver,
+                          &intake->tracker, &intake->deferred_of, &intake->prioritize, &intake->snapshot,
+                          &intake->encode))
         Py_CLEAR(intake);
     return (PyObject *)intake;
 }
@@ -368,6 +401,7 @@ static PyObject *Intake_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 static int Intake_traverse(Intake *intake, visitproc visit, void *arg)
 {
     Py_VISIT(intake->arguments);
+    Py_VISIT(intake->text_rule);
     for (size_t i = 0; intake->cache && i < SLOTS; i++)
         Py_VISIT(intake->cache[i]);
     return 0;

@@ -2,14 +2,14 @@
  * a second for the records that end while its stock exporter is patched. */
 #include "sdk/processor.h"
 #include "os/threads.h"
-#include "sdk/intake.h"
 #include "sdk/snapshot.h"
+#include "sdk/tracking.h"
 
 typedef struct {
     PyObject_HEAD
     /* The processor's critical section guards these. */
     Intake *intakes[2]; /* indexed by `patched` */
-    bool patched;
+    bool patched, tracks_spans;
     PyObject *snapshot; /* what `patched` was decided on, or NULL if we do not replace a stock exporter */
 } ProcessorBase;
 
@@ -35,6 +35,14 @@ static PyObject *Processor_set_patched(ProcessorBase *processor, PyObject *args)
     processor->patched = patched;
     Py_END_CRITICAL_SECTION();
     Py_XDECREF(previous);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Processor_track_spans(ProcessorBase *processor, PyObject *wanted)
+{
+    Py_BEGIN_CRITICAL_SECTION(processor);
+    processor->tracks_spans = wanted == Py_True;
+    Py_END_CRITICAL_SECTION();
     Py_RETURN_NONE;
 }
 
@@ -78,22 +86,67 @@ static Intake *intake_of(ProcessorBase *processor, PyObject *record)
     return (Intake *)opened;
 }
 
+/* Gives an ended record to `accept`. A span may have started in the other intake, if a patch has come or gone. */
+static int accept_with(int (*accept)(Intake *, PyObject *), ProcessorBase *processor, PyObject *record)
+{
+    Intake *intake = intake_of(processor, record), *other;
+    if (!intake)
+        return PyErr_Occurred() ? report_fault((PyObject *)processor) : 0;
+    Py_BEGIN_CRITICAL_SECTION(processor);
+    other = (Intake *)Py_XNewRef((PyObject *)processor->intakes[processor->intakes[0] == intake]);
+    Py_END_CRITICAL_SECTION();
+    int status = other ? intake_untrack(other, record) : 0;
+    if (status == 0)
+        status = accept(intake, record);
+    Py_XDECREF(other);
+    Py_DECREF(intake);
+    return status;
+}
+
 static PyObject *Processor_accept(ProcessorBase *processor, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
     if (count + (names ? PyTuple_GET_SIZE(names) : 0) != 1)
         return PyErr_Format(PyExc_TypeError, "a processor takes exactly one record");
-    Intake *intake = intake_of(processor, args[0]);
-    int status = intake ? intake_accept(intake, args[0]) : PyErr_Occurred() ? report_fault((PyObject *)processor) : 0;
-    Py_XDECREF(intake);
-    return status < 0 ? NULL : Py_NewRef(Py_None);
+    return accept_with(intake_accept, processor, args[0]) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 int processor_accept_plain(PyObject *processor, PyObject *span)
 {
-    Intake *intake = intake_of((ProcessorBase *)processor, span);
-    int status = intake ? intake_accept_plain(intake, span) : PyErr_Occurred() ? report_fault(processor) : 0;
-    Py_XDECREF(intake);
+    return accept_with(intake_accept_plain, (ProcessorBase *)processor, span);
+}
+
+static int track(ProcessorBase *processor, PyObject *span, bool on_disk)
+{
+    bool tracks;
+    Py_BEGIN_CRITICAL_SECTION(processor);
+    tracks = processor->tracks_spans;
+    Py_END_CRITICAL_SECTION();
+    Intake *intake = tracks ? intake_of(processor, span) : NULL;
+    if (!intake)
+        return PyErr_Occurred() ? report_fault((PyObject *)processor) : 0;
+    int status = track_span(intake, span, on_disk);
+    Py_DECREF(intake);
     return status;
+}
+
+int processor_start(PyObject *processor, PyObject *span)
+{
+    return track((ProcessorBase *)processor, span, true);
+}
+
+static PyObject *Processor_start(ProcessorBase *processor, PyObject *const *args, Py_ssize_t count, PyObject *names)
+{
+    Py_ssize_t given = count + (names ? PyTuple_GET_SIZE(names) : 0), at = 0;
+    while (!count && at < given && PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(names, at), "span") != 0)
+        at++;
+    if (at == given || given > 2)
+        return PyErr_Format(PyExc_TypeError, "on_start takes a span and, optionally, its parent's context");
+    return track(processor, args[at], true) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *Processor_track_in_memory(ProcessorBase *processor, PyObject *span)
+{
+    return track(processor, span, false) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static _Thread_local bool in_collector; /* for sdk/log_recursion.py */
@@ -155,11 +208,16 @@ PyTypeObject ProcessorBaseType = {
     .tp_traverse = (traverseproc)Processor_traverse,
     .tp_clear = (inquiry)Processor_clear,
     .tp_methods = (PyMethodDef[]){
+        {"_on_start", METHOD(Processor_start), METH_FASTCALL | METH_KEYWORDS,
+         "_on_start($self, /, span, parent_context=None)\n--\n\n"
+         "Note that a sampled span is open, so that it is sent even if the process dies."},
         {"_on_end", METHOD(Processor_accept), METH_FASTCALL | METH_KEYWORDS,
          "_on_end($self, /, span)\n--\n\nQueue a sampled span. Never raises, and waits only with overflow=\"block\"."},
         {"_on_emit", METHOD(Processor_emit), METH_FASTCALL | METH_KEYWORDS,
          "_on_emit($self, /, log_record)\n--\n\n"
          "Queue a log record. Never raises, and waits only with overflow=\"block\"."},
+        {"_track_in_memory", METHOD(Processor_track_in_memory), METH_O, NULL},
+        {"_track_spans", METHOD(Processor_track_spans), METH_O, NULL},
         {"_set_patched", METHOD(Processor_set_patched), METH_VARARGS, NULL},
         {0},
     },

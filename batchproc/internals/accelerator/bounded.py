@@ -3,9 +3,9 @@
 from opentelemetry import attributes
 from opentelemetry.attributes import BoundedAttributes
 
-from batchproc.internals.accelerator.inspection import Inspection
 from batchproc.internals.accelerator.methods import fast
 from batchproc.internals.accelerator.probing import VALUES, describe, require_same
+from batchproc.internals.inspection import Inspection
 
 _METHOD = "_set_items"
 

@@ -11,8 +11,9 @@ from opentelemetry import trace
 
 from batchproc._native import Snapshot
 from batchproc.internals.accelerator import instruments
-from batchproc.internals.accelerator.inspection import KEY, Api, Inspection
+from batchproc.internals.accelerator.api import KEY, Api
 from batchproc.internals.accelerator.probing import describe, require_same, with_globals
+from batchproc.internals.inspection import Inspection
 
 # The first few only teach the fast path its series. The rest lie on, between and beyond the boundaries.
 _AMOUNTS = (1, 1, 1, 1, 5, 5.5, 0, 0.1, 20_000, 7, 7.5, 1)

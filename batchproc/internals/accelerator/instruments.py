@@ -12,14 +12,10 @@ from opentelemetry.sdk.metrics._internal.exemplar import exemplar_filter as filt
 from opentelemetry.sdk.metrics._internal.exemplar import exemplar_reservoir as reservoirs
 
 from batchproc._native import InstrumentPlan
-from batchproc.internals.accelerator.inspection import (
-    Api,
-    Inspection,
-    read_api,
-    require,
-)
+from batchproc.internals.accelerator.api import Api, read_api
 from batchproc.internals.accelerator.methods import fast
 from batchproc.internals.accelerator.series import find_series
+from batchproc.internals.inspection import Inspection, require
 
 SIGHTINGS_TO_LEARN = 10
 """Finding the series for some attributes costs about one measurement, so the SDK takes this many first."""

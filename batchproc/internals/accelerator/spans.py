@@ -12,12 +12,12 @@ from batchproc.internals.accelerator.methods import SPAN_METHODS, fast
 
 # The private fields that C keeps as they are, in its order. Reading one of these builds nothing.
 FIELDS = """_name _context _parent _kind _start_time _end_time _status _resource _instrumentation_scope
-    _record_exception _set_status_on_exception""".split()
+    _record_exception _set_status_on_exception _span_processor""".split()
 
 _NOBODY = sdk.SpanProcessor()
 
 
-def builder(stock: Any, processor: object, **fixed: object) -> Callable[..., object]:
+def builder(stock: Any, **fixed: object) -> Callable[..., object]:
     """A function that repeats a plain span's history on one of the *stock* class, and returns its fields.
 
     It keeps today's methods, since a later patch must not see calls that were made before it.
@@ -26,7 +26,8 @@ def builder(stock: Any, processor: object, **fixed: object) -> Callable[..., obj
 
     def build(*values: Any) -> object:
         name, context, parent, kind, start_time, end_time, status, resource, scope, *rest = values
-        record_exception, set_status_on_exception, record_end_metrics, attributes, events, links = rest
+        record_exception, set_status_on_exception, chain, record_end_metrics, *contents = rest
+        attributes, events, links = contents
         span = object.__new__(stock)
         construct(
             span,
@@ -48,7 +49,7 @@ def builder(stock: Any, processor: object, **fixed: object) -> Callable[..., obj
             add_event(span, *event)
         if end_time is not None:
             end(span, end_time)
-        span._span_processor = processor
+        span._span_processor = chain
         if record_end_metrics:
             span._record_end_metrics = record_end_metrics
         return vars(span)

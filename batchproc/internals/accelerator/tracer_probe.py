@@ -15,9 +15,10 @@ from opentelemetry.trace import Status, StatusCode
 from batchproc._native import Snapshot
 from batchproc.internals import layout
 from batchproc.internals.accelerator import tracers
-from batchproc.internals.accelerator.inspection import KEY, Api, Inspection
+from batchproc.internals.accelerator.api import KEY, Api
 from batchproc.internals.accelerator.probing import VALUES, describe, require_same, with_globals
 from batchproc.internals.exporters import require
+from batchproc.internals.inspection import Inspection
 from batchproc.signals import Signal
 
 _SHARED = "_sampler _limits _resource _instrumentation_scope _instrumentation_info _span_processor"

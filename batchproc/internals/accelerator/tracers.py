@@ -1,10 +1,7 @@
 """Plans a tracer's fast path: what its sampler, limits and processors come to, if all are the SDK's own."""
 
-import dis
 import sys
 from collections.abc import Callable
-from functools import cache
-from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from opentelemetry import attributes, trace
@@ -13,19 +10,13 @@ from opentelemetry.sdk.trace import id_generator, sampling
 from opentelemetry.sdk.util import BoundedList
 
 from batchproc._native import ProcessorBase, TracerPlan
-from batchproc.internals import layout, stock_processors
+from batchproc.internals import layout
 from batchproc.internals.accelerator import spans
 from batchproc.internals.accelerator.activations import ActivationHelper
-from batchproc.internals.accelerator.inspection import (
-    KEY,
-    Api,
-    Customised,
-    Inspection,
-    is_stock,
-    read_api,
-    require,
-)
+from batchproc.internals.accelerator.api import KEY, Api, read_api
 from batchproc.internals.accelerator.methods import SPAN_METHODS, fast
+from batchproc.internals.inspection import Customised, Inspection, is_stock, require
+from batchproc.internals.span_chains import read_chain
 
 _KNOWN_FIELDS = {
     KEY,
@@ -59,7 +50,8 @@ class _Details(NamedTuple):
     """For each of `_DELEGATES`, the bound on the low half of a sampled trace's id. None for no bound."""
     limits: tuple[int, ...]  # the `_LIMITS`
     record_start_metrics: Callable[[Any, bool], object] | None  # it returns what to call at the end
-    on_start: Callable[[Any, Any], object] | None
+    chain: object
+    on_start: Callable[[Any, Any], object] | None  # None if the `processors` may be called directly
     processors: tuple[ProcessorBase, ...] | None  # None unless the chain has nothing else
 
 
@@ -128,14 +120,13 @@ def details_of(inspection: Inspection, tracer: Any) -> _Details:
         sdk.ReadableSpan("", resource=resource).status,
         trace.SpanKind.INTERNAL,
         getattr(trace.TraceFlags, "RANDOM_TRACE_ID", 0),
-        spans.builder(
-            sdk._Span, chain, sampler=sampler, limits=limits, instrumentation_info=info, **no_metrics
-        ),
+        spans.builder(sdk._Span, sampler=sampler, limits=limits, instrumentation_info=info, **no_metrics),
         resource,
         field(tracer, "_instrumentation_scope"),
         tuple(_bound(inspection, sampler, delegate) for delegate in _DELEGATES),
         tuple(min(number, sys.maxsize) for number in numbers),
         record_start_metrics,
+        chain,
         *_processors(inspection, chain),
     )
 
@@ -186,43 +177,5 @@ def _processors(inspection: Inspection, chain: Any) -> tuple[Any, tuple[Processo
     def on_start(span: object, context: object) -> None:
         chain.on_start(span, parent_context=context)
 
-    links = (chain,)
-    if type(chain) is sdk.SynchronousMultiSpanProcessor:
-        links = inspection.field(chain, "_span_processors")
-        if type(links) is not tuple or inspection.first_patched(chain, "on_start _on_ending on_end"):
-            return on_start, None
-    # Another's processor is not watched, since each change to it would make the snapshot compare everything.
-    if not all(map(_may_be_ours, links)):
-        return on_start, None
-    ours = tuple(_processor_behind(inspection, link) for link in links)
-    hooks = [[inspection.member(link, name) for link in links] for name in ("on_start", "_on_ending")]
-    starts, endings = (not all(map(_does_nothing, methods)) for methods in hooks)
-    return on_start if starts else None, None if endings or None in ours else ours
-
-
-def _may_be_ours(link: object) -> bool:
-    return issubclass(type(link), ProcessorBase) or stock_processors.stand_in_of(link) is not None
-
-
-def _processor_behind(inspection: Inspection, link: Any) -> Any:
-    """Our processor, if a call of the link's `on_end` goes straight to it."""
-    method = inspection.member(link, "on_end")
-    if method is ProcessorBase._on_end:
-        return link
-    stand_in = stock_processors.stand_in_of(link)
-    if not (stand_in and stock_processors.is_entry(method)):
-        return None
-    for name in list(vars(stand_in.core)):
-        inspection.own(stand_in.core, name)
-    stand_in.check_core()
-    return stand_in.ours if inspection.field(stand_in, "active") else None
-
-
-def _does_nothing(method: object) -> bool:
-    return method is None or (type(method) is FunctionType and _only_returns(method.__code__))
-
-
-@cache
-def _only_returns(code: CodeType) -> bool:
-    steps = {step.opname for step in dis.get_instructions(code)}
-    return steps <= {"RESUME", "NOP", "LOAD_CONST", "RETURN_CONST", "RETURN_VALUE"}
+    ours, others_see_start = read_chain(inspection, chain)
+    return on_start if others_see_start or ours is None else None, ours

@@ -11,7 +11,7 @@ from batchproc._native import Claim
 from batchproc.host import files as host
 from batchproc.stores.backlog import Busy, Item, ItemState, Queue
 from batchproc.stores.contract import Batch, StoreError
-from batchproc.stores.spool import directories, formats
+from batchproc.stores.spool import directories, formats, open_files
 from batchproc.stores.spool.directories import DAMAGED, DEAD, LOCK, Entry, ProcessDirectory
 from batchproc.stores.spool.folder import SpoolFolder
 
@@ -55,7 +55,7 @@ class FolderBacklog:
         for folder, group in groupby(self._spool.entries(), lambda entry: entry.folder):
             state = _state_of(folder)
             with _as_store_error():
-                for entry, created in directories.in_order(group):
+                for entry, created in directories.in_order(_with_open_spans(list(group), state)):
                     with contextlib.suppress(FileNotFoundError):  # delivered meanwhile
                         yield _item(entry, state, created)
 
@@ -67,7 +67,7 @@ class FolderBacklog:
     def read(self, item: Item) -> list[Batch] | None:
         entry = _entry(item)
         with _as_store_error(), contextlib.suppress(FileNotFoundError):
-            batches = formats.read(entry.signal, entry.path, item.created).batches
+            batches = _contents(entry, item.created).batches
             for batch in batches:
                 batch.offset = item.offset
             return batches
@@ -87,6 +87,7 @@ class FolderBacklog:
                     if len(self._process_dirs) >= MAX_IDLE_DIRECTORIES + len(self._taken):
                         self._close_idle_directories()
                     self._process_dirs[entry.folder] = ProcessDirectory(entry.folder)
+                    open_files.convert(entry.folder)
                 os.stat(entry.path)
             except BlockingIOError:
                 raise Busy from None
@@ -153,10 +154,25 @@ def _state_of(folder: str) -> ItemState:
     return ItemState.LIVE if directories.owner_lives(folder) else ItemState.WAITING
 
 
+def _with_open_spans(entries: list[Entry], state: ItemState) -> list[Entry]:
+    """A dead process's open spans are listed as the batch that taking any of its items turns them into."""
+    with contextlib.suppress(FileNotFoundError):  # another process is recovering them
+        if state is ItemState.WAITING and (converted := open_files.preview(entries[0].folder)):
+            return sorted([*entries, entries[0]._replace(name=converted.name)])
+    return entries
+
+
+def _contents(entry: Entry, created: int = 0) -> formats.Contents:
+    converted = None if os.path.exists(entry.path) else open_files.preview(entry.folder)
+    if converted and converted.name == entry.name:
+        return formats.parse(entry.signal, converted.data, entry.name, created)
+    return formats.read(entry.signal, entry.path, created)
+
+
 def _item(entry: Entry, state: ItemState, created: int) -> Item:
     name = entry.name
     try:
-        contents = formats.read(entry.signal, entry.path)
+        contents = _contents(entry)
     except FileNotFoundError:
         raise
     except OSError:

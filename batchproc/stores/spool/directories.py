@@ -108,7 +108,7 @@ class Entry(NamedTuple):
             return formats.Contents({}, [], True)
 
     def records(self) -> int:
-        if self.name.kind == "batch":
+        if self.name.kind != "ring":
             return self.name.records
         with contextlib.suppress(OSError):
             return sum(batch.count for batch in self.read().batches)
@@ -116,19 +116,19 @@ class Entry(NamedTuple):
 
 
 def last_written(entry: Entry) -> int:
-    """A ring's file is reused, so its name's time says nothing of its records' age."""
-    return os.stat(entry.path).st_mtime_ns if entry.name.kind == "ring" else entry.name.created
+    """A mapped file is reused, so its name's time says nothing of its records' age."""
+    return entry.name.created if entry.name.kind == "batch" else os.stat(entry.path).st_mtime_ns
 
 
 def in_order(entries: Iterable[Entry]) -> Iterator[tuple[Entry, int]]:
-    """One folder's files, given oldest name first, in their records' order and with their records' time."""
+    """One folder's batches and rings, given oldest name first, in their records' order, with their time."""
     rings, latest = [], 0
     for entry in entries:
         if entry.name.kind == "batch":
             yield entry, (latest := entry.name.created)
-            continue
-        with contextlib.suppress(FileNotFoundError):  # its living owner has finished with it
-            rings.append((last_written(entry), entry))
+        elif entry.name.kind == "ring":
+            with contextlib.suppress(FileNotFoundError):  # its living owner has finished with it
+                rings.append((last_written(entry), entry))
     # Batches are written out oldest first, so what is still in a ring came after them.
     if len(rings) > 1:
         rings.sort(key=lambda ring: (formats.begun(ring[1].path), *ring))

@@ -19,6 +19,7 @@ VERSION = 1
 VERSION_FOLDER = f"v{VERSION}"
 FRAME_BYTES = 64 << 10
 BLOCK_BYTES = 4096
+_NAME = r"(\d+)-(\d+)-([012])-(\d+)-(\d+)-([0-9a-f]{8})\.(batch|ring|open)"
 
 
 class Kind(IntEnum):
@@ -52,8 +53,7 @@ class Name(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Name | None":
-        match = re.fullmatch(r"(\d+)-(\d+)-([012])-(\d+)-(\d+)-([0-9a-f]{8})\.(batch|ring)", text, re.ASCII)
-        if match is None:
+        if (match := re.fullmatch(_NAME, text, re.ASCII)) is None:
             return None
         created, offset, priority, records, size = map(int, match.groups()[:5])
         name = cls(created, offset, priority, records, size, match[6], match[7])
@@ -80,15 +80,15 @@ def names_in(folder: str) -> list[Name]:
         return []
 
 
-def _header(about: Mapping[str, str]) -> tuple[int, int, bytes]:
+def _header(about: Mapping[str, object]) -> tuple[int, int, bytes]:
     return Kind.HEADER, 0, json.dumps({"format": "batchproc", "version": VERSION, **about}).encode()
 
 
-def ring_header(about: Mapping[str, str]) -> bytes:
+def ring_header(about: Mapping[str, object]) -> bytes:
     return _native.write_frames((_header(about),))
 
 
-def encode(batch: Batch, about: Mapping[str, str]) -> bytes:
+def encode(batch: Batch, about: Mapping[str, object]) -> bytes:
     """A batch's file. Every frame is a whole request, so damage to one costs no other."""
     frames = [_header(about)]
     for piece in batch.request.split(FRAME_BYTES):
@@ -127,9 +127,12 @@ class Contents(NamedTuple):
 
 def read(signal: Signal, path: str, created: int = 0) -> Contents:
     """Every whole, unsettled record in a batch's file or a ring's. Raises OSError."""
-    data = host.read(path)
+    return parse(signal, host.read(path), Name.parse(os.path.basename(path)), created)
+
+
+def parse(signal: Signal, data: bytes, name: Name | None, created: int = 0) -> Contents:
     frames, damaged = _native.read_frames(data)
-    if name := Name.parse(os.path.basename(path)):  # a process may die before it sizes a new ring's file
+    if name:  # a process may die before it sizes a new ring's file
         damaged += 0 < len(data) < name.size and bool(frames)
     ring = _native.Ring(_native.Notifier(), max_bytes=sys.maxsize, max_items=sys.maxsize)
     about: dict[str, str] = {}

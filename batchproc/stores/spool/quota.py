@@ -73,7 +73,7 @@ class Quota:
         self.sweep_at = min(self.sweep_at, self._surveyed_until)
 
     def _count_segment(self, name: Name, sign: int) -> None:
-        self._segment_bytes.add(0, sign * name.room if name.kind == "ring" else 0)
+        self._segment_bytes.add(0, sign * name.room if name.kind != "batch" else 0)
 
     def _survey(self) -> list[Entry]:
         """Every file, oldest first. It corrects the count of bytes in use, which includes drafts."""
@@ -133,6 +133,10 @@ class Quota:
         self.usage.note_move(entry.name.room)
         os.rename(entry.path, to.path)
         self._count_segment(entry.name, 1)
+
+    def note_change(self, room: int) -> None:
+        """A dead process's files have been rewritten, and take this much more room, or less."""
+        self.usage.take(room, math.inf) if room > 0 else self.usage.give_back(-room)
 
     def set_aside(self, entry: Entry) -> str:
         """Keep a copy of a damaged file for inspection, and say where."""

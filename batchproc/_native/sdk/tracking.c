@@ -1,0 +1,94 @@
+/* The hot path from on_start to the ring's table of open spans. The `tracker`, in sdk/open_spans.py, does the rest. */
+#include "sdk/tracking.h"
+#include "queue/open_spans.h"
+#include "sdk/snapshot.h"
+
+/* What the tracker has found out about a chain of processors: a tuple of these. It stands while the snapshot holds. */
+enum { CHAIN, SNAPSHOT, KEEPS_TEXT, ANONYMOUS_SOURCE };
+
+/* A new reference, or NULL with an exception set. */
+static PyObject *rule_for(Intake *intake, PyObject *span)
+{
+    PyObject *chain = codec_chain(intake->codec, span), *rule, *unused;
+    Py_BEGIN_CRITICAL_SECTION(intake);
+    rule = Py_XNewRef(intake->text_rule);
+    Py_END_CRITICAL_SECTION();
+    if (!rule || PyTuple_GET_ITEM(rule, CHAIN) != chain
+        || !snapshot_holds((Snapshot *)PyTuple_GET_ITEM(rule, SNAPSHOT))) {
+        Py_XSETREF(rule, PyObject_CallMethod(intake->tracker, "text_rule", "OO", chain, span));
+        if (rule && !PyArg_ParseTuple(rule, "OO!OO!", &unused, &SnapshotType, &unused, &unused, &ResourceScopeType,
+                                      &unused))
+            Py_CLEAR(rule);
+        Py_BEGIN_CRITICAL_SECTION(intake);
+        unused = intake->text_rule;
+        intake->text_rule = Py_XNewRef(rule);
+        Py_END_CRITICAL_SECTION();
+        Py_XDECREF(unused);
+    }
+    Py_DECREF(chain);
+    return rule;
+}
+
+/* Puts the span on the disk, with its text only if the rule allows that and it `may_have_text`. */
+static int store(Intake *intake, OpenSpan *open, PyObject *span, bool may_have_text)
+{
+    PyObject *rule = rule_for(intake, span);
+    if (!rule)
+        return -1;
+    bool text = may_have_text && PyTuple_GET_ITEM(rule, KEEPS_TEXT) == Py_True;
+    PyObject *rs = text ? intake_resource_scope(intake, span) : Py_NewRef(PyTuple_GET_ITEM(rule, ANONYMOUS_SOURCE));
+    Buffer buffer;
+    buffer_init(&buffer, LARGEST_SLOT);
+    int status = rs ? codec_encode_open(intake->codec, span, text, &buffer) : -1;
+    if (status == 0 || buffer.full) {
+        PyErr_Clear();
+        status = open_span_write(open, (ResourceScope *)rs, status == 0 ? buffer.data : NULL, buffer.size);
+    }
+    buffer_free(&buffer);
+    Py_XDECREF(rs);
+    Py_DECREF(rule);
+    return status;
+}
+
+/* A span that cannot be read is reported when it ends, so an ordinary exception is passed over here. */
+static int quietly(int status)
+{
+    if (status == 0 || !PyErr_ExceptionMatches(PyExc_Exception))
+        return status;
+    PyErr_Clear();
+    return 0;
+}
+
+int track_span(Intake *intake, PyObject *span, bool on_disk)
+{
+    uint64_t key;
+    bool unwatched;
+    int status = codec_wanted(intake->codec, span);
+    if (status <= 0 || (status = codec_span_key(intake->codec, span, false, &key)) < 0 || !intake_is_current(intake))
+        return quietly(status);
+    OpenSpan *open = open_span_add(intake->ring, span, key, on_disk, &unwatched);
+    if (!open)
+        return quietly(PyErr_Occurred() ? -1 : 0);
+    if (unwatched)
+        status = discard_result(PyObject_CallMethod(intake->tracker, "watch", NULL));
+    if (status == 0 && on_disk && intake->ring->grow_slots)
+        status = store(intake, open, span, true);
+    Py_DECREF(open);
+    return quietly(status);
+}
+
+static PyObject *refresh_span(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Intake *intake;
+    OpenSpan *open;
+    PyObject *span;
+    int may_have_text;
+    if (!PyArg_ParseTuple(args, "O!O!Op", &IntakeType, &intake, &OpenSpanType, &open, &span, &may_have_text))
+        return NULL;
+    if (open->ring != intake->ring || open->span != span)
+        return PyErr_Format(PyExc_ValueError, "the entry is another ring's or another span's");
+    bool wanted = intake->ring->grow_slots && intake_is_current(intake);
+    return wanted && quietly(store(intake, open, span, may_have_text)) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+PyMethodDef tracking_functions[] = {{"refresh_span", refresh_span, METH_VARARGS, NULL}, {0}};

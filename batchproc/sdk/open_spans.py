@@ -1,0 +1,99 @@
+"""Keeps a processor's record of its open spans up to date."""
+
+import atexit
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+
+from batchproc import _native
+from batchproc.host import diagnostics, polling
+from batchproc.internals import span_chains
+from batchproc.pipeline.inlet import Inlet
+
+MOST_RULES = 64  # for a processor that many providers share
+
+
+class TextRule(NamedTuple):
+    """Whether a chain's open spans may be stored with their text. In the order of tracking.c."""
+
+    chain: object
+    snapshot: _native.Snapshot
+    keeps_text: bool
+    anonymous_source: _native.ResourceScope  # the resource and scope of a span that is stored without it
+
+
+@dataclass(eq=False, repr=False)
+class Tracker:
+    """Answers what the native `Intake` asks rarely about open spans. It has no lock."""
+
+    _processor: Any
+    _name: str  # of the destination
+    _inlet: Inlet
+    _codec: _native.Codec
+    _encodes_natively: bool
+
+    def __post_init__(self) -> None:
+        self.intake: _native.Intake  # set as soon as there is one, since it is built from the tracker
+        self._rules: dict[int, TextRule] = {}
+        self._warned = False
+
+    @property
+    def untracked(self) -> int:
+        return self._inlet.ring.open_state()[0]
+
+    # Called from C
+
+    def text_rule(self, chain: object, span: Any) -> TextRule:
+        if (rule := self._rules.get(id(chain))) is None or not rule.snapshot.holds():
+            snapshot, alone = span_chains.nothing_intervenes(chain, self._processor)
+            service = {name: text for name, text in span.resource.attributes.items() if name == SERVICE_NAME}
+            source = self._inlet.resource_scope(self._codec.resource(Resource(service)), b"")
+            if len(self._rules) >= MOST_RULES:
+                self._rules = {}
+            self._rules[id(chain)] = rule = TextRule(
+                chain, snapshot, alone and self._encodes_natively, source
+            )
+        return rule
+
+    def watch(self) -> None:
+        """Start the heartbeats."""
+        polling.add(self._beat)
+        if (
+            not self._processor._handle.options.drain_millis
+        ):  # nothing of ours would otherwise see a normal exit
+            atexit.unregister(self._forget_all)
+            atexit.register(self._forget_all)
+
+    # The polling thread
+
+    def _beat(self) -> None:
+        """Record that the process lives, and store what its open spans have gained."""
+        ring = self._inlet.ring
+        due = ring.heartbeat()
+        unpatched = bool(due) and not self._processor._handle.find_patch()
+        for entry in due:
+            if (span := entry()) is None:
+                continue
+            if getattr(span, "end_time", None) is None:
+                _native.refresh_span(self.intake, entry, span, unpatched)
+            else:  # a filter has withheld it, or it is on its way to us
+                entry.note_ended()
+        if self.untracked and not self._warned:
+            self._warned = True
+            diagnostics.warn_once(
+                f"some open spans for {self._name} are too many or too large to be tracked, so "
+                "they would be lost if the process died. Check for spans that are never ended"
+            )
+        if not ring.open_state()[1]:
+            self.stop()
+            if ring.open_state()[1]:  # a span has started meanwhile
+                polling.add(self._beat)
+
+    def stop(self) -> None:
+        polling.remove(self._beat)
+
+    def _forget_all(self) -> None:
+        self._processor._track_spans(False)
+        self.stop()
+        self._inlet.ring.empty_slots()
