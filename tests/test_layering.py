@@ -99,7 +99,7 @@ def test_no_c_files_depend_on_each_other():
     graph = c_graph(
         {path.relative_to(NATIVE).as_posix(): path.read_text() for path in NATIVE.rglob("*.[ch]")}
     )
-    assert {"queue/ring.h", "queue/push.c"} <= graph["sdk/intake.c"]
+    assert {"queue/open_spans.h", "queue/push.c"} <= graph["sdk/intake.c"]
     assert cycle_in(graph) is None
 
 

@@ -72,11 +72,11 @@ class _Dispatcher:
         """Any thread may call it. It also replaces a dispatcher that the application has killed."""
         if (now := clock.monotonic()) <= self._polled_at + _RESTART_SECONDS:
             return
-        if not _native.on_own_thread() and current_hub()[1] not in (None, self.hub):
-            self._start()  # the application's hub need not be on the main thread
-        elif now > self._requested_at + _RESTART_SECONDS:
+        hub = None if _native.on_own_thread() else current_hub()[1]
+        if hub not in (None, self.hub) or now > self._requested_at + _RESTART_SECONDS:
             self._requested_at = now
-            _native.call_on_main_thread(self._start)
+            # The application's hub need not be on the main thread.
+            _native.call_on_main_thread(self._start) if hub is None else self._start()
 
     def _start(self) -> None:
         self._greenlet = token = object()

@@ -127,6 +127,10 @@ class Jaeger(Service):
                 numbers += [int(span["name"]) for scope in resource["scopeSpans"] for span in scope["spans"]]
         return numbers
 
+    def trace(self, trace_id):
+        resources = _get(f"{self.url('query')}/api/v3/traces/{trace_id}").json()["result"]["resourceSpans"]
+        return [span for resource in resources for scope in resource["scopeSpans"] for span in scope["spans"]]
+
 
 class VictoriaLogs(Service):
     ready_line = "started server at"

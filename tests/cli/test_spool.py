@@ -20,9 +20,11 @@ from tests.cli.running import (
     stored,
     to,
 )
+from tests.support import spools
 from tests.support.app import eventually
 from tests.support.backend import Backend, Reply
 from tests.support.daemon import Daemon, request_of
+from tests.support.interrupted import outcomes
 
 KILLED = """
 import os, signal, sys
@@ -287,3 +289,17 @@ def test_another_users_spool_is_not_changed(backend, default_spool, monkeypatch)
     assert result.code == 3
     assert "belongs to another user" in result.err
     assert stored() == {"waiting": 1}
+
+
+def test_a_dead_process_s_open_spans_are_listed_and_replayed_but_a_living_one_s_are_not(
+    backend, default_spool
+):
+    program = "span = app.tracer.start_span('open'); app.end('ended'); print(flush=True); input()"
+    with spools.start(backend, program) as child:
+        child.stdout.readline()
+        assert sum(stored().values()) == 1
+        child.kill()
+    before = snapshot(default_spool)
+    assert stored() == {"waiting": 2} and snapshot(default_spool) == before
+    assert replay(backend).code == 0
+    assert outcomes(backend) == ["!open", "ended"] and spools.data_files(default_spool) == []

@@ -45,12 +45,12 @@ def test_a_parent_s_shutdown_looks_for_its_last_jobs(backend):
 def test_small_leftover_files_are_merged(app, backend, tmp_path, caplog):
     no_collecting = "from batchproc.host import polling; polling.add = lambda check: None"
     spools.run(backend, no_collecting + FORK_JOBS.format(60) + "os._exit(0)", spool=str(tmp_path))
-    assert len(data_files(tmp_path)) == 60
+    assert len(data_files(tmp_path, "ring")) == 60
     successor = app(backend.destination(), spool=tmp_path, schedule_delay_millis=3_600_000)
     successor.end("successor")
     backend.wait_for(60)
     assert len(backend.requests) == 1
-    eventually(lambda: len(data_files(tmp_path)) == 1 and "recovered" in caplog.text)
+    eventually(lambda: len(data_files(tmp_path)) == 2 and "recovered" in caplog.text)
     assert caplog.text.count("recovered 60 spans") == 1
 
 
@@ -76,7 +76,7 @@ os._exit(0)
 def test_a_process_s_own_providers_do_not_poll_each_other(backend):
     program = f"""
 import glob
-apps = [App(Destination({backend.url!r})) for _ in range(20)]
+apps = [App(Destination({backend.url!r}), open_spans=False) for _ in range(20)]
 for one in apps:
     one.end()
     assert one.flush()

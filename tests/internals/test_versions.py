@@ -52,7 +52,9 @@ each_signal = pytest.mark.parametrize(
 def run(tmp_path):
     """Runs a script with warnings as errors, and returns what it printed."""
     # Protobuf 5 warns of its own C types on Python 3.12 and later.
-    with Children(tmp_path, PYTHONWARNINGS="error,ignore:Type google") as children:
+    with Children(
+        tmp_path, PYTHONWARNINGS="error,ignore:Type google,ignore:_SixMetaPathImporter"
+    ) as children:
 
         def script(backend, *parts):
             where = {

@@ -13,22 +13,33 @@ import pytest
 from batchproc.host import files
 from tests.support.app import eventually
 from tests.support.backend import Backend, Reply
+from tests.support.interrupted import is_interrupted
 from tests.support.spools import data_files, leave_backlog, run, start
 
 pytestmark = pytest.mark.native
 
 CRASHES = int(os.environ.get("CRASHES", "30"))
 
-# Acknowledges each span on a pipe once its end() has returned.
+# Reports each span on a pipe once it has started, and again once its end() has returned.
 PRODUCER = """
 import itertools, threading
+import batchproc
 
 def produce(prefix):
+    spans = {}
     for number in itertools.count():
         name = f"{prefix}-{number}"
-        app.end(name, size=(number * 37) % 3000, error=number % 50 == 0, echo=name)
-        os.write(1, name.encode() + b"\\n")
+        attributes = {"pad": "x" * (number * 37 % 3000), "echo": name}
+        spans[name] = app.tracer.start_span(name, attributes=attributes)
+        os.write(1, f"started {name}\\n".encode())
+        if number % 97 and len(spans) > 3:  # some stay open for long
+            span = spans.pop(name := list(spans)[-1 - number % 3])
+            span.set_status(StatusCode.ERROR if number % 50 == 0 else StatusCode.UNSET)
+            span.end()
+            os.write(1, f"ended {name}\\n".encode())
 
+from opentelemetry.trace import StatusCode
+batchproc.install(accelerate=ACCELERATE)
 threading.Thread(target=produce, args=("b",)).start()
 produce("a")
 """
@@ -50,22 +61,27 @@ def test_ended_spans_outlive_the_process_with_no_set_up(app, each_backend, defau
 
 
 @pytest.mark.parametrize("seed", range(CRASHES))
-def test_a_kill_at_any_instant_loses_no_ended_span(app, backend, seed):
+def test_a_kill_at_any_instant_loses_no_span(app, backend, seed):
     chance = random.Random(seed)
     backend.reply = chance.choice([None, None, lambda request: Reply.unavailable()])
-    with start(backend, PRODUCER, schedule_delay_millis=chance.choice([1, 5000])) as producer:
-        ended = [producer.stdout.readline() for _ in range(chance.choice([1, 50, 600, 3000]))]
+    program = PRODUCER.replace("ACCELERATE", str(seed % 2 == 0))
+    with start(backend, program, schedule_delay_millis=chance.choice([1, 5000])) as producer:
+        lines = [producer.stdout.readline() for _ in range(chance.choice([1, 100, 1200, 6000]))]
         time.sleep(chance.random() * 0.005)
         producer.kill()
-        ended = {line.strip() for line in [*ended, *producer.stdout]}
+        lines = [line.split() for line in [*lines, *producer.stdout]]
+    started, ended = ({name for step, name in lines if step == wanted} for wanted in ("started", "ended"))
     backend.reply = None
     successor = app(backend.destination(), workers=1)
     successor.end("successor")
     eventually(successor.flush)
     spans = [span for span in backend.spans if span.name != "successor"]
     arrived = collections.Counter(span.name for span in spans)
-    assert ended <= arrived.keys()
-    assert len(arrived) <= len(ended) + 2
+    interrupted = [span.name for span in spans if is_interrupted(span)]
+    whole = {span.name for span in spans if not is_interrupted(span)}
+    assert started <= arrived.keys() and len(arrived) <= len(started) + 2
+    assert ended <= whole and len(whole) <= len(ended) + 2
+    assert whole.isdisjoint(interrupted) and len(set(interrupted)) == len(interrupted)
     for span in spans:
         attributes = {pair.key: pair.value.string_value for pair in span.attributes}
         assert attributes["echo"] == span.name

@@ -7,6 +7,8 @@ import socket
 import pytest
 
 from tests.sdk.exit_hooks.cases import KILLED, assert_arrived, each_setup
+from tests.support.app import eventually
+from tests.support.interrupted import attributes_of, outcomes
 from tests.support.processes import TIMEOUT
 
 ASGI = """
@@ -55,8 +57,8 @@ def get(listener, paths):
             assert response.status == 200
 
 
-def gunicorn(children, listener, *options):
-    children.write("web.py", WSGI)
+def gunicorn(children, listener, *options, source=WSGI):
+    children.write("web.py", source)
     arguments = ["--bind", f"fd://{listener.fileno()}", *options, "web:application"]
     home = str(children.folder)  # for its control socket
     return children.python(
@@ -104,6 +106,35 @@ def test_gunicorn_delivers_from_every_worker(children, backend, listener, option
     status, _, errors = server.finish()
     assert status == 0 and "batchproc:" not in errors and "Traceback" not in errors
     assert_arrived(backend, 10, "abcde")
+
+
+HANGING = """
+    import ctypes, os, signal
+    from traced import *
+    app = Traced()
+    def application(environ, start_response):
+        with app.tracer.start_as_current_span(environ["PATH_INFO"], attributes={"pid": os.getpid()}):
+            if environ["PATH_INFO"] == "/hang":  # as C code does that never returns to Python
+                app.end(1, "before")
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGABRT])
+                print("hung"), ctypes.PyDLL(None).sleep(100)
+        start_response("200 OK", [])
+        return []
+"""
+
+
+@pytest.mark.parametrize("spool", ["on"])
+def test_a_sibling_sends_the_request_that_gunicorn_s_timeout_killed(children, backend, listener):
+    server = gunicorn(children, listener, "--workers", "2", "--timeout", "3", source=HANGING)
+    hung = ask(listener, "hang")
+    server.expect("hung")
+    get(listener, "a")
+    eventually(lambda: "!/hang" in outcomes(backend), 60)
+    hung.close(), server.terminate()
+    assert "WORKER TIMEOUT" in server.finish()[2]
+    assert [name for name in outcomes(backend) if "before" not in name] == ["!/hang", "/a"]
+    root, child = (next(span for span in backend.spans if part in span.name) for part in ("hang", "before"))
+    assert child.parent_span_id == root.span_id and str(attributes_of(root)["pid"]) in root.status.message
 
 
 @each_setup

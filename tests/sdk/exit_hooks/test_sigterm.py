@@ -8,6 +8,7 @@ import pytest
 
 from tests.sdk.exit_hooks.cases import BRIEF, KILLED, assert_arrived, each_setup, on_linux
 from tests.support.backend import PROTOCOLS
+from tests.support.interrupted import outcomes
 
 # Locking a plain mutex twice blocks for ever, and no signal interrupts it.
 STUCK_IN_C = """
@@ -35,7 +36,7 @@ def test_ended_spans_arrive_and_the_process_dies_by_the_signal(run, backend, def
             print("the application went on")
     """)
     assert child.finish() == (KILLED, "", "")
-    assert_arrived(backend, 100)
+    assert outcomes(backend) == sorted(["!still open", *(f"span-{n}" for n in range(100))])
     assert not [path for path in default_spool.rglob("*") if path.is_file() and b"span-" in path.read_bytes()]
 
 

@@ -281,7 +281,8 @@ def test_a_stock_processor_can_be_mocked_and_copied(run):
     (mock := create_autospec(BatchSpanProcessor, instance=True)).on_end("span")
     mock.on_end.assert_called_once_with("span")
     print(inspect.signature(BatchSpanProcessor.on_end), inspect.signature(BatchSpanProcessor))
-    copy.copy(BatchSpanProcessor(stock_exporter())).shutdown()
+    print(type(copy.copy(original := BatchSpanProcessor(stock_exporter())).span_exporter))
+    original.shutdown()
     """
     assert run(START, program) == run(IMPORT, program)
 
