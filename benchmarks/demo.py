@@ -7,6 +7,7 @@ from benchmarks.apps import Contender
 from benchmarks.sink import Sink, serve
 from benchmarks.table import align
 from benchmarks.trial import Trial
+from tests.support.backend import Backend
 
 BURST = 30_000
 UNSENT = 300
@@ -40,6 +41,21 @@ def crash(sink: Sink, contender: Contender) -> None:
     print(f"   The receiver has {sink.count - before}: the dead process's spans were waiting in the spool.\n")
 
 
+def interrupted(contender: Contender) -> None:
+    with Backend() as backend:
+        sink = Sink("http")
+        sink.url = backend.url
+        with Trial(scenarios.die_in_a_request, sink, contender):
+            print("   A process is killed while it serves a request. The next one sends this trace:\n")
+        with Trial(scenarios.leave_unsent, sink, contender, 1):
+            backend.wait_for(3)
+    depths = {b"": -1}
+    for span in sorted(backend.spans, key=lambda span: span.start_time_unix_nano)[:3]:
+        depths[span.span_id] = depth = depths[span.parent_span_id] + 1
+        print(f"   {'  ' * depth + span.name:16} {span.status.message or 'ended'}")
+    print()
+
+
 def main() -> None:
     with serve("http") as sink, tempfile.TemporaryDirectory() as folder:
         stock, ours = Contender(), Contender(spool=f"{folder}/burst", installs=True)
@@ -55,6 +71,9 @@ def main() -> None:
 
         print("3. kill -9, with batchproc\n")
         crash(sink, Contender(spool=f"{folder}/crash"))
+
+        print("4. kill -9 in the middle of a request, with batchproc\n")
+        interrupted(Contender(spool=f"{folder}/request", installs=True))
 
 
 if __name__ == "__main__":

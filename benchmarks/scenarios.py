@@ -171,6 +171,15 @@ def leave_unsent(sink, contender, count):
     yield
 
 
+def die_in_a_request(sink, contender):
+    """End one span inside two open ones, as set-up, and wait to be killed."""
+    tracer = App.connect(sink, contender).provider.get_tracer("shop")
+    with tracer.start_as_current_span("GET /report"):
+        tracer.start_span("authenticate").end()
+        with tracer.start_as_current_span("render"):
+            yield
+
+
 def recover(sink, contender, backlog):
     """End one span, and wait for it and for the *backlog* of spans that another process left."""
     app = App.connect(sink, contender)
