@@ -221,8 +221,8 @@ class Ring:
     def sync(self) -> bool:
         """Wait until mapped records are on the device. False if any are not mapped. Builder thread only."""
 
-    def empty_slots(self) -> None:
-        """Take every open span off the disk, and leave their files for `trim`."""
+    def stop_tracking(self, empties: bool, /) -> None:
+        """Add and store no more open spans. If it *empties*, it also takes them off the disk."""
 
     def open_spans(self) -> list[OpenSpan]: ...
     def open_state(self) -> tuple[int, bool]:
@@ -239,7 +239,7 @@ class OpenSpan(weakref.ref[Any]):
         """The end of a child that was given one in the future, or 0."""
 
     def note_ended(self) -> None:
-        """The second call removes the entry."""
+        """The fifth call removes the entry."""
 
 @final
 class Chunk:
@@ -391,6 +391,7 @@ class ProcessorBase:
 
     def _on_start(self, span: object, parent_context: object = None) -> None: ...
     def _track_in_memory(self, span: object, /) -> None: ...
+    def _untrack(self, span: object, /) -> None: ...
     def _on_end(self, span: object) -> None: ...
     def _on_emit(self, log_record: object) -> None: ...
 

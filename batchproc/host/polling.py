@@ -29,11 +29,14 @@ class _Poller:
 _pollers: PerProcess[_Poller] = PerProcess()
 
 
-def add(check: Callable[[], None]) -> None:
-    """Call *check* every `PERIOD_SECONDS` until it is removed. Neither function takes a lock."""
+def add(check: Callable[[], None]) -> bool:
+    """Call *check* every `PERIOD_SECONDS` until it is removed. Neither function takes a lock.
+
+    False if the thread cannot be started, which the next call tries again.
+    """
     poller = _pollers.get_or_make(_Poller)
     poller.checks[check] = None
-    poller.thread.start()
+    return poller.thread.start()
 
 
 def remove(check: Callable[[], None]) -> None:

@@ -91,12 +91,15 @@ class OnDemandThread:
         self._name, self._work, self._has_work = name, work, has_work
         self._running = TryLock()
 
-    def start(self) -> None:
+    def start(self) -> bool:
+        """False if no thread can be had. The next call tries again."""
         if self._running.try_acquire():
             try:
                 spawn(self._name, self._run)
-            except RuntimeError:  # the next call tries again
+            except RuntimeError:
                 self._running.release()
+                return False
+        return True
 
     def _run(self) -> None:
         while self._has_work():

@@ -101,7 +101,7 @@ class Chains(NamedTuple):
         with contextlib.suppress(AttributeError, TypeError):
             method = getattr(chain, self.method)
             if not isinstance(getattr(method, "__self__", None), _Wrapper):
-                setattr(chain, self.method, _Wrapper(chain, method).run)
+                setattr(chain, self.method, _Wrapper(chain, method, []).run)
             return True
         return False
 
@@ -153,27 +153,21 @@ def watched_chains(signal: Signal) -> Chains:
     return chains
 
 
-def force_status(span: Any, status: object) -> None:
-    """`set_status` refuses to replace OK, and in some SDKs an earlier error."""
-    span.set_status(status)
-    if span.status is not status:
-        span._status = status
-
-
 def _track_for_hidden(chain: Any, link: Any) -> None:
-    """A subclass or wrapper need not pass `on_start` on, and SIGTERM must end its open spans all the same."""
-    if type(link.on_start) is BuiltinMethodType:
-        return
+    """Tell our processors within a subclass or wrapper of the starts and ends that it may keep from them."""
     parts = [getattr(stand_in_of(one), "ours", one) for one in (link, *parts_with("on_end", link))]
-    tracks = [one._track_in_memory for one in parts if issubclass(type(one), ProcessorBase)]
+    if not (ours := [one for one in parts if issubclass(type(one), ProcessorBase)]):
+        return
+    if type(link.on_end) is not BuiltinMethodType:
+        chain.on_end.__self__.hidden.extend(ours)  # such a chain has been wrapped
     original = chain.on_start
 
     def on_start(span: object, *args: object, **kwargs: object) -> None:
         original(span, *args, **kwargs)
-        for track in tracks:
-            track(span)
+        for processor in ours:
+            processor._track_in_memory(span)
 
-    if tracks:
+    if type(link.on_start) is not BuiltinMethodType:
         chain.on_start = on_start
 
 
@@ -189,6 +183,10 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
 class _Wrapper(NamedTuple):
     chain: object
     method: Callable[..., object]
+    hidden: list[ProcessorBase]  # span processors of ours from which the chain may withhold a span
 
     def run(self, *args: object, **kwargs: object) -> object:
-        return run_deferred(_by_record, _current, self.chain, self.method, args, kwargs)
+        result = run_deferred(_by_record, _current, self.chain, self.method, args, kwargs)
+        for processor in self.hidden:
+            processor._untrack(*args, *kwargs.values())
+        return result

@@ -48,6 +48,14 @@ def nothing_intervenes(chain: object, processor: object) -> tuple[Snapshot, bool
     return inspection.snapshot(), alone
 
 
+def has_own_end(span: Any) -> bool:
+    """False if something has replaced `end` on this one span."""
+    try:
+        return bool(span.end == type(span).end.__get__(span))
+    except Exception:
+        return False
+
+
 def _is_our_start(method: object) -> bool:
     return method is ProcessorBase._on_start or stock_processors.is_entry(method) or _does_nothing(method)
 

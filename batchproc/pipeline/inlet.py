@@ -109,9 +109,11 @@ class Inlet:
             room, self._room = self._room, Latch()
             room.set()
 
-    def close(self) -> None:
+    def stop_tracking(self) -> None:
         """If SIGTERM is killing the process, the spans that are still open stay for the next one to send."""
+        self.ring.stop_tracking(sigterm_seconds_left() is None)
+
+    def close(self) -> None:
         self.ring.close()
-        if sigterm_seconds_left() is None:
-            self.ring.empty_slots()
+        self.stop_tracking()
         self.closed = True

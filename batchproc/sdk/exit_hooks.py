@@ -26,12 +26,12 @@ from batchproc.sdk.interrupting import end_as_interrupted
 from batchproc.settings.options import Options
 
 GRACE_SHARE = 0.8
-COLLECT_SHARE = 0.5  # the part of a drain that collecting may take
+COLLECT_SHARE = 0.5  # the part of a drain that collecting metrics may take, and then ending spans
 COLLECT_PAUSE_SECONDS = 0.1
 INTERRUPTED_SECONDS = 0.5  # what is left for all shutdowns together, once Ctrl-C has interrupted one
 
 Collect = Callable[[float], None]
-"""Collects from one metric reader, or from the open spans, by a deadline. It never raises."""
+"""Collects from one metric reader into its exporter, by a deadline. It never raises."""
 Ending = Enum("Ending", "SIGTERM EXIT CHILD_EXIT")
 
 
@@ -43,7 +43,7 @@ class Drainable(Protocol):
     @property
     def started(self) -> bool: ...
     def collectors(self) -> list[Collect]: ...
-    def open_spans(self) -> list[_native.OpenSpan]: ...
+    def take_open_spans(self) -> list[_native.OpenSpan]: ...
     def feeds(self) -> list[object]: ...
     def begin_flush(self, deadline: float) -> Callable[..., bool]: ...
     def begin_drain(self, deadline: float, ending: Ending) -> Callable[..., object]: ...
@@ -57,6 +57,8 @@ class _Process:
         self.active: dict[float, set[_Ref]] = {}
         """The handles that may have something to drain, by the drain's length in seconds."""
         self.last_collection: Once[Latch] = Once()
+        self.spans_ended: Once[Latch] = Once()
+        self.at_normal_exit: dict[Callable[[], None], None] = {}
         self.main_thread_draining = TryLock()
         self.drain: tuple[float, Ending] | None = None  # the deadline and cause, once a drain has begun
 
@@ -105,6 +107,13 @@ def activate_metrics() -> None:
     for handle in _alive():
         if handle in _with_metrics:
             activate(handle)
+
+
+def on_normal_exit(function: Callable[[], None]) -> None:
+    """For a processor that wants no drain, but must hear of this process's exit."""
+    _process().at_normal_exit[function] = None
+    exits.after_exit_handlers(_on_exit)
+    exits.before_worker_exit(partial(_on_exit, Ending.CHILD_EXIT))
 
 
 def release(handle: Drainable) -> None:
@@ -174,14 +183,8 @@ def _alive() -> list[Drainable]:
 
 
 def _start_collecting(deadline: float, done: Latch) -> Latch:
-    """Have the metric readers export and, if SIGTERM is going to kill the process, end its open spans.
-
-    That is done on other threads, since the application's code or one of its locks may block.
-    """
+    """Have the metric readers export, on other threads, since a callback or one of their locks may block."""
     finders = [handle.collectors for handle in _alive() if handle in _with_metrics]
-    dying = _native.sigterm_seconds_left() is not None
-    if dying and (spans := [entry for handle in _alive() for entry in handle.open_spans()]):
-        finders.append(lambda: [partial(end_as_interrupted, spans)])
 
     def collect_all() -> None:
         try:
@@ -206,6 +209,22 @@ def _collect_once(seconds: float, most: float = math.inf) -> bool:
     if (done := _process().last_collection.set(ours)) is ours:
         _start_collecting(deadline, done)
     return done.wait(min(deadline, now + most), exclusive=True) or deadline <= now + most
+
+
+def _end_spans_once(deadline: float) -> Latch:
+    """End the open spans on another thread, since the application's processors may block."""
+    if (done := _process().spans_ended.set(ours := Latch())) is not ours:
+        return done
+    entries = [entry for handle in _alive() for entry in handle.take_open_spans()]
+
+    def end_all() -> None:
+        try:
+            end_as_interrupted(entries, deadline)
+        finally:
+            done.set()
+
+    in_background(end_all) if entries else done.set()
+    return done
 
 
 def _on_sigterm(number: int, frame: FrameType | None) -> None:
@@ -240,12 +259,16 @@ def _respond(*, main_thread: bool = False) -> None:
             _collect_once(left)
             if not main_thread:  # stop the application, even where Python has no handler of ours
                 _native.call_on_main_thread(_respond_on_main_thread)
+            ended_by = end - (end - clock.monotonic()) * (1 - COLLECT_SHARE)
+            _end_spans_once(ended_by).wait(ended_by, exclusive=True)
             _shut_down(end, Ending.SIGTERM)
         finally:
             _native.sigterm_die()
 
 
 def _on_exit(ending: Ending = Ending.EXIT) -> None:
+    for function in _process().at_normal_exit.copy():
+        function()
     seconds = _shared_drain()
     end = clock.monotonic() + seconds
     _collect_once(seconds)

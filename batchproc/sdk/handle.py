@@ -123,8 +123,12 @@ class PipelineHandle:
         """What a drain calls first, to collect the metrics that the SDK still holds."""
         return []
 
-    def open_spans(self) -> list[_native.OpenSpan]:
-        return pipeline.inlet.ring.open_spans() if (pipeline := self.pipeline) else []
+    def take_open_spans(self) -> list[_native.OpenSpan]:
+        """For a SIGTERM drain. Spans that start from now on are not tracked."""
+        if not (pipeline := self.pipeline):
+            return []
+        pipeline.inlet.stop_tracking()
+        return pipeline.inlet.ring.open_spans()
 
     def stats(self, native_path: str = "native") -> Stats:
         path = native_path if self.path == "native" else self.path

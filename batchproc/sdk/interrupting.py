@@ -3,11 +3,9 @@
 from contextlib import suppress
 from typing import Any
 
-from opentelemetry.trace import Status, StatusCode
-
 from batchproc._native import OpenSpan
 from batchproc.host import clock
-from batchproc.internals.chains import force_status
+from batchproc.internals import open_spans
 from batchproc.otlp import interrupted
 
 SIGTERM_STATUS = "the process was ended by SIGTERM while this span was open"
@@ -27,7 +25,10 @@ def end_as_interrupted(entries: list[OpenSpan], deadline: float) -> None:
     ends = interrupted.end_times(started, clock.time_ns())
     for _, ids, span in sorted(spans.values(), key=lambda one: -one[0]):
         with suppress(Exception):
-            if span.end_time is None and clock.monotonic() < deadline:
-                span.set_attribute(interrupted.ATTRIBUTE, True)
-                force_status(span, Status(StatusCode.ERROR, SIGTERM_STATUS))
+            if clock.monotonic() >= deadline or open_spans.is_masked_by_its_owner(span):
+                continue
+            open_spans.silence_the_sdk()
+            open_spans.break_locks(span)
+            if span.end_time is None:
+                open_spans.mark_as_failed(span, interrupted.ATTRIBUTE, SIGTERM_STATUS)
                 span.end(ends[ids])

@@ -1,6 +1,5 @@
 """Keeps a processor's record of its open spans up to date."""
 
-import atexit
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from batchproc import _native
 from batchproc.host import diagnostics, polling
 from batchproc.internals import span_chains
 from batchproc.pipeline.inlet import Inlet
+from batchproc.sdk import exit_hooks
 
 MOST_RULES = 64  # for a processor that many providers share
 
@@ -42,6 +42,11 @@ class Tracker:
     def untracked(self) -> int:
         return self._inlet.ring.open_state()[0]
 
+    def stop(self) -> None:
+        """Forget the open spans, unless SIGTERM is killing the process, and track no more."""
+        self._inlet.stop_tracking()
+        polling.remove(self._beat)
+
     # Called from C
 
     def text_rule(self, chain: object, span: Any) -> TextRule:
@@ -56,14 +61,11 @@ class Tracker:
             )
         return rule
 
-    def watch(self) -> None:
-        """Start the heartbeats."""
-        polling.add(self._beat)
-        if (
-            not self._processor._handle.options.drain_millis
-        ):  # nothing of ours would otherwise see a normal exit
-            atexit.unregister(self._forget_all)
-            atexit.register(self._forget_all)
+    def watch(self) -> bool:
+        """Start the heartbeats. False if that fails."""
+        if not self._processor._handle.options.drain_millis:  # nothing of ours would otherwise see an exit
+            exit_hooks.on_normal_exit(self.stop)
+        return polling.add(self._beat)
 
     # The polling thread
 
@@ -76,8 +78,8 @@ class Tracker:
             if (span := entry()) is None:
                 continue
             if getattr(span, "end_time", None) is None:
-                _native.refresh_span(self.intake, entry, span, unpatched)
-            else:  # a filter has withheld it, or it is on its way to us
+                _native.refresh_span(self.intake, entry, span, unpatched and span_chains.has_own_end(span))
+            else:  # a wrapper that we cannot see has withheld it, or it is on its way to us
                 entry.note_ended()
         if self.untracked and not self._warned:
             self._warned = True
@@ -86,14 +88,6 @@ class Tracker:
                 "they would be lost if the process died. Check for spans that are never ended"
             )
         if not ring.open_state()[1]:
-            self.stop()
+            polling.remove(self._beat)
             if ring.open_state()[1]:  # a span has started meanwhile
                 polling.add(self._beat)
-
-    def stop(self) -> None:
-        polling.remove(self._beat)
-
-    def _forget_all(self) -> None:
-        self._processor._track_spans(False)
-        self.stop()
-        self._inlet.ring.empty_slots()

@@ -68,13 +68,11 @@ class Processor(_native.ProcessorBase):
         stays in the spool, or else is reported as abandoned. It never raises, and may be called again.
         """
         self._commit_current()
-        self._track_spans(False)
+        self._stop_tracking()
         try:
             self._handle.shutdown(timeout_millis)
         finally:
             self._on_tick()
-            for resolver in self._own_resolvers().values():
-                resolver.tracker.stop()
 
     def stats(self) -> Stats:
         """Where this process's records have gone. It takes no lock and never waits."""
@@ -101,6 +99,11 @@ class Processor(_native.ProcessorBase):
             stays = deferred if ours and not last else stays
         early.end()
         return stays
+
+    def _stop_tracking(self) -> None:
+        self._track_spans(False)
+        for resolver in self._own_resolvers().values():
+            resolver.tracker.stop()
 
     def _own_resolvers(self) -> dict[PipelineHandle, IntakeResolver]:
         return (self._resolvers.get() or {}).copy()
@@ -170,6 +173,7 @@ class Processor(_native.ProcessorBase):
     def _give_exporter_back(self) -> None:
         """Send what is queued, and leave the exporter for someone else to call and to shut down."""
         self._handle.exporter = None
+        self._stop_tracking()
         if pipeline := self._handle.pipeline:
             finish = pipeline.begin_flush(clock.monotonic() + HANDOVER_SECONDS)
             if self._handle.calls_export:  # which must not be called from two threads at once

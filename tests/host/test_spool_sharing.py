@@ -43,7 +43,7 @@ def test_a_parent_s_shutdown_looks_for_its_last_jobs(backend):
 
 
 def test_small_leftover_files_are_merged(app, backend, tmp_path, caplog):
-    no_collecting = "from batchproc.host import polling; polling.add = lambda check: None"
+    no_collecting = "from batchproc.host import polling; polling.add = lambda check: True"
     spools.run(backend, no_collecting + FORK_JOBS.format(60) + "os._exit(0)", spool=str(tmp_path))
     assert len(data_files(tmp_path, "ring")) == 60
     successor = app(backend.destination(), spool=tmp_path, schedule_delay_millis=3_600_000)

@@ -130,6 +130,10 @@ def main():
                 for number in range(int(count)):
                     with span(f"{prefix}-{number}", "text"):
                         pass
+            case ["hang"]:
+                with span("root", "question"), span("child", f"my card is {SECRET}"):
+                    print("hang", file=replies, flush=True)
+                    sys.stdin.readline()
             case ["flush"]:
                 flush()
             case ["paths"]:

@@ -10,6 +10,7 @@ import pytest
 from tests.libraries.programs import SECRET
 from tests.support.app import eventually
 from tests.support.backend import Backend, Reply
+from tests.support.interrupted import stored_bytes
 from tests.support.processes import Children
 
 pytestmark = pytest.mark.libraries
@@ -108,6 +109,18 @@ def test_its_masking_holds_on_the_disk_and_at_the_backend(start, library, backen
     finish(child)
     assert (b"child" in stored) == (library != "logfire") and "child" in backend.names
     assert SECRET.encode() not in stored + b"".join(request.body for request in backend.requests)
+
+
+@pytest.mark.parametrize("death", [signal.SIGTERM, signal.SIGKILL])
+def test_its_masking_holds_for_spans_that_are_open_at_a_death(start, library, backend, isolated, death):
+    if library == "sentry":
+        pytest.skip("Sentry masks nothing that it sends as OTLP")
+    child = start(backend, "hang")
+    child.send_signal(death)
+    child.finish()
+    assert SECRET.encode() not in stored_bytes(isolated) + b"".join(
+        request.body for request in backend.requests
+    )
 
 
 def test_nothing_is_lost_or_repeated_in_an_outage(start, backend):

@@ -316,9 +316,9 @@ def test_a_span_that_a_filter_withholds_leaves_the_table(app):
 
     inner = app(Recorder())
     span = app(Recorder(), before=[Filter()], open_spans=False).tracer.start_span("withheld")
-    assert [entry() for entry in inner.processor._handle.open_spans()] == [span]
+    assert [entry() for entry in inner.processor._handle.pipeline.inlet.ring.open_spans()] == [span]
     span.end()
-    eventually(lambda: not inner.processor._handle.open_spans())
+    eventually(lambda: not inner.processor._handle.pipeline.inlet.ring.open_spans())
 
 
 def test_past_the_bounds_spans_are_counted_and_end_as_usual(app, backend, default_spool, logged):
@@ -358,4 +358,87 @@ def test_unsampled_spans_and_odd_arguments_are_passed_over(app, backend):
         one.processor.on_start(odd)
     with pytest.raises(TypeError):
         one.processor.on_start(parent_context=None)
-    assert one.processor._handle.open_spans() == [] and one.stats().received == 0
+    assert one.processor._handle.pipeline.inlet.ring.open_spans() == [] and one.stats().received == 0
+
+
+FILTERS = """
+class Subclass(Batch):
+    def on_end(self, span): pass
+class Wrapper(SpanProcessor):
+    def __init__(self, inner): self.inner = inner
+    def on_start(self, span, parent_context=None): self.inner.on_start(span, parent_context)
+"""
+
+
+@pytest.mark.parametrize("chain", ["Subclass(stock_exporter())", "Wrapper(Batch(stock_exporter()))"])
+@pytest.mark.parametrize("ending", ["span.end(); die()", "die(signal.SIGTERM)"])
+def test_what_a_filter_has_withheld_does_not_come_back(accelerated, app, backend, chain, ending):
+    accelerated(FILTERS, f"span = tracer_of({chain}).start_span('health')", ending).finish()
+    assert recover(app, backend) == []
+
+
+def test_the_main_thread_does_not_run_on_while_slow_processors_get_the_spans(program, backend):
+    body = """
+    class Slow(SpanProcessor):
+        def on_end(self, span): time.sleep(0.3)
+    with tracer_of(Slow(), Batch(stock_exporter())).start_as_current_span("open"):
+        signal.raise_signal(signal.SIGTERM)
+        print("ran on")
+    """
+    assert program(body).finish() == (-signal.SIGTERM, "", "") and outcomes(backend) == ["!open"]
+
+
+def test_sigterm_marks_a_span_that_is_locked_full_and_failed_already(program, backend):
+    body = """
+    span = tracer.start_span("open", attributes={"only": 1})
+    span.set_status(trace.StatusCode.ERROR, "db refused")
+    with span._lock:
+        die(signal.SIGTERM)
+    """
+    program(PLAIN, body, OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT="1").finish()
+    assert outcomes(backend) == ["!open"] and backend.spans[0].status.message.startswith("db refused; ")
+
+
+ENDED_ELSEWHERE = {
+    "in an earlier on_start": """
+        class Ending(SpanProcessor):
+            def on_start(self, span, parent_context=None): span.end()
+        span = tracer_of(Ending(), Batch(stock_exporter())).start_span("span")
+    """,
+    "on stock code": """
+        span = tracer_of(processor := Batch(stock_exporter())).start_span("span")
+        processor._batch_processor._queue if hasattr(export, "BatchProcessor") else processor.queue
+        span.end()
+    """,
+}
+
+
+@pytest.mark.parametrize("where", ENDED_ELSEWHERE)
+def test_a_span_that_has_ended_is_not_reported_as_well(accelerated, app, backend, where):
+    accelerated(ENDED_ELSEWHERE[where], "provider.force_flush(), die()").finish()
+    assert recover(app, backend) == ["span"]
+
+
+def test_a_child_s_normal_exit_reports_nothing_even_with_no_drain(accelerated, app, backend):
+    body = """
+    import multiprocessing
+    spans = []
+    fork = multiprocessing.get_context("fork")
+    child = fork.Process(target=lambda: spans.append(tracer.start_span("open")))
+    child.start(), child.join()
+    """
+    assert accelerated(PLAIN, body, BATCHPROC_DRAIN_MILLIS="0").finish() == (0, "", "")
+    assert recover(app, backend) == []
+
+
+def test_a_value_that_was_overwritten_does_not_stay_on_the_disk(app, backend, default_spool):
+    with app(backend.destination()).tracer.start_span("span", attributes={"url": "secret"}) as span:
+        assert b"secret" in stored_bytes(default_spool)
+        span.set_attribute("url", "redacted")
+    assert b"secret" not in stored_bytes(default_spool)
+
+
+def test_a_span_whose_own_end_is_replaced_loses_its_text(app, backend, default_spool):
+    span = app(backend.destination()).tracer.start_span("secret")
+    span.end = lambda: None
+    eventually(lambda: b"secret" not in stored_bytes(default_spool))

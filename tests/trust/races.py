@@ -164,6 +164,24 @@ def accelerated(to, spool):
     return app, make, RECORDS // 3
 
 
+def staying_open(to, spool):
+    """Threads end and drop each other's spans, against heartbeats."""
+    app, latest = App(to, spool=spool), {}
+
+    def make(number):
+        span = app.tracer.start_span("span", attributes={"a": "x" * number})
+        app.tracer.start_span("never ended")
+        if (other := latest.pop(number % 5, None)) is not None:
+            other.set_attribute("by", "another")
+        latest[number % 5] = span
+        if number % 20 == 0:
+            for resolver in app.processor._own_resolvers().values():
+                resolver.tracker._beat()
+        span.end()
+
+    return app, make, RECORDS // 5
+
+
 SMALL = {"max_memory_bytes": 256 << 10}
 SCENARIOS = {
     "mapped segments": lambda to, spool: replaying(App(to, spool=spool)),
@@ -175,6 +193,7 @@ SCENARIOS = {
     "a later processor": lambda to, spool: tracing(App(to, spool=spool, after=[SpanProcessor()])),
     "deferred commits shared by threads": handing_over,
     "logs": lambda to, spool: emitting(LogApp(to, spool=spool)),
+    "open spans": staying_open,
     "the accelerator": accelerated,
 }
 

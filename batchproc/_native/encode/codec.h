@@ -27,6 +27,9 @@ int codec_encode_open(Codec *codec, PyObject *span, bool text, Buffer *out);
 /* A new reference to the processor that an open span will end through. None unless it is the SDK's own kind of span. */
 PyObject *codec_chain(Codec *codec, PyObject *span);
 
+/* Of a span that may be open. -1 with an exception set. */
+int codec_has_ended(Codec *codec, PyObject *span);
+
 /* A hash of the ids of a span or of its `parent`, and the time at which it ended. -1 with an exception set. */
 int codec_span_key(Codec *codec, PyObject *span, bool parent, uint64_t *key);
 int codec_end_time(Codec *codec, PyObject *span, uint64_t *time);

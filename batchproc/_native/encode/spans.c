@@ -296,6 +296,17 @@ PyObject *codec_chain(Codec *codec, PyObject *span)
     return chain ? chain : Py_NewRef(Py_None);
 }
 
+int codec_has_ended(Codec *codec, PyObject *span)
+{
+    FieldReader from = started_reader(codec, span);
+    if (from.plain)
+        return span_ended_plain((PlainSpan *)span);
+    PyObject *time = read_field(from, NAME_end_time);
+    int ended = time ? time != Py_None : -1;
+    Py_XDECREF(time);
+    return ended;
+}
+
 /* The low 64 bits of an int, which it consumes. -1 with an exception set. */
 static int take_bits(PyObject *number, uint64_t *bits)
 {

@@ -5,6 +5,7 @@ enum {
     MOST_OPEN = 16384,
     BUCKETS = 2048,
     REFRESHES_PER_BEAT = 1024,
+    ENDED_BEATS = 5, /* a span that has ended may be held up for so long by another processor */
     IDLE_BEATS = 10, /* heartbeats go on for so long with no open span, so that sparse traffic keeps its thread */
 };
 
@@ -35,11 +36,11 @@ static void unlist(OpenSpan *open)
     open->ring->open.count--;
 }
 
-/* Locked. False if the table is full or closed. */
+/* Locked. False if the table is full or stopped. */
 static bool list(OpenSpan *open)
 {
     OpenTable *table = &open->ring->open;
-    if (open->ring->closed)
+    if (table->stopped)
         return false;
     if (table->count == MOST_OPEN ||
         !(table->buckets || (table->buckets = PyMem_RawCalloc(BUCKETS, sizeof *table->buckets)))) {
@@ -76,6 +77,13 @@ OpenSpan *open_span_add(Ring *ring, PyObject *span, uint64_t key, bool on_disk, 
     return open;
 }
 
+void open_spans_unwatched(Ring *ring)
+{
+    Py_BEGIN_CRITICAL_SECTION(ring);
+    ring->open.watched = false;
+    Py_END_CRITICAL_SECTION();
+}
+
 /* Locked. */
 static void count_untracked(OpenSpan *open)
 {
@@ -92,7 +100,7 @@ int open_span_write(OpenSpan *open, ResourceScope *rs, const uint8_t *body, size
         Py_BEGIN_CRITICAL_SECTION(ring);
         if (refusal)
             ring->open.refusal = refusal;
-        bool wanted = open->listed && open->on_disk && !ring->closed;
+        bool wanted = open->listed && open->on_disk && !ring->open.stopped;
         if (wanted && !(body && slot_write(&ring->slots, &open->held, rs, body, size, crc))) {
             bool too_large = !body || slot_need(rs, size) > LARGEST_SLOT;
             if (too_large || ring->open.refusal == AT_THE_BOUND)
@@ -153,18 +161,17 @@ void open_span_outlast(Ring *ring, uint64_t key, uint64_t time)
     Py_END_CRITICAL_SECTION();
 }
 
-/* The caller has a reference of its own. With `second_time`, the first call only takes note. */
-static PyObject *discard(OpenSpan *open, bool second_time)
+/* The caller has a reference of its own. With `patiently`, the first calls only take note. */
+static PyObject *discard(OpenSpan *open, bool patiently)
 {
     Ring *ring = open->ring;
     bool removed = false;
     if (ring->generation == fork_generation) {
         Py_BEGIN_CRITICAL_SECTION(ring);
-        if ((removed = open->listed && (open->seen_ended || !second_time))) {
+        if ((removed = open->listed && (!patiently || ++open->ended_beats >= ENDED_BEATS))) {
             unlist(open);
             slot_release(&ring->slots, &open->held);
         }
-        open->seen_ended = true;
         Py_END_CRITICAL_SECTION();
     }
     if (removed)
@@ -214,6 +221,8 @@ PyObject *Ring_heartbeat(Ring *ring, PyObject *Py_UNUSED(ignored))
     PyObject *entries = PyList_New(0);
     OpenTable *table = &ring->open;
     int status;
+    if (ring->generation != fork_generation) /* a signal handler forked while heartbeats were being arranged */
+        return entries;
     Py_BEGIN_CRITICAL_SECTION(ring);
     slots_note_alive(&ring->slots);
     table->refusal = NOT_REFUSED;
@@ -231,9 +240,11 @@ PyObject *Ring_open_state(Ring *ring, PyObject *Py_UNUSED(ignored))
 {
     unsigned long long untracked;
     bool watched;
+    if (ring->generation != fork_generation)
+        return Py_BuildValue("iO", 0, Py_False);
     Py_BEGIN_CRITICAL_SECTION(ring);
     untracked = ring->open.untracked;
-    watched = ring->open.watched && !ring->closed;
+    watched = ring->open.watched && !ring->open.stopped;
     Py_END_CRITICAL_SECTION();
     return Py_BuildValue("KO", untracked, watched ? Py_True : Py_False);
 }

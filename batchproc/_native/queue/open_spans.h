@@ -11,16 +11,20 @@ typedef struct OpenSpan {
     const void *span; /* only to be compared */
     uint64_t key;     /* made of the span's ids */
     struct OpenSpan *next;
-    bool listed, on_disk, seen_ended, counted;
+    bool listed, on_disk, counted;
+    int ended_beats;
     uint64_t earliest_end; /* that of a child which was given an end in the future */
     HeldSlot held;
 } OpenSpan;
 
 extern PyTypeObject OpenSpanType;
 
-/* The span's entry, which is added if need be. NULL if the table is full or closed, or with an exception set.
+/* The span's entry, which is added if need be. NULL if the table is full or stopped, or with an exception set.
  * It stays off the disk until a call says `on_disk`. Sets *unwatched if the caller must arrange for heartbeats. */
 OpenSpan *open_span_add(Ring *ring, PyObject *span, uint64_t key, bool on_disk, bool *unwatched);
+
+/* Heartbeats could not be arranged, so the next span must try. */
+void open_spans_unwatched(Ring *ring);
 
 /* Stores the span's record, unless it has ended or is to stay off the disk. A NULL `body` is too large.
  * May call `grow_slots`, and so run Python code. -1 with an exception set. */

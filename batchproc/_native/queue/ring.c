@@ -257,7 +257,7 @@ PyTypeObject RingType = {
         {"close", METHOD(Ring_close), METH_NOARGS, NULL},
         {"add_segment", METHOD(Ring_add_segment), METH_VARARGS, NULL},
         {"disown_segments", METHOD(Ring_disown_segments), METH_NOARGS, NULL},
-        {"empty_slots", METHOD(Ring_empty_slots), METH_NOARGS, NULL},
+        {"stop_tracking", METHOD(Ring_stop_tracking), METH_O, NULL},
         {"open_spans", METHOD(Ring_open_spans), METH_NOARGS, NULL},
         {"open_state", METHOD(Ring_open_state), METH_NOARGS, NULL},
         {"heartbeat", METHOD(Ring_heartbeat), METH_NOARGS, NULL},

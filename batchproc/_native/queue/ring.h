@@ -88,6 +88,7 @@ typedef struct {
     size_t count;
     uint64_t untracked, beats, idle_beats;
     bool watched; /* heartbeats have been arranged */
+    bool stopped; /* no span is added or stored any more */
     Refusal refusal;
 } OpenTable;
 
@@ -201,7 +202,7 @@ void segment_release(Ring *ring, Entry *entry);
 void segments_free(Ring *ring);
 PyObject *Ring_add_segment(Ring *ring, PyObject *args);
 PyObject *Ring_disown_segments(Ring *ring, PyObject *ignored);
-PyObject *Ring_empty_slots(Ring *ring, PyObject *ignored);
+PyObject *Ring_stop_tracking(Ring *ring, PyObject *empties);
 PyObject *Ring_trim(Ring *ring, PyObject *keep);
 PyObject *Ring_sync(Ring *ring, PyObject *ignored);
 

@@ -235,12 +235,12 @@ PyObject *Ring_disown_segments(Ring *ring, PyObject *Py_UNUSED(ignored))
     Py_RETURN_NONE;
 }
 
-PyObject *Ring_empty_slots(Ring *ring, PyObject *Py_UNUSED(ignored))
+PyObject *Ring_stop_tracking(Ring *ring, PyObject *empties)
 {
-    if (ring->generation != fork_generation) /* a child inherits exit handlers */
-        Py_RETURN_NONE;
     Py_BEGIN_CRITICAL_SECTION(ring);
-    retire_slots(ring, true);
+    ring->open.stopped = true;
+    if (empties == Py_True)
+        retire_slots(ring, true);
     Py_END_CRITICAL_SECTION();
     Py_RETURN_NONE;
 }

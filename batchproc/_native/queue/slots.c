@@ -95,7 +95,6 @@ bool slot_write(Slots *slots, HeldSlot *held, ResourceScope *rs, const uint8_t *
         return false;
     if (slot->rs != rs)
         write_resource_scope(slot, rs);
-    word_write(slot->data + AT_EARLIEST_END, 0);
     if (old)
         memcpy(slot->data + AT_EARLIEST_END, old->data + AT_EARLIEST_END, 8);
     frame_write(slot->data + SLOT_HEAD, slot->record, FRAME_RECORD, slot->scope, PRIORITY_HIGH, body, size, crc);
@@ -123,7 +122,10 @@ void slot_release(Slots *slots, HeldSlot *held)
     if (!slot)
         return;
     mappings_guard();
-    frame_settle(slot->data + SLOT_HEAD + slot->record + FRAME_HEAD);
+    uint8_t *body = slot->data + SLOT_HEAD + slot->record + FRAME_HEAD;
+    frame_settle(body);
+    word_write(slot->data + AT_EARLIEST_END, 0);
+    memset(body, 0, slot->size); /* the application may since have redacted what it held */
     slot->next_free = slots->free[slot->order];
     slots->free[slot->order] = slot;
     slots->in_use--;

@@ -35,7 +35,7 @@ bool slot_write(Slots *slots, HeldSlot *held, struct ResourceScope *rs, const ui
 /* Records that the span must not be given an earlier end than this, if it holds a slot. */
 void slot_set_earliest_end(Slots *slots, HeldSlot *held, uint64_t time);
 
-/* Settles the record and frees the slot, if one is held. */
+/* Settles and erases the record, and frees the slot, if one is held. */
 void slot_release(Slots *slots, HeldSlot *held);
 
 /* Records that the process lives, and returns the time. */

@@ -31,7 +31,7 @@ int intake_accept_plain(Intake *intake, PyObject *span);
 /* The ResourceScope for a record, in a ring that encodes. A new reference, or NULL with an exception set. */
 PyObject *intake_resource_scope(Intake *intake, PyObject *record);
 
-/* Stops tracking a span that has ended, and that another intake is to queue. Returns as intake_accept does. */
+/* Stops tracking a span that has ended, and that this intake will not queue. Returns as intake_accept does. */
 int intake_untrack(Intake *intake, PyObject *span);
 
 /* Prints the current exception and clears it, unless it is the application's, such as KeyboardInterrupt: then -1. */

@@ -149,6 +149,20 @@ static PyObject *Processor_track_in_memory(ProcessorBase *processor, PyObject *s
     return track(processor, span, false) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *Processor_untrack(ProcessorBase *processor, PyObject *span)
+{
+    int status = 0;
+    for (size_t i = 0; status == 0 && i < Py_ARRAY_LENGTH(processor->intakes); i++) {
+        Intake *intake;
+        Py_BEGIN_CRITICAL_SECTION(processor);
+        intake = (Intake *)Py_XNewRef((PyObject *)processor->intakes[i]);
+        Py_END_CRITICAL_SECTION();
+        status = intake ? intake_untrack(intake, span) : 0;
+        Py_XDECREF(intake);
+    }
+    return status < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 static _Thread_local bool in_collector; /* for sdk/log_recursion.py */
 
 /* A Python callback would run pending signal handlers inside the collector, which swallows what they raise. */
@@ -217,6 +231,7 @@ PyTypeObject ProcessorBaseType = {
          "_on_emit($self, /, log_record)\n--\n\n"
          "Queue a log record. Never raises, and waits only with overflow=\"block\"."},
         {"_track_in_memory", METHOD(Processor_track_in_memory), METH_O, NULL},
+        {"_untrack", METHOD(Processor_untrack), METH_O, NULL},
         {"_track_spans", METHOD(Processor_track_spans), METH_O, NULL},
         {"_set_patched", METHOD(Processor_set_patched), METH_VARARGS, NULL},
         {0},

@@ -35,7 +35,12 @@ static int store(Intake *intake, OpenSpan *open, PyObject *span, bool may_have_t
     PyObject *rule = rule_for(intake, span);
     if (!rule)
         return -1;
-    bool text = may_have_text && PyTuple_GET_ITEM(rule, KEEPS_TEXT) == Py_True;
+    bool alone = PyTuple_GET_ITEM(rule, KEEPS_TEXT) == Py_True, text = alone && may_have_text;
+    int ended = alone ? 0 : codec_has_ended(intake->codec, span); /* in an earlier processor's on_start */
+    if (ended) {
+        Py_DECREF(rule);
+        return ended < 0 ? -1 : 0;
+    }
     PyObject *rs = text ? intake_resource_scope(intake, span) : Py_NewRef(PyTuple_GET_ITEM(rule, ANONYMOUS_SOURCE));
     Buffer buffer;
     buffer_init(&buffer, LARGEST_SLOT);
@@ -69,8 +74,12 @@ int track_span(Intake *intake, PyObject *span, bool on_disk)
     OpenSpan *open = open_span_add(intake->ring, span, key, on_disk, &unwatched);
     if (!open)
         return quietly(PyErr_Occurred() ? -1 : 0);
-    if (unwatched)
-        status = discard_result(PyObject_CallMethod(intake->tracker, "watch", NULL));
+    if (unwatched) {
+        PyObject *watching = PyObject_CallMethod(intake->tracker, "watch", NULL);
+        if (watching != Py_True && intake_is_current(intake))
+            open_spans_unwatched(intake->ring);
+        status = discard_result(watching);
+    }
     if (status == 0 && on_disk && intake->ring->grow_slots)
         status = store(intake, open, span, true);
     Py_DECREF(open);

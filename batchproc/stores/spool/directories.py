@@ -100,12 +100,9 @@ class Entry(NamedTuple):
 
     def read(self, created: int = 0) -> formats.Contents:
         """A file that can never be read counts as damaged."""
-        try:
-            return formats.read(self.signal, self.path, created)
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.EIO, errno.EISDIR):
-                raise
+        if (data := formats.read_if_sound(self.path)) is None:
             return formats.Contents({}, [], True)
+        return formats.parse(self.signal, data, self.name, created)
 
     def records(self) -> int:
         if self.name.kind != "ring":

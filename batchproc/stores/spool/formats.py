@@ -1,6 +1,7 @@
 """The spool's files: their names and their contents. docs/stored-formats.md is the specification."""
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -128,6 +129,16 @@ class Contents(NamedTuple):
 def read(signal: Signal, path: str, created: int = 0) -> Contents:
     """Every whole, unsettled record in a batch's file or a ring's. Raises OSError."""
     return parse(signal, host.read(path), Name.parse(os.path.basename(path)), created)
+
+
+def read_if_sound(path: str) -> bytes | None:
+    """None for a file that can never be read. Raises OSError for one that cannot be read now."""
+    try:
+        return host.read(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.EIO, errno.EISDIR):
+            raise
+        return None
 
 
 def parse(signal: Signal, data: bytes, name: Name | None, created: int = 0) -> Contents:

@@ -3,6 +3,7 @@
 docs/stored-formats.md is the specification.
 """
 
+import errno
 import json
 import os
 import zlib
@@ -11,7 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from batchproc import _native
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
 from batchproc.host import files as host
 from batchproc.otlp import interrupted
 from batchproc.otlp.payloads import Encoded
@@ -25,6 +26,8 @@ VERSION = 2
 WORD, FRAME_HEAD, SMALLEST_SLOT = 8, 16, 512
 IDS_BYTES = 28  # an encoded span begins with its trace id and its span id
 STATUS_ERROR = 2
+CLOCK_STEP_NS = 3600 * 10**9
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class _Slot(NamedTuple):
@@ -58,14 +61,19 @@ def convert(folder: str) -> int:
     """
     names, room = _convertible(folder), 0
     if converted := preview(folder):
+        path = os.path.join(folder, str(converted.name))
+        host.remove(f"{path}.tmp")  # the draft of a process that was killed in this function
         try:
-            host.write_durably(os.path.join(folder, str(converted.name)), converted.data)
+            host.write_durably(path, converted.data)
             room = converted.name.room
-        except OSError as error:  # a full disk, perhaps, which sending the other files will relieve
+        except OSError as error:
+            if error.errno not in _NO_ROOM:  # only sending the other files can make room
+                raise
             lost = diagnostics.counted(converted.name.records, "open spans")
             diagnostics.warn(diagnostics.printable(f"lost {lost} of a dead process: {error}"))
     for name in names:
-        os.unlink(os.path.join(folder, str(name)))
+        with suppress(IsADirectoryError):
+            os.unlink(os.path.join(folder, str(name)))
     return room - sum(name.room for name in names)
 
 
@@ -75,7 +83,7 @@ def preview(folder: str) -> Converted | None:
     unique = f"{zlib.crc32(os.fsencode(owner)):08x}"
     if any(name.kind == "batch" and name.unique == unique for name in names):
         return None
-    files = [_parse(host.read(os.path.join(folder, str(name)))) for name in _convertible(folder)]
+    files = [_read(os.path.join(folder, str(name))) for name in _convertible(folder)]
     # A span is in two slots, or in a slot and a ring, for an instant.
     slots = {slot.record[:IDS_BYTES]: slot for file in files for slot in file.slots}
     for ids in _ids_in(folder, [name for name in names if name.kind == "ring"]) if slots else ():
@@ -107,12 +115,15 @@ def _frame_size(body: int) -> int:
     return -(-(FRAME_HEAD + body) // WORD) * WORD
 
 
-def _parse(data: bytes) -> _File:
+def _read(path: str) -> _File:
     """What is damaged is left out."""
+    data = formats.read_if_sound(path) or b""
     start = _frame_size(_word(data, 4, 4))
+    alive = _word(data, start)  # it has no checksum
+    alive = alive if alive < clock.time_ns() + CLOCK_STEP_NS else 0
     with suppress(ValueError, TypeError):
         ((*_, about),), _ = _native.read_frames(data[:start])
-        return _File(dict(json.loads(about)), _word(data, start), list(_slots(data, start + WORD)))
+        return _File(dict(json.loads(about)), alive, list(_slots(data, start + WORD)))
     return _File({}, 0, [])
 
 

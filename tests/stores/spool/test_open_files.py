@@ -57,9 +57,17 @@ def test_a_file_of_a_later_version_is_left_alone(app, backend, default_spool, mo
 
 def test_a_span_that_is_in_a_ring_too_is_sent_only_as_ended(app, backend, default_spool):
     """A process can die between writing the one and settling the other."""
-    run(backend, DYING)
-    for path in data_files(default_spool, "open"):
-        path.write_bytes(path.read_bytes().replace(b"\x05\xd5", b"\x05\x00"))
+    before_the_end = """
+spans = [app.tracer.start_span(f"open-{n}") for n in range(6)]
+span = app.tracer.start_span("ended")
+print(flush=True), input(), span.end(), os._exit(0)
+"""
+    with start(backend, before_the_end) as child:
+        child.stdout.readline()
+        (path,) = data_files(default_spool, "open")
+        unsettled = path.read_bytes()
+        child.communicate("\n")
+    path.write_bytes(unsettled)
     assert recover(app, backend) == [*OPEN, "ended"]
 
 
@@ -70,6 +78,14 @@ def test_a_conversion_that_is_cut_short_repeats_nothing(app, backend, default_sp
     open_files.convert(str(first.parent))
     second.write_bytes(kept)
     assert recover(app, backend) == [*OPEN, "ended"] and data_files(default_spool) == []
+
+
+def test_a_draft_from_a_killed_conversion_and_an_unreadable_file_cost_nothing(app, backend, default_spool):
+    run(backend, DYING)
+    folder = data_files(default_spool, "open")[0].parent
+    (folder / f"{open_files.preview(str(folder)).name}.tmp").write_bytes(b"half")
+    (folder / "1-0-0-0-4096-00000000.open").mkdir()
+    assert recover(app, backend) == [*OPEN, "ended"]
 
 
 def test_a_full_disk_costs_the_open_spans_and_nothing_else(app, backend, monkeypatch, logged):
