@@ -124,6 +124,18 @@ def resources(payload: ReadableBuffer, most: int = ..., /) -> list[tuple[bytes, 
 def series(payload: ReadableBuffer, /) -> list[int]:
     """For each point of a metrics request, a hash of its metric's name and its attributes."""
 
+# rules/. batchproc/otlp/rules/compiled.py documents the arguments.
+
+@final
+class Rule:
+    def __new__(cls, *fields: object) -> Rule: ...
+    def count(self, dropped: int, /) -> int:
+        """Add to the records that it has dropped, and return their total."""
+
+def apply_rule(rule: Rule, request: bytes, /) -> tuple[bytes, int, bool]:
+    """The valid request after the rule, which is the same object if nothing changed. Then the records that it
+    dropped, which it does not count, and whether its conditions held for any resource and scope."""
+
 # os/sigterm.c
 
 def sigterm_take(handler: Callable[..., object], /) -> bool:
@@ -188,7 +200,7 @@ class Ring:
     def append_object(self, item: object, size: int, wait: bool, /) -> bool:
         """Queue an object, or count it as dropped. False if the ring blocks, is full, and you *wait*."""
 
-    def count_lost(self, unencodable: int, too_large: int, /) -> None: ...
+    def count_lost(self, unencodable: int, too_large: int, queue_full: int, /) -> None: ...
     def take(self, max_items: int, max_bytes: int, by_priority: bool, /) -> Chunk: ...
     def take_objects(self, most: int, most_bytes: int, /) -> tuple[list[object], int]:
         """At least one of the oldest objects, if there is any, and their estimated size."""

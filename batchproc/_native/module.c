@@ -3,11 +3,12 @@
 #include "queue/checksum.h"
 
 extern PyTypeObject ChunkType, ClaimType, CodecType, CountersType, DeferredCommitType, IntakeType, NotifierType,
-    OpenSpanType, ProcessorBaseType, ResourceScopeType, RingType, SnapshotType;
+    OpenSpanType, ProcessorBaseType, ResourceScopeType, RingType, RuleType, SnapshotType;
 extern PyTypeObject ActivationType, InstrumentPlanType, PlainSpanType, SeriesType, SpanFieldType, TracerPlanType;
 extern const Body activation_bodies[], bounded_bodies[], instrument_bodies[], span_bodies[], tracer_bodies[];
 extern PyMethodDef deferred_functions[], frames_functions[], json_functions[], processor_functions[],
-    repair_functions[], requests_functions[], resources_functions[], schema_functions[], tracking_functions[];
+    repair_functions[], requests_functions[], resources_functions[], schema_functions[], tracking_functions[],
+    rules_functions[];
 
 /* These files also set up process-wide state, so they add their own functions. -1 with an exception set. */
 int files_init(PyObject *module);
@@ -31,10 +32,10 @@ static int exec_module(PyObject *module)
     PyTypeObject *types[] = {&ChunkType, &ClaimType, &CodecType, &CountersType, &DeferredCommitType, &IntakeType,
                              &NotifierType, &ProcessorBaseType, &ResourceScopeType, &RingType, &SnapshotType,
                              &ActivationType, &FastMethodType, &InstrumentPlanType, &PlainSpanType, &SeriesType,
-                             &SpanFieldType, &TracerPlanType, &OpenSpanType};
+                             &SpanFieldType, &TracerPlanType, &OpenSpanType, &RuleType};
     PyMethodDef *tables[] = {deferred_functions, frames_functions, json_functions, processor_functions,
                              repair_functions, requests_functions, resources_functions, schema_functions,
-                             tracking_functions, own_functions};
+                             tracking_functions, rules_functions, own_functions};
     if (open_spans_init() < 0)
         return -1;
     for (size_t i = 0; i < Py_ARRAY_LENGTH(types); i++)

@@ -11,10 +11,10 @@ from batchproc.internals import span_chains
 from batchproc.pipeline.inlet import Inlet
 from batchproc.sdk import exit_hooks
 
-MOST_RULES = 64  # for a processor that many providers share
+MOST_VERDICTS = 64  # for a processor that many providers share
 
 
-class TextRule(NamedTuple):
+class Verdict(NamedTuple):
     """Whether a chain's open spans may be stored with their text. In the order of tracking.c."""
 
     chain: object
@@ -35,7 +35,7 @@ class Tracker:
 
     def __post_init__(self) -> None:
         self.intake: _native.Intake  # set as soon as there is one, since it is built from the tracker
-        self._rules: dict[int, TextRule] = {}
+        self._verdicts: dict[int, Verdict] = {}
         self._warned = False
 
     @property
@@ -49,17 +49,17 @@ class Tracker:
 
     # Called from C
 
-    def text_rule(self, chain: object, span: Any) -> TextRule:
-        if (rule := self._rules.get(id(chain))) is None or not rule.snapshot.holds():
+    def verdict(self, chain: object, span: Any) -> Verdict:
+        if (verdict := self._verdicts.get(id(chain))) is None or not verdict.snapshot.holds():
             snapshot, alone = span_chains.nothing_intervenes(chain, self._processor)
             service = {name: text for name, text in span.resource.attributes.items() if name == SERVICE_NAME}
             source = self._inlet.resource_scope(self._codec.resource(Resource(service)), b"")
-            if len(self._rules) >= MOST_RULES:
-                self._rules = {}
-            self._rules[id(chain)] = rule = TextRule(
+            if len(self._verdicts) >= MOST_VERDICTS:
+                self._verdicts = {}
+            self._verdicts[id(chain)] = verdict = Verdict(
                 chain, snapshot, alone and self._encodes_natively, source
             )
-        return rule
+        return verdict
 
     def watch(self) -> bool:
         """Start the heartbeats. False if that fails."""

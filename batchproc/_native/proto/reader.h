@@ -72,6 +72,23 @@ static inline const char *read_field(WireReader *reader, WireField *field)
     return NULL;
 }
 
+/* For messages that have been validated: a malformed field simply ends the reading. */
+static inline bool next_delimited(WireReader *message, WireField *field)
+{
+    while (message->at < message->end && !read_field(message, field))
+        if (field->type == READ_DELIMITED)
+            return true;
+    return false;
+}
+
+static inline bool next_numbered(WireReader *message, uint32_t number, WireField *field)
+{
+    while (next_delimited(message, field))
+        if (field->number == number)
+            return true;
+    return false;
+}
+
 /* Getting the GIL back can take 5 ms, so it is given up only for work that takes about as long. */
 static inline PyThreadState *release_gil_if_large(const Py_buffer *payload)
 {

@@ -8,22 +8,6 @@ enum { REQUEST_ENTRY = 1, ENTRY_RESOURCE = 1, ENTRY_SCOPE = 2, SCOPE_METRIC = 2,
 /* By the number of a metric's data field, the number of the attributes field in its points. */
 static const uint8_t POINT_ATTRIBUTES[] = {[5] = 7, [7] = 7, [9] = 9, [10] = 1, [11] = 7};
 
-static bool next_delimited(WireReader *message, WireField *field)
-{
-    while (message->at < message->end && !read_field(message, field))
-        if (field->type == READ_DELIMITED)
-            return true;
-    return false;
-}
-
-static bool next_numbered(WireReader *message, uint32_t number, WireField *field)
-{
-    while (next_delimited(message, field))
-        if (field->number == number)
-            return true;
-    return false;
-}
-
 /* The body of the first field with this number. It is empty if there is none. */
 static WireReader first_body(WireReader message, uint32_t number)
 {

@@ -119,6 +119,16 @@ int open_span_write(OpenSpan *open, ResourceScope *rs, const uint8_t *body, size
     return 0;
 }
 
+void open_span_withdraw(OpenSpan *open)
+{
+    Ring *ring = open->ring;
+    if (ring->generation == fork_generation) {
+        Py_BEGIN_CRITICAL_SECTION(ring);
+        slot_release(&ring->slots, &open->held);
+        Py_END_CRITICAL_SECTION();
+    }
+}
+
 bool has_open_spans(Ring *ring)
 {
     bool any;

@@ -30,6 +30,9 @@ void open_spans_unwatched(Ring *ring);
  * May call `grow_slots`, and so run Python code. -1 with an exception set. */
 int open_span_write(OpenSpan *open, ResourceScope *rs, const uint8_t *body, size_t size);
 
+/* Takes the span off the disk. */
+void open_span_withdraw(OpenSpan *open);
+
 bool has_open_spans(Ring *ring);
 
 /* Removes the entry of a span that has ended, or returns NULL. It keeps its slot until ring_push has the span or

@@ -54,13 +54,12 @@ static PyObject *Ring_append_object(Ring *ring, PyObject *args)
 
 static PyObject *Ring_count_lost(Ring *ring, PyObject *args)
 {
-    Py_ssize_t unencodable, too_large;
-    if (!PyArg_ParseTuple(args, "nn", &unencodable, &too_large))
+    Py_ssize_t counts[DROP_REASONS] = {0};
+    if (!PyArg_ParseTuple(args, "nnn", &counts[DROP_UNENCODABLE], &counts[DROP_TOO_LARGE], &counts[DROP_QUEUE_FULL]))
         return NULL;
-    while (unencodable-- > 0)
-        ring_drop(ring, DROP_UNENCODABLE, 0);
-    while (too_large-- > 0)
-        ring_drop(ring, DROP_TOO_LARGE, 0);
+    for (Drop reason = 0; reason < DROP_REASONS; reason++)
+        while (counts[reason]-- > 0)
+            ring_drop(ring, reason, 0);
     Py_RETURN_NONE;
 }
 

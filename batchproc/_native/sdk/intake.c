@@ -4,6 +4,7 @@
  * records are encoded at once or after the other processors have run. The `resolver`, in sdk/intake.py, sets both. */
 #include "sdk/intake.h"
 #include "queue/open_spans.h"
+#include "rules/apply.h"
 #include "sdk/deferred.h"
 
 enum {
@@ -12,7 +13,7 @@ enum {
 };
 
 /* An entry is a tuple of these. */
-enum { RESOURCE, SCOPE, RESOURCE_SCOPE, TIMING, CHAIN, CHAIN_FIELD, LINKS, ENTRY_LENGTH };
+enum { RESOURCE, SCOPE, SOURCE, TIMING, CHAIN, CHAIN_FIELD, LINKS, ENTRY_LENGTH };
 enum { TIMING_UNKNOWN, TIMING_NOW, TIMING_HOLD, TIMING_LATER, TIMING_IGNORE };
 
 /* Locked. The slot that holds this pair, or else the empty one where it belongs. */
@@ -77,17 +78,22 @@ static bool timing_holds(PyObject *entry)
     return links == PyTuple_GET_ITEM(entry, LINKS);
 }
 
+bool check_source(PyObject *source)
+{
+    PyObject *rs, *rules;
+    return PyArg_ParseTuple(source, "O!O!", &ResourceScopeType, &rs, &PyTuple_Type, &rules);
+}
+
 /* Asks the resolver. A new reference, or NULL with an exception set. */
 static PyObject *new_entry(Intake *intake, PyObject *resource, PyObject *scope, PyObject *record, bool in_on_end)
 {
     PyObject *shared = intake->ring->encodes
-                           ? PyObject_CallMethod(intake->resolver, "resource_scope", "OOO", resource, scope, record)
+                           ? PyObject_CallMethod(intake->resolver, "source", "OOO", resource, scope, record)
                            : Py_NewRef(Py_None);
     PyObject *result = shared ? PyObject_CallMethod(intake->resolver, "timing", "OOi", scope, record, in_on_end) : NULL;
     PyObject *entry = NULL, *timing, *chain, *field, *links;
-    if (result && intake->ring->encodes && !Py_IS_TYPE(shared, &ResourceScopeType))
-        PyErr_SetString(PyExc_TypeError, "expected a ResourceScope");
-    else if (result && PyArg_ParseTuple(result, "O!OUO", &PyLong_Type, &timing, &chain, &field, &links))
+    if (result && (!intake->ring->encodes || check_source(shared))
+        && PyArg_ParseTuple(result, "O!OUO", &PyLong_Type, &timing, &chain, &field, &links))
         entry = PyTuple_Pack(ENTRY_LENGTH, resource, scope, shared, timing, chain, field, links);
     Py_XDECREF(shared);
     Py_XDECREF(result);
@@ -112,12 +118,12 @@ static PyObject *entry_of(Intake *intake, PyObject *record, bool in_on_end)
     return entry;
 }
 
-PyObject *intake_resource_scope(Intake *intake, PyObject *record)
+PyObject *intake_source(Intake *intake, PyObject *record)
 {
     PyObject *entry = entry_of(intake, record, false);
-    PyObject *rs = entry ? Py_NewRef(PyTuple_GET_ITEM(entry, RESOURCE_SCOPE)) : NULL;
+    PyObject *source = entry ? Py_NewRef(PyTuple_GET_ITEM(entry, SOURCE)) : NULL;
     Py_XDECREF(entry);
-    return rs;
+    return source;
 }
 
 /* As open_span_end. It may leave the application's exception set. A span with unreadable ids was never tracked. */
@@ -200,16 +206,23 @@ static int encode_record(Intake *intake, PyObject *record, Buffer *out)
     return status;
 }
 
-/* Pushes the object itself if `rs` is NULL, else its encoding. Returns as count_loss does. */
-static int push_record(Intake *intake, PyObject *record, ResourceScope *rs, int priority, int flags, HeldSlot *held)
+/* Pushes the object itself if `source` is NULL, else its encoding, unless a rule drops that.
+ * Returns as count_loss does. */
+static int push_record(Intake *intake, PyObject *record, PyObject *source, int priority, int flags, HeldSlot *held)
 {
     Py_ssize_t estimate = intake->ring->encodes ? 0 : estimate_record(intake->ring, intake->codec, record);
     if (estimate < 0)
         return count_loss(intake, DROP_UNENCODABLE, flags);
     Buffer buffer;
     buffer_init(&buffer, Py_MIN(intake->ring->max_bytes, (size_t)1 << 30));
-    if (rs && encode_record(intake, record, &buffer) < 0) {
+    ResourceScope *rs = source ? source_envelope(source) : NULL;
+    int kept = 1;
+    if (source)
+        kept = encode_record(intake, record, &buffer) < 0 ? -1 : rules_apply(source_rules(source), &buffer, false);
+    if (kept <= 0) {
         buffer_free(&buffer);
+        if (kept == 0)
+            return 0;
         bool too_large = PyErr_ExceptionMatches(PyExc_OverflowError);
         return count_loss(intake, too_large ? DROP_TOO_LARGE : DROP_UNENCODABLE, flags);
     }
@@ -233,11 +246,11 @@ static int push_record(Intake *intake, PyObject *record, ResourceScope *rs, int 
 }
 
 /* As push_record, and a span then no longer counts as open, whether it was queued or lost. */
-static int push(Intake *intake, PyObject *record, ResourceScope *rs, int priority, int flags)
+static int push(Intake *intake, PyObject *record, PyObject *source, int priority, int flags)
 {
     OpenSpan *open = end_tracking(intake, record);
     int status = PyErr_Occurred() ? count_loss(intake, DROP_UNENCODABLE, flags)
-                                  : push_record(intake, record, rs, priority, flags, open ? &open->held : NULL);
+                                  : push_record(intake, record, source, priority, flags, open ? &open->held : NULL);
     if (open)
         open_span_close(open);
     return status;
@@ -251,8 +264,7 @@ static int commit(Intake *intake, PyObject *record, PyObject *entry, int priorit
     if (intake->ring->encodes) {
         if (!(entry = entry ? Py_NewRef(entry) : entry_of(intake, record, false)))
             return count_loss(intake, DROP_UNENCODABLE, flags);
-        ResourceScope *rs = (ResourceScope *)PyTuple_GET_ITEM(entry, RESOURCE_SCOPE);
-        int status = push(intake, record, rs, priority, flags);
+        int status = push(intake, record, PyTuple_GET_ITEM(entry, SOURCE), priority, flags);
         Py_DECREF(entry);
         return status;
     }
@@ -401,7 +413,7 @@ static PyObject *Intake_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 static int Intake_traverse(Intake *intake, visitproc visit, void *arg)
 {
     Py_VISIT(intake->arguments);
-    Py_VISIT(intake->text_rule);
+    Py_VISIT(intake->verdict);
     for (size_t i = 0; intake->cache && i < SLOTS; i++)
         Py_VISIT(intake->cache[i]);
     return 0;

@@ -14,7 +14,7 @@ typedef struct {
     PyObject **cache;
     size_t cached;
     unsigned long long accelerated; /* spans taken from the accelerator; guarded likewise */
-    PyObject *text_rule;            /* the last that sdk/tracking.c asked for, or NULL; guarded likewise */
+    PyObject *verdict;              /* the last that sdk/tracking.c asked for, or NULL; guarded likewise */
 } Intake;
 
 extern PyTypeObject IntakeType;
@@ -28,8 +28,22 @@ int intake_accept(Intake *intake, PyObject *record);
 /* The same for a PlainSpan, which no other processor will see. */
 int intake_accept_plain(Intake *intake, PyObject *span);
 
-/* The ResourceScope for a record, in a ring that encodes. A new reference, or NULL with an exception set. */
-PyObject *intake_resource_scope(Intake *intake, PyObject *record);
+/* A record's source is a tuple: its ResourceScope, and the Rules that apply under that. */
+static inline ResourceScope *source_envelope(PyObject *source)
+{
+    return (ResourceScope *)PyTuple_GET_ITEM(source, 0);
+}
+
+static inline PyObject *source_rules(PyObject *source)
+{
+    return PyTuple_GET_ITEM(source, 1);
+}
+
+/* False with an exception set, if the object is no such tuple. */
+bool check_source(PyObject *source);
+
+/* For a ring that encodes. A new reference, or NULL with an exception set. */
+PyObject *intake_source(Intake *intake, PyObject *record);
 
 /* Stops tracking a span that has ended, and that this intake will not queue. Returns as intake_accept does. */
 int intake_untrack(Intake *intake, PyObject *span);

@@ -1,57 +1,62 @@
 /* The hot path from on_start to the ring's table of open spans. The `tracker`, in sdk/open_spans.py, does the rest. */
 #include "sdk/tracking.h"
 #include "queue/open_spans.h"
+#include "rules/apply.h"
 #include "sdk/snapshot.h"
 
 /* What the tracker has found out about a chain of processors: a tuple of these. It stands while the snapshot holds. */
 enum { CHAIN, SNAPSHOT, KEEPS_TEXT, ANONYMOUS_SOURCE };
 
 /* A new reference, or NULL with an exception set. */
-static PyObject *rule_for(Intake *intake, PyObject *span)
+static PyObject *verdict_for(Intake *intake, PyObject *span)
 {
-    PyObject *chain = codec_chain(intake->codec, span), *rule, *unused;
+    PyObject *chain = codec_chain(intake->codec, span), *verdict, *unused;
     Py_BEGIN_CRITICAL_SECTION(intake);
-    rule = Py_XNewRef(intake->text_rule);
+    verdict = Py_XNewRef(intake->verdict);
     Py_END_CRITICAL_SECTION();
-    if (!rule || PyTuple_GET_ITEM(rule, CHAIN) != chain
-        || !snapshot_holds((Snapshot *)PyTuple_GET_ITEM(rule, SNAPSHOT))) {
-        Py_XSETREF(rule, PyObject_CallMethod(intake->tracker, "text_rule", "OO", chain, span));
-        if (rule && !PyArg_ParseTuple(rule, "OO!OO!", &unused, &SnapshotType, &unused, &unused, &ResourceScopeType,
-                                      &unused))
-            Py_CLEAR(rule);
+    if (!verdict || PyTuple_GET_ITEM(verdict, CHAIN) != chain
+        || !snapshot_holds((Snapshot *)PyTuple_GET_ITEM(verdict, SNAPSHOT))) {
+        Py_XSETREF(verdict, PyObject_CallMethod(intake->tracker, "verdict", "OO", chain, span));
+        if (verdict && !(PyArg_ParseTuple(verdict, "OO!OO", &unused, &SnapshotType, &unused, &unused, &unused)
+                      && check_source(PyTuple_GET_ITEM(verdict, ANONYMOUS_SOURCE))))
+            Py_CLEAR(verdict);
         Py_BEGIN_CRITICAL_SECTION(intake);
-        unused = intake->text_rule;
-        intake->text_rule = Py_XNewRef(rule);
+        unused = intake->verdict;
+        intake->verdict = Py_XNewRef(verdict);
         Py_END_CRITICAL_SECTION();
         Py_XDECREF(unused);
     }
     Py_DECREF(chain);
-    return rule;
+    return verdict;
 }
 
-/* Puts the span on the disk, with its text only if the rule allows that and it `may_have_text`. */
+/* Puts the span on the disk, with its text only if the verdict allows that and it `may_have_text`. */
 static int store(Intake *intake, OpenSpan *open, PyObject *span, bool may_have_text)
 {
-    PyObject *rule = rule_for(intake, span);
-    if (!rule)
+    PyObject *verdict = verdict_for(intake, span);
+    if (!verdict)
         return -1;
-    bool alone = PyTuple_GET_ITEM(rule, KEEPS_TEXT) == Py_True, text = alone && may_have_text;
+    bool alone = PyTuple_GET_ITEM(verdict, KEEPS_TEXT) == Py_True, text = alone && may_have_text;
     int ended = alone ? 0 : codec_has_ended(intake->codec, span); /* in an earlier processor's on_start */
     if (ended) {
-        Py_DECREF(rule);
+        Py_DECREF(verdict);
         return ended < 0 ? -1 : 0;
     }
-    PyObject *rs = text ? intake_resource_scope(intake, span) : Py_NewRef(PyTuple_GET_ITEM(rule, ANONYMOUS_SOURCE));
+    PyObject *source = text ? intake_source(intake, span) : Py_NewRef(PyTuple_GET_ITEM(verdict, ANONYMOUS_SOURCE));
     Buffer buffer;
     buffer_init(&buffer, LARGEST_SLOT);
-    int status = rs ? codec_encode_open(intake->codec, span, text, &buffer) : -1;
-    if (status == 0 || buffer.full) {
+    int status = source ? codec_encode_open(intake->codec, span, text, &buffer) : -1;
+    if (status == 0)
+        status = rules_apply(source_rules(source), &buffer, true);
+    if (status == 0)
+        open_span_withdraw(open);
+    else if (status > 0 || buffer.full) {
         PyErr_Clear();
-        status = open_span_write(open, (ResourceScope *)rs, status == 0 ? buffer.data : NULL, buffer.size);
+        status = open_span_write(open, source_envelope(source), status > 0 ? buffer.data : NULL, buffer.size);
     }
     buffer_free(&buffer);
-    Py_XDECREF(rs);
-    Py_DECREF(rule);
+    Py_XDECREF(source);
+    Py_DECREF(verdict);
     return status;
 }
 
