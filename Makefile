@@ -117,7 +117,7 @@ MATRIX_TESTS ?= tests $(addprefix --ignore=tests/,applications backends fleet li
 pair_python = $(firstword $(subst -, ,$*))
 pair_sdk = $(patsubst %,==%.*,$(filter-out newest,$(lastword $(subst -, ,$*))))
 free_threaded = $(filter %t,$(pair_python))
-# Neither gevent nor grpcio has a free-threaded build, and the tests in these folders need grpcio.
+# None of gevent, RE2 and grpcio has a free-threaded build, and the tests in these folders need grpcio.
 WITHOUT_GIL := -k "not grpc and not gevent and not the_daemon" $(addprefix --ignore=tests/,cli daemon otlp peers settings sdk/test_stock_exporters.py)
 
 matrix: $(addprefix matrix-,$(PAIRS))
@@ -137,7 +137,7 @@ build/matrix/%: $(VENV)/.installed setup.py $(NATIVE)
 		$(BIN)/uv venv --quiet --allow-existing --python $$python $(MATRIX)/$*
 	@CPPFLAGS="$(CPPFLAGS) $(WARNINGS)" $(BIN)/uv pip install --quiet --python $(MATRIX)/$* --upgrade \
 		--reinstall-package batchproc --editable ".[daemon]" --group test pip "opentelemetry-sdk$(pair_sdk)" \
-		$(if $(free_threaded),,gevent)
+		$(if $(free_threaded),,gevent google-re2) tomli
 	@test $* != $(AT_THE_FLOORS) || $(BIN)/uv pip install --quiet --python $(MATRIX)/$* --upgrade \
 		--resolution lowest-direct --requirements pyproject.toml
 	@mkdir -p $(@D) && touch $@

@@ -49,7 +49,9 @@ def check(settings: Settings, *, application: bool, signal: str | None, as_json:
             Certificates.of(settings)
     if not as_json:
         _print_settings(shown, application=application)
-    targets = [(one, route.targets[one]) for route in found for one in signals]
+    targets = [(one, route.targets[one]) for route in found for one in signals if one in route.targets]
+    if not targets:
+        fail(f"no destination gets {signal}; leave out --signal", Exit.USAGE)
     spelling = diagnosis.APPLICATION if application else diagnosis.DAEMON
 
     def examine(signal: Signal, target: Target) -> dict[str, Any]:

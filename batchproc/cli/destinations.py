@@ -4,11 +4,16 @@ from batchproc.daemon.routes import Route, routes
 from batchproc.otlp import environment
 from batchproc.otlp.destination import resolve
 from batchproc.otlp.lines import STDOUT, LinesTarget
-from batchproc.settings.daemon import PER_DESTINATION, Settings, SettingsError
+from batchproc.settings.daemon import PER_DESTINATION, Settings
+from batchproc.settings.files import SettingsError
 from batchproc.signals import Signal
 
 _LIMITS = ("export_timeout_millis", "max_batch_bytes", "max_export_batch_size", "workers")
-SENDING_FLAGS = ("to", *(name for name in PER_DESTINATION if name != "backlog_name"), *_LIMITS)
+SENDING_FLAGS = (
+    "to",
+    *(name for name in PER_DESTINATION if name not in ("backlog_name", "best_effort")),
+    *_LIMITS,
+)
 
 
 def signals_with_endpoints() -> list[Signal]:

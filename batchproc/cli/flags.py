@@ -9,7 +9,8 @@ import typer
 
 from batchproc.cli.output import Exit, fail
 from batchproc.settings import values
-from batchproc.settings.daemon import DECLARED, Settings, SettingsError, load
+from batchproc.settings.daemon import DECLARED, Settings, load
+from batchproc.settings.files import SettingsError
 from batchproc.settings.options import flag
 from batchproc.settings.unknown import warn_of_unknown_variables
 from batchproc.settings.values import one_of
@@ -26,6 +27,7 @@ _FORMS: dict[object, str] = {
     values.address: "HOST:PORT",
     values.header: "NAME=VALUE",
     values.pair: "NAME=VALUE",
+    values.on_or_off: "",
 }
 
 
@@ -73,10 +75,11 @@ def _parameter(name: str) -> inspect.Parameter:
         flag(name),
         help=setting.meaning + (". It may repeat." if setting.many else "."),
         metavar=setting.form or _FORMS.get(setting.parse, "NAME"),
-        show_default=setting.shown(setting.default) if setting.default else False,
+        show_default=(setting.shown(setting.default) or False) if setting.default else False,
         rich_help_panel=setting.group,
     )
-    annotation = Annotated[list[str] | None, option] if setting.many else Annotated[str | None, option]
+    kind: Any = list[str] if setting.many else bool if setting.parse is values.on_or_off else str
+    annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

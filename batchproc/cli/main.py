@@ -17,10 +17,13 @@ from batchproc.cli.send import send
 from batchproc.cli.status import status
 from batchproc.host import diagnostics
 from batchproc.settings.daemon import Settings
+from batchproc.signals import Signal
 from batchproc.stores.shared_server import StoreUnavailable
 
 _APP_HELP = """Check an application's OTEL_EXPORTER_OTLP_* variables. \
 It is the default when they name an endpoint and no daemon setting does."""
+
+_TRY_HELP = "Only show what the rules would do to this OTLP file. Nothing is sent."
 
 # A traceback's local variables could show a secret.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -76,9 +79,15 @@ def check(
     settings: Settings,
     application: Annotated[bool, typer.Option("--app", help=_APP_HELP)] = False,
     signal: Annotated[str | None, signal_option("Try only this signal.")] = None,
+    try_file: Annotated[str | None, typer.Option("--try", metavar="FILE", help=_TRY_HELP)] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the effective settings, try each destination with an empty request, and explain any failure."""
+    if try_file:
+        from batchproc.cli.trying_rules import try_rules
+
+        kind = Signal[signal.upper()] if signal else None
+        raise typer.Exit(try_rules(settings.rules, try_file, kind, as_json=as_json))
     raise typer.Exit(checking.check(settings, application=application, signal=signal, as_json=as_json))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import stat
 import sys
+from collections import Counter
 from typing import Annotated
 
 import typer
@@ -16,6 +17,7 @@ from batchproc.cli.output import Exit, fail
 from batchproc.daemon.routes import Route
 from batchproc.host.diagnostics import counted
 from batchproc.otlp.lines import LinesTarget
+from batchproc.otlp.rules.compiled import RuleSet
 from batchproc.settings.daemon import Settings
 from batchproc.signals import Signal
 
@@ -28,6 +30,7 @@ class _Sending:
         self._route = route
         self._options = settings.options
         self._give_up_ms = give_up_millis
+        self.rules = {signal: RuleSet(settings.rules, signal) for signal in route.targets}
         self.senders: dict[Signal, BlockingSender] = {}
         self.faults: list[dict[str, str]] = []
         self.fault_count = 0
@@ -46,6 +49,8 @@ class _Sending:
                 request = found.valid
                 if request.signal in self._route.targets:
                     self.reached = f"{name}, {found.place}"
+                    request, dropped = self.rules[request.signal].apply_to(request)
+                    self.rules[request.signal].count(dropped)
                     self._sender(request.signal).submit(request.payload, request.counts)
                 else:
                     self.fault(name, found.place, f"no endpoint is set for {request.signal.label}")
@@ -65,7 +70,7 @@ class _Sending:
         return self.senders[signal]
 
 
-@with_settings(*SENDING_FLAGS)
+@with_settings(*SENDING_FLAGS, "rules")
 def send(
     settings: Settings,
     files: Annotated[
@@ -116,7 +121,7 @@ def _size_of(path: str, route: Route) -> int:
         fail(f"{path} is a folder; name the files in it, or use `batchproc spool replay`", Exit.USAGE)
     if not stat.S_ISREG(status.st_mode):
         return 0
-    target = route.targets.get(Signal.TRACES)
+    target = route.first_target
     with contextlib.suppress(OSError):
         written = isinstance(target, LinesTarget) and os.stat(1 if is_stdout(route) else target.path)
         if written and os.path.samestat(status, written):
@@ -127,9 +132,11 @@ def _size_of(path: str, route: Route) -> int:
 def _report(sending: _Sending, error: str | None, *, as_json: bool, stderr: bool) -> None:
     if error:
         output.note(error + (f"; nothing after {sending.reached} was read" if sending.reached else ""))
+    filtered = sum((Counter(rules.filtered()) for rules in sending.rules.values()), Counter[str]())
     if as_json:
         document = {
             "signals": {signal.label: vars(sender.tally) for signal, sender in sending.senders.items()},
+            "filtered": filtered,
             "fault_count": sending.fault_count,
             "faults": sending.faults,
             "error": error,
@@ -138,6 +145,7 @@ def _report(sending: _Sending, error: str | None, *, as_json: bool, stderr: bool
         output.print_json(document, stderr=stderr)
         return
     lines = [line for signal, one in sorted(sending.senders.items()) for line in one.tally.lines(signal)]
+    lines += [f"{counted(count, 'records')} filtered out: {name}" for name, count in filtered.items()]
     if sending.fault_count:
         lines.append(f"{counted(sending.fault_count, 'faults')} in the input")
     for line in lines or ["There were no records to send"]:

@@ -109,7 +109,7 @@ def _fetch(admin: Address) -> Status:
 def _stats(pipeline: Status) -> Stats:
     """Ignores the fields that only a newer daemon knows."""
     names = vars(Stats()).keys() - {"signal", "destination"}  # the pipeline itself has these two
-    return Stats(**{name: pipeline["stats"][name] for name in names})
+    return Stats(**{name: value for name, value in pipeline["stats"].items() if name in names})
 
 
 def _report(before: Status, now: Status) -> Status:
@@ -128,11 +128,15 @@ def _report(before: Status, now: Status) -> Status:
         pipelines.append(pipeline | {"per_second": rates, "failing": failing})
     later, earlier = now["requests"], before["requests"]
     rates = {name: round((later[name] - earlier[name]) / seconds, 1) for name in ("received", "refused")}
-    return now | {
-        "healthy": now["ready"] and not any(pipeline["failing"] for pipeline in pipelines),
-        "requests": now["requests"] | {"per_second": rates},
-        "pipelines": pipelines,
-    }
+    return (
+        {"filtered": {}, "stranded": []}
+        | now
+        | {
+            "healthy": now["ready"] and not any(pipeline["failing"] for pipeline in pipelines),
+            "requests": now["requests"] | {"per_second": rates},
+            "pipelines": pipelines,
+        }
+    )
 
 
 def _view(report: Status) -> "Group":
@@ -158,7 +162,15 @@ def _view(report: Status) -> "Group":
     for name, pipelines in destinations.items():
         parts += ["", output.text(name, "bold"), output.table(headings, map(_row, pipelines))]
         parts += [output.indented(line) for pipeline in pipelines for line in _troubles(pipeline)]
-    return Group(*parts)
+    notes = [
+        f"{signal} filtered out {count:,}: {name}"
+        for signal, counts in report["filtered"].items()
+        for name, count in counts.items()
+    ]
+    for backlog in report["stranded"]:
+        records = counted(backlog["records"], backlog["noun"])
+        notes.append(f"{records} for {backlog['endpoint']}, no longer a destination: {backlog['replay']}")
+    return Group(*parts, *([""] if notes else []), *map(output.text, notes))
 
 
 def _row(pipeline: Status) -> list[object]:

@@ -37,7 +37,8 @@ def main(argv: list[str], missing: str) -> int:
 def _check(signal: str | None, *, as_json: bool) -> int:
     from batchproc.cli.check import check
     from batchproc.cli.output import Exit, fail
-    from batchproc.settings.daemon import SettingsError, load
+    from batchproc.settings.daemon import load
+    from batchproc.settings.files import SettingsError
     from batchproc.settings.unknown import warn_of_unknown_variables
 
     try:

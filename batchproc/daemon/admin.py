@@ -12,6 +12,7 @@ from batchproc.daemon.http import TEXT
 from batchproc.daemon.router import Router
 from batchproc.host import clock
 from batchproc.settings.daemon import Settings
+from batchproc.stores.spool.stranded import Stranded
 
 MAX_CONNECTIONS, READ_SECONDS = 64, 10.0
 
@@ -23,6 +24,7 @@ class Admin(http.Server):
         super().__init__(settings, "admin", partial(_Query, self))
         self.max_connections, self.read_timeout = MAX_CONNECTIONS, READ_SECONDS
         self.ready = False
+        self.stranded: list[Stranded] = []
         self._router = router
         self._admission = admission
         self._started = clock.monotonic()
@@ -35,7 +37,7 @@ class Admin(http.Server):
         elif request.method not in (b"GET", b"HEAD"):
             request.answer(405, TEXT, b"the method must be GET\n", b"Allow: GET, HEAD\r\n")
         elif path == b"/metrics":
-            text = self._metrics.render(self._router.pipelines, self._admission)
+            text = self._metrics.render(self._router, self._admission)
             request.answer(200, prometheus.CONTENT_TYPE, text)
         elif path == b"/status":
             request.answer(200, b"application/json", json.dumps(self._status()).encode())
@@ -55,6 +57,8 @@ class Admin(http.Server):
                 "refused": refused.total(),
                 "refused_by_reason": refused,
             },
+            "filtered": {signal.label: rules.filtered() for signal, rules in self._router.rules.items()},
+            "stranded": [backlog._asdict() for backlog in self.stranded],
             "pipelines": [
                 {
                     "signal": one.signal.label,

@@ -24,7 +24,7 @@ AdmissionResult = RequestError | Rejection | None
 Done = Callable[[AdmissionResult], None]
 
 # The most that is decoded on the event loop: a few milliseconds' worth.
-QUICK_PROTOBUF, QUICK_REPAIR, QUICK_JSON = 4 << 20, 128 << 10, 32 << 10
+QUICK_PROTOBUF, QUICK_RULES, QUICK_REPAIR, QUICK_JSON = 4 << 20, 512 << 10, 128 << 10, 32 << 10
 MIN_JOB_BYTES = 256 << 10
 """A request waiting for the decoder thread counts as at least this many bytes, to keep that queue short."""
 
@@ -46,6 +46,13 @@ class Admission:
         # One at a time, which bounds the memory that decoding takes.
         self._decoder = ThreadPoolExecutor(1, "batchproc-decode")
         self._log = diagnostics.Throttle()
+
+    def check_signal(self, signal: Signal) -> None:
+        """Refuse a signal that has no destination, as the Collector refuses one that has no pipeline."""
+        if signal not in self._router.signals:
+            raise RequestError(
+                Reason.NOT_FOUND, f"no destination takes {signal.label}; add it to one's signals"
+            )
 
     def check_size(self, signal: Signal, size: int) -> None:
         """Refuse, before it is read or decoded, a request that is too large or has no room."""
@@ -89,16 +96,17 @@ class Admission:
         self._decoder.shutdown(wait=False, cancel_futures=True)
 
     def _take(self, body: Body, tenant: Tenant, done: Done, max_bytes: int, max_repair_bytes: float) -> None:
-        signal, payload, counts, rejection = decode(body, max_bytes, self._max_held, max_repair_bytes)
-        if self._router.holds_back(signal, payload, tenant):
+        request = decode(body, max_bytes, self._max_held, max_repair_bytes)
+        if self._router.holds_back(request.signal, request.payload, tenant):
             message = "the backend is not taking this client's data; try again later"
             raise RequestError(Reason.STORE_FULL, message)
-        if not self._router.take(signal, payload, counts, tenant, partial(self._stored, done, rejection)):
+        if not self._router.take(request, tenant, partial(self._stored, done, request.rejection)):
             raise _full()
 
     def _take_quickly(self, body: Body, tenant: Tenant, done: Done) -> bool:
         """False if the request is too much work for the event loop."""
         quick = QUICK_JSON if body.is_json else QUICK_PROTOBUF
+        quick = min(quick, QUICK_RULES) if self._router.rules[body.signal].compiled else quick
         try:
             self._take(body, tenant, done, min(quick, self.max_bytes), QUICK_REPAIR)
         except TooLargeToRepair:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from batchproc.daemon.errors import Reason, RequestError
 from batchproc.otlp.sender import Tenant
-from batchproc.settings.daemon import Settings, SettingsError
+from batchproc.settings.daemon import Settings
+from batchproc.settings.files import SettingsError
 
 _TENANT_VALUE = re.compile(rb"[ -~]{0,1024}")
 _CREDENTIAL = re.compile(

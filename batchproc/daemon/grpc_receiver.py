@@ -13,7 +13,8 @@ from batchproc.daemon.http import HANDSHAKE_SECONDS, SWEEP_SECONDS
 from batchproc.daemon.listening import Certificates, Pems, address_of, listen
 from batchproc.host import clock
 from batchproc.otlp.requests import request_type
-from batchproc.settings.daemon import Settings, SettingsError
+from batchproc.settings.daemon import Settings
+from batchproc.settings.files import SettingsError
 from batchproc.signals import Signal
 
 MAX_STREAMS = 64
@@ -175,6 +176,7 @@ class GrpcReceiver:
 
         try:
             tenant = authenticator.admit(_headers(context)) if authenticator.reads_headers else ()
+            admission.check_signal(signal)
             data = await self._slots.read(context)
             admission.receive(Body(signal, data, _MAGIC.get(data[:2], 0), False), tenant, done)
             del data

@@ -8,6 +8,7 @@ from google.protobuf.json_format import MessageToJson
 
 from batchproc.daemon import http
 from batchproc.daemon.admission import Admission, AdmissionResult
+from batchproc.daemon.cors import Cors
 from batchproc.daemon.decoding import WINDOW_BITS, Body, too_large
 from batchproc.daemon.errors import RETRY_SECONDS, Reason, RequestError, partial_success
 from batchproc.daemon.listening import Certificates
@@ -29,7 +30,9 @@ _HEADERS = {
 
 
 def http_receiver(settings: Settings, admission: Admission, certificates: Certificates | None) -> http.Server:
-    server = http.Server(settings, "http", partial(_Export, admission))
+    server = http.Server(
+        settings, "http", partial(_Export, admission, Cors(settings) if settings.cors_origin else None)
+    )
     server.tls = certificates.context if certificates else None
     return server
 
@@ -63,16 +66,30 @@ class _Export(http.Request):
     _buffer: io.BytesIO | None = None
     _size = _held = 0
 
-    def __init__(self, admission: Admission, connection: http.Connection) -> None:
+    def __init__(self, admission: Admission, cors: Cors | None, connection: http.Connection) -> None:
         super().__init__(connection)
         self._admission = admission
+        self._cors = cors
+
+    def answer(self, status: int, kind: bytes, body: bytes, headers: bytes = b"") -> None:
+        super().answer(
+            status, kind, body, headers + self._cors.headers_for(self.headers) if self._cors else headers
+        )
 
     def begin(self) -> None:
         headers = self.headers
+        if self.method == b"OPTIONS" and b"origin" in headers:  # a preflight, which never has the token
+            if not (self._cors and self._cors.headers_for(headers)):
+                origin = headers[b"origin"].decode(errors="replace")[:200]
+                raise RequestError(
+                    Reason.WRONG_METHOD, f"a browser at {origin} may not send; see --cors-origin"
+                )
+            return
         self._tenant = self._admission.authenticator.admit(headers)
         self._signal, self._window_bits, self._is_json = _format(
             self.method, self.target, headers.get(b"content-type"), headers.get(b"content-encoding")
         )
+        self._admission.check_signal(self._signal)
         if (size := int(headers.get(b"content-length", b"").strip()[-32:] or 0)) > LARGE:
             self._admission.check_size(self._signal, size)
 
@@ -93,6 +110,9 @@ class _Export(http.Request):
     def end(self) -> None:
         data = self._buffer.getvalue() if self._buffer else self._first
         self.abandon()
+        if self._cors and self.method == b"OPTIONS":
+            self.answer(200, http.TEXT, b"", self._cors.preflight(self.headers))
+            return
         body = Body(self._signal, data, self._window_bits, self._is_json)
         self._admission.receive(body, self._tenant, self._done)
 

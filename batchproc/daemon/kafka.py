@@ -21,7 +21,8 @@ from batchproc.otlp.json_text import is_json
 from batchproc.otlp.payloads import Encoded
 from batchproc.otlp.requests import request_type
 from batchproc.otlp.sender import Tenant
-from batchproc.settings.daemon import Settings, SettingsError
+from batchproc.settings.daemon import Settings
+from batchproc.settings.files import SettingsError
 from batchproc.signals import Signal
 from batchproc.stores.contract import Batch, Priority, StoreError
 from batchproc.stores.shared_server import queue_name
@@ -61,6 +62,11 @@ class KafkaReceiver:
         self._signals = {name: Signal[label.upper()] for label, name in topics.items()}
         if len(self._signals) < len(topics) or not topics:
             raise SettingsError(f"{settings.source('kafka_topic')} must leave each signal a topic of its own")
+        self._signals = {name: signal for name, signal in self._signals.items() if signal in router.signals}
+        if not self._signals:
+            raise SettingsError(
+                f"{settings.source('kafka_topic')} has no topic for the destinations' signals"
+            )
         group = settings.kafka_group or _default_group(settings)
         fixed = {**_FIXED, "bootstrap.servers": settings.kafka, "group.id": group}
         if clash := fixed.keys() & dict(settings.kafka_option):
@@ -172,23 +178,30 @@ class KafkaReceiver:
             by_name = {name.lower().encode(): value or b"" for name, value in headers or ()}
             tenant = self._authenticator.admit(by_name)
             body = Body(signal, data, 0, is_json(data))
-            _, payload, counts, rejection = decode(body, self._max_bytes, self._settings.max_reading_bytes)
+            request = decode(body, self._max_bytes, self._settings.max_reading_bytes)
         except (RequestError, ValueError) as error:
             cause = getattr(error, "message", "a header's name is not UTF-8")
             return self._dead_letter(message, tenant, f"was refused: {cause}", KEPT_BYTES)
         # The rejected records may be anywhere in the message, so all of it is kept. Waiting for room first
         # keeps a full store from getting the same dead letter at each try.
-        if rejection and not (
-            self._router.has_room(signal, len(payload))
+        if (rejection := request.rejection) and not (
+            self._router.has_room(signal, len(request.payload))
             and self._dead_letter(message, tenant, f"was rejected in part: {rejection.message}", len(data))
         ):
             return False
-        return self._router.take(signal, payload, counts, tenant, lambda _: None)
+        return self._router.take(request, tenant, lambda _: None)
 
     def _dead_letter(self, message: Any, tenant: Tenant, fate: str, most_bytes: int) -> bool:
         """A store holds only valid requests, so the message is kept as the body of a log record."""
         place = f"{message.topic()}, partition {message.partition()}, offset {message.offset()}"
         reason = diagnostics.printable(f"the Kafka message at {place} {fate}", 1000)
+        if self._settings.rules.concern(
+            self._signals[message.topic()]
+        ):  # they cannot read the message either
+            most_bytes, reason = (
+                0,
+                f"{reason}. Its bytes are not kept, since the rules cannot be applied to them",
+            )
         kept = (message.value() or b"")[: min(most_bytes, self._settings.options.max_spool_bytes // 32)]
         record = {
             "observed_time_unix_nano": (now := clock.time_ns()),
@@ -226,5 +239,5 @@ class KafkaReceiver:
 
 def _default_group(settings: Settings) -> str:
     """Daemons for different destinations must not share a group, or each would get only part of the data."""
-    identities = sorted(route.identity(Signal.TRACES).hex() for route in routes(settings))
+    identities = sorted(route.identity(min(route.targets)).hex() for route in routes(settings))
     return "batchproc-" + queue_name(Signal.TRACES, " ".join(identities).encode(), "kafka")[-16:]

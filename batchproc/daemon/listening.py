@@ -12,10 +12,10 @@ from typing import NamedTuple
 from batchproc.daemon.routes import Route
 from batchproc.host import diagnostics
 from batchproc.otlp.target import OtlpTarget
-from batchproc.settings.daemon import Settings, SettingsError
+from batchproc.settings.daemon import Settings
+from batchproc.settings.files import SettingsError
 from batchproc.settings.options import flag
 from batchproc.settings.values import Address
-from batchproc.signals import Signal
 
 SERVERS = ("grpc", "http", "admin")
 BACKLOG = 1024
@@ -62,7 +62,7 @@ def _resolve(host: str) -> list[str]:
 
 def refuse_loops(settings: Settings, routes: list[Route]) -> None:
     """Raise if a destination is one of this daemon's own ports."""
-    for target in (route.targets[Signal.TRACES] for route in routes):
+    for target in (route.first_target for route in routes):
         for name in SERVERS:
             ours = getattr(settings, name)
             if ours and isinstance(target, OtlpTarget) and _reaches(target.url.host, target.url.port, ours):

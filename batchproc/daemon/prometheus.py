@@ -10,6 +10,7 @@ import prometheus_client
 from prometheus_client.metrics_core import Metric as Family
 
 from batchproc.daemon.admission import Admission
+from batchproc.daemon.router import Router
 from batchproc.otlp.sender import ExportResult, Target
 from batchproc.pipeline import metrics
 from batchproc.pipeline.limits import Limits
@@ -37,6 +38,14 @@ def _labels(signal: Signal, target: Target, attributes: metrics.Attributes) -> d
     return {"signal": signal.label, "destination": target.name, **labels}
 
 
+def _filtered(router: Router) -> Family:
+    family = Family("batchproc_filtered", "Records that a rule has dropped", "counter")
+    for signal, rules in router.rules.items():
+        for name, count in rules.filtered().items():
+            family.add_sample("batchproc_filtered_total", {"signal": signal.label, "rule": name}, count)
+    return family
+
+
 class Exposition:
     """`_identities` is filled before any worker starts. Workers write only the histogram, which locks."""
 
@@ -61,8 +70,8 @@ class Exposition:
         self._numbers[signal] += 1
         return Hooks(on_attempt=partial(self._on_attempt, signal, target))
 
-    def render(self, pipelines: list[Pipeline], admission: Admission) -> bytes:
-        families = [*self._registry.collect(), *self._collect(pipelines, admission)]
+    def render(self, router: Router, admission: Admission) -> bytes:
+        families = [*self._registry.collect(), *self._collect(router.pipelines, admission), _filtered(router)]
         return prometheus_client.generate_latest(SimpleNamespace(collect=lambda: families))
 
     def _collect(self, pipelines: list[Pipeline], admission: Admission) -> Iterator[Family]:

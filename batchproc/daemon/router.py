@@ -1,12 +1,16 @@
 """The daemon's pipelines, and the routing of requests to them."""
 
+import os
 from collections.abc import Callable, Iterable
 
 from batchproc.daemon.routes import Route, options_for
 from batchproc.daemon.stores import storage_maker
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Mutex
+from batchproc.otlp.lines import LineFile, LinesTarget
 from batchproc.otlp.payloads import Counts
+from batchproc.otlp.requests import ValidRequest
+from batchproc.otlp.rules.compiled import RuleSet
 from batchproc.otlp.sender import Target, Tenant
 from batchproc.pipeline.pipeline import Pipeline
 from batchproc.pipeline.scheduler import OnStored
@@ -26,13 +30,24 @@ class Router:
         self, settings: Settings, routes: list[Route], hooks_for: Callable[[Signal, Target], Hooks]
     ) -> None:
         make_storage = storage_maker(settings)
+        self.rules = {signal: RuleSet(settings.rules, signal) for signal in Signal}
         self._by_signal: dict[Signal, list[Pipeline]] = {signal: [] for signal in Signal}
+        self._best_effort: set[Pipeline] = set()
+
+        def build(route: Route, signal: Signal) -> Pipeline:
+            target = route.targets[signal]
+            options, hooks = options_for(target, settings.options), hooks_for(signal, target)
+            return build_pipeline(signal, target, make_storage(route, signal), options, hooks)
+
         for route in routes:
-            for signal, target in route.targets.items():
-                options, hooks = options_for(target, settings.options), hooks_for(signal, target)
-                storage = make_storage(route, signal)
-                self._by_signal[signal].append(build_pipeline(signal, target, storage, options, hooks))
+            for signal in route.targets:
+                self._by_signal[signal].append(pipeline := build(route, signal))
+                self._best_effort |= {pipeline} if route.best_effort else set()
+        self.signals = frozenset(signal for signal in Signal if self._by_signal[signal])
         self.pipelines = [pipeline for pipelines in self._by_signal.values() for pipeline in pipelines]
+        if settings.kafka and Signal.LOGS not in self.signals:  # its dead letters are log records
+            nowhere = LinesTarget(LineFile(os.devnull), Signal.LOGS)
+            self.pipelines.append(build(Route({Signal.LOGS: nowhere}, "Kafka's dead letters"), Signal.LOGS))
         self._durable = settings.store != "memory"
         self._waits = self._durable and settings.sync == "always"
         self._unsynced: set[Signal] = set()
@@ -47,7 +62,7 @@ class Router:
     def has_room(self, signal: Signal, size: int) -> bool:
         pipelines = self._by_signal[signal]
         for pipeline in pipelines:
-            if not pipeline.has_room(size, len(pipelines)):
+            if pipeline not in self._best_effort and not pipeline.has_room(size, len(pipelines)):
                 self._log.warn(
                     "full",
                     f"the store for {pipeline.target.name} is full or cannot be written, "
@@ -58,25 +73,28 @@ class Router:
 
     def holds_back(self, signal: Signal, request: bytes, tenant: Tenant) -> bool:
         """Whether to refuse the request, because a backend rejects its source and others need the room."""
-        return any(pipeline.holds_back(tenant, request) for pipeline in self._by_signal[signal])
+        pipelines = self._by_signal[signal]
+        return any(one.holds_back(tenant, request) for one in pipelines if one not in self._best_effort)
 
-    def take(self, signal: Signal, request: bytes, counts: Counts, tenant: Tenant, stored: OnStored) -> bool:
-        """Queue a request for every destination, or return False and queue it for none.
+    def take(self, given: ValidRequest, tenant: Tenant, stored: OnStored) -> bool:
+        """Apply the rules, and queue the request for its destinations. If False, it is queued for none.
 
         *stored* is then called once, on any thread, with whether to acknowledge it. It must not block.
         """
-        pipelines = self._by_signal[signal]
-        if counts == (0, 0, 0):
-            stored(True)
-            return True
-        each = _after_all(len(pipelines), stored) if self._waits else None
+        (signal, request, counts, _), dropped = self.rules[given.signal].apply_to(given)
+        pipelines = self._by_signal[signal] if any(counts) else []
+        each = _after_all(len(pipelines), stored) if self._waits and pipelines else None
         with self._mutex:
-            if not self.has_room(signal, len(request)):
+            if pipelines and not self.has_room(signal, len(request)):
                 return False
             for pipeline in pipelines:
-                pipeline.submit(request, counts, tenant, reserved=True, on_stored=each)
+                if pipeline not in self._best_effort:
+                    pipeline.submit(request, counts, tenant, reserved=True, on_stored=each)
+                else:
+                    _offer(pipeline, request, counts, tenant, each)
             self._unsynced.add(signal)
-        if not self._waits:
+        self.rules[signal].count(dropped)
+        if not each:
             stored(True)
         return True
 
@@ -85,7 +103,7 @@ class Router:
         pipelines = [pipeline for signal in signals for pipeline in self._by_signal[signal] if self._durable]
         each = _after_all(len(pipelines), stored)
         for pipeline in pipelines:
-            pipeline.sync(each)
+            pipeline.sync((lambda _: each(True)) if pipeline in self._best_effort else each)
         if not pipelines:
             stored(True)
 
@@ -110,14 +128,30 @@ class Router:
             pipeline.wait_stopped(max(deadline, clock.monotonic()) + 1.0)
 
     def lost(self) -> int:
-        """Records that were accepted, and are neither delivered nor in a store that outlives us."""
+        """Records that were accepted, and are neither delivered nor in a store that outlives us.
+
+        Those for a best-effort destination do not count.
+        """
         lost = 0
-        for stats in (pipeline.stats() for pipeline in self.pipelines):
+        for stats in (pipeline.stats() for pipeline in self.pipelines if pipeline not in self._best_effort):
             lost += sum(stats.dropped.values())
             if self._waits:  # what never reached the store was never acknowledged
                 lost -= stats.dropped.get("abandoned", 0)
             lost += stats.dead_letters_discarded if self._durable else stats.dead_lettered + stats.pending
         return lost
+
+
+def _offer(
+    pipeline: Pipeline, request: bytes, counts: Counts, tenant: Tenant, stored: OnStored | None
+) -> None:
+    """For a best-effort destination, whose trouble never refuses a request."""
+    whatever = stored and (lambda _: stored(True))
+    if pipeline.has_room(len(request)):
+        pipeline.submit(request, counts, tenant, reserved=True, on_stored=whatever)
+        return
+    pipeline.shed(sum(counts))
+    if stored:
+        stored(True)
 
 
 def _after_all(count: int, stored: OnStored) -> OnStored:

@@ -8,7 +8,8 @@ from typing import Any
 from batchproc.otlp.destination import Destination, resolve
 from batchproc.otlp.lines import STDOUT, LineFile, LinesTarget
 from batchproc.otlp.sender import Target
-from batchproc.settings.daemon import PER_DESTINATION, Settings, SettingsError
+from batchproc.settings.daemon import PER_DESTINATION, Settings
+from batchproc.settings.files import SettingsError
 from batchproc.settings.options import Options
 from batchproc.settings.values import without_secrets
 from batchproc.signals import Signal
@@ -17,12 +18,17 @@ DEFAULT_TIMEOUT_MILLIS = 10_000.0
 _FOR_ONE_DESTINATION = ("header", "backlog_name")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Route:
     """One destination."""
 
     targets: dict[Signal, Target]
     backlog_name: str | None = None
+    best_effort: bool = False
+
+    @property
+    def first_target(self) -> Target:
+        return next(iter(self.targets.values()))
 
     def identity(self, signal: Signal) -> bytes:
         """The key that its backlog is stored under. It may hold credentials."""
@@ -42,16 +48,22 @@ def routes(settings: Settings) -> list[Route]:
                 f"{settings.source(name)} would apply to several destinations; "
                 f"give each its own {name} in a [[to]] table of the TOML file"
             )
-    found: dict[bytes, Route] = {}
+    found: dict[tuple[Signal, bytes], Route] = {}
     for table in tables:
         shown = f"{settings.source('to')} {without_secrets(table['endpoint'])}"
         try:
-            route = _to_backend(settings, table) if table in backends else _to_file(table)
+            own = {name: getattr(settings, name) for name in PER_DESTINATION} | table
+            signals, best_effort = own.pop("signals") or tuple(Signal), own.pop("best_effort")
+            if table in backends:
+                backlog_name, targets = own.pop("backlog_name"), _to_backend(settings, own, signals)
+            else:
+                backlog_name, targets = table.get("backlog_name"), _to_file(table, signals)
         except ValueError as error:
             raise SettingsError(f"{shown}: {error}") from None
-        if found.setdefault(route.identity(Signal.TRACES), route) is not route:
+        route = Route(targets, backlog_name, best_effort)
+        if any(found.setdefault((one, route.identity(one)), route) is not route for one in signals):
             raise SettingsError(f"{shown} repeats a destination or a backlog name; remove one")
-    return list(found.values())
+    return list(dict.fromkeys(found.values()))
 
 
 def options_for(target: Target, options: Options) -> Options:
@@ -69,7 +81,7 @@ def _is_file(endpoint: str) -> bool:
     return bool(has_extension) or os.path.isdir(os.path.dirname(endpoint))
 
 
-def _to_file(table: dict[str, Any]) -> Route:
+def _to_file(table: dict[str, Any], signals: tuple[Signal, ...]) -> dict[Signal, Target]:
     path = re.sub(r"(?i)^file://", "", table["endpoint"])
     if path != STDOUT:
         path = os.path.abspath(os.path.expanduser(path))
@@ -78,17 +90,18 @@ def _to_file(table: dict[str, Any]) -> Route:
         if not os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK):
             raise ValueError("cannot write there; create the folder, or check its permissions")
     file = LineFile(path)
-    return Route({signal: LinesTarget(file, signal) for signal in Signal}, table.get("backlog_name"))
+    return {signal: LinesTarget(file, signal) for signal in signals}
 
 
-def _to_backend(settings: Settings, table: dict[str, Any]) -> Route:
+def _to_backend(settings: Settings, own: dict[str, Any], signals: tuple[Signal, ...]) -> dict[Signal, Target]:
     """Pass every argument, so that OTEL_EXPORTER_OTLP_* is unused: it may point at this daemon itself."""
-    own = {name: getattr(settings, name) for name in PER_DESTINATION} | table
     if ":" not in own["endpoint"]:
         raise ValueError("give a URL such as https://host:4318, or a file's path such as ./out.jsonl")
-    backlog_name, headers = own.pop("backlog_name"), dict(own.pop("header"))
+    if own["exact_url"] and len(signals) > 1:
+        raise ValueError('an exact URL takes one signal; add signals = ["traces"] or --signals traces')
+    headers = dict(own.pop("header"))
     if clash := headers.keys() & settings.forward_header:
         raise ValueError(f"the header {min(clash)} is both set and forwarded; choose one")
     timeout = settings.options.export_timeout_millis or DEFAULT_TIMEOUT_MILLIS
     destination = Destination(**own, headers=headers, timeout_millis=timeout)
-    return Route({signal: resolve(destination, signal) for signal in Signal}, backlog_name)
+    return {signal: resolve(destination, signal) for signal in signals}

@@ -16,14 +16,16 @@ from batchproc.daemon.kafka import KafkaReceiver
 from batchproc.daemon.listening import Certificates, refuse_loops
 from batchproc.daemon.prometheus import Exposition
 from batchproc.daemon.router import Router
-from batchproc.daemon.routes import routes
-from batchproc.daemon.stores import report_stranded
+from batchproc.daemon.routes import Route, routes
+from batchproc.daemon.stores import stranded, warn_of
 from batchproc.host import clock, diagnostics
-from batchproc.settings.daemon import Settings, SettingsError
+from batchproc.settings.daemon import Settings
+from batchproc.settings.files import SettingsError
 from batchproc.signals import Signal
 
 SYNC_SECONDS = 1.0
 CLOSE_SECONDS = 2.0
+STRANDED_SECONDS = 10.0
 RECEIVER_SHARE = 0.5
 """The part of the drain time that receivers may use, so that a slow client leaves time to deliver."""
 
@@ -55,6 +57,12 @@ def serve(settings: Settings) -> int:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
         return uvloop.run(main())
+
+
+def _describe(route: Route) -> str:
+    name = route.first_target.name.removesuffix(f"/v1/{min(route.targets).label}")
+    signals = " and ".join(signal.label for signal in route.targets)
+    return name if len(route.targets) == len(Signal) else f"{name} ({signals})"
 
 
 class Daemon:
@@ -108,16 +116,23 @@ class Daemon:
     async def _start(self) -> None:
         if not self._receivers:
             raise SettingsError("--grpc and --http are both off, so nothing can be received; turn one on")
-        report_stranded(self._settings)
+        warn_of(backlogs := stranded(self._settings))
         places = [await server.start() for server in (*self._receivers, self._admin) if server]
         self._router.start()
         gc.freeze()
         if self._admin:
-            self._admin.ready = True
-        names = [route.targets[Signal.TRACES].name.removesuffix("/v1/traces") for route in self._routes]
+            self._admin.ready, self._admin.stranded = True, backlogs
+            self._watcher = asyncio.ensure_future(self._watch_stranded(self._admin))
+        names = list(map(_describe, self._routes))
         store = self._router.pipelines[0].stats().spool or "memory"
         line = f"ready: {', '.join(places)}; sending to {', '.join(names)}; storing in {store}"
         diagnostics.logger.info("batchproc: %s", diagnostics.printable(line, 2000))
+
+    async def _watch_stranded(self, admin: Admin) -> None:
+        """They expire, and may be replayed or purged."""
+        while admin.stranded:
+            await asyncio.sleep(STRANDED_SECONDS)
+            admin.stranded = await asyncio.to_thread(stranded, self._settings)
 
     async def _shut_down(self, drain: float) -> None:
         """Stop the receivers, then the pipelines, and last the admin port. A second signal skips waits."""

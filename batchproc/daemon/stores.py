@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from batchproc.daemon.routes import Route
 from batchproc.host import diagnostics, files
-from batchproc.settings.daemon import Settings, SettingsError
+from batchproc.settings.daemon import Settings
+from batchproc.settings.files import SettingsError
 from batchproc.settings.values import is_url
 from batchproc.signals import Signal
 from batchproc.stores.contract import StoreError
@@ -14,7 +15,7 @@ from batchproc.stores.shared_server import StoreUnavailable, connect
 from batchproc.stores.spool import formats
 from batchproc.stores.spool.folder import default_folder
 from batchproc.stores.spool.quota import Quota
-from batchproc.stores.spool.stranded import find_stranded
+from batchproc.stores.spool.stranded import Stranded, find_stranded
 from batchproc.stores.spool.workspace import Workspace
 from batchproc.wal.contract import Storage
 from batchproc.wal.log import spooled
@@ -50,9 +51,13 @@ def storage_maker(settings: Settings) -> Callable[[Route, Signal], Storage]:
                 f"cannot use the folder {quota.folder.path} ({error.strerror or error}); "
                 f"set {settings.source('store')} to a folder that this user can write, or to memory"
             ) from None
-        return lambda route, signal: spooled(
-            Workspace(quota, signal, route.identity(signal), _about(route, signal)), options.max_memory_bytes
-        )
+
+        def on_disk(route: Route, signal: Signal) -> Storage:
+            workspace = Workspace(quota, signal, route.identity(signal), _about(route, signal))
+            workspace.may_borrow = not route.best_effort
+            return spooled(workspace, options.max_memory_bytes)
+
+        return on_disk
     try:
         server = connect(settings.store or "")
     except StoreUnavailable:
@@ -81,10 +86,13 @@ def _about(route: Route, signal: Signal) -> dict[str, str]:
     return {"endpoint": route.targets[signal].name, "service": "batchproc serve"}
 
 
-def report_stranded(settings: Settings) -> None:
-    """Warn of each backlog that no running daemon will send. Our own stores must be open."""
-    quota = _quota(settings)
-    for backlog in find_stranded(quota.folder) if quota else ():
+def stranded(settings: Settings) -> list[Stranded]:
+    """The backlogs that no running daemon will send. Our own stores must be open."""
+    return list(find_stranded(quota.folder)) if (quota := _quota(settings)) else []
+
+
+def warn_of(backlogs: list[Stranded]) -> None:
+    for backlog in backlogs:
         line = (
             f"{backlog.records} stored {backlog.noun} for {backlog.endpoint} will not be sent, "
             "because their URL, headers or client certificate are not among the present ones. "

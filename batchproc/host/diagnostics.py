@@ -83,6 +83,12 @@ def warn_once(line: str) -> None:
     warn(line)
 
 
+@cache
+def error_once(line: str) -> None:
+    """As `warn_once`, at ERROR."""
+    _reporter().add(logging.ERROR, line)
+
+
 def wait_until_written(deadline: float, *, exclusive: bool = False) -> None:
     """Wait for the lines queued so far, but briefly: the caller may be what blocks the log."""
     latest = _reporter().latest

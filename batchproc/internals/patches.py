@@ -53,6 +53,10 @@ def _unhooked(function: object) -> object:
     return _originals.get(function, function) if type(function) is FunctionType else function
 
 
+def is_hook(function: object) -> bool:
+    return _unhooked(function) is not function
+
+
 def has_hook(exporter: object) -> bool:
     """Whether `install` has hooked an unpatched `export` of one of the exporter's classes."""
     return not _hooked_classes.isdisjoint(type(exporter).__mro__)

@@ -54,6 +54,8 @@ class Destination:
     proxy: str | None = None
     """A URL, or "" for none. By default, the standard proxy variables decide."""
     inherit_environment: bool = False
+    exact_url: bool = False
+    """For HTTP, nothing is appended to the endpoint."""
 
     def __post_init__(self) -> None:
         for name in ("endpoint", "protocol", "compression", "proxy"):
@@ -180,7 +182,7 @@ def _locate(given: Destination, signal: Signal, inherit: bool, *, by_port: bool)
     if protocol == "grpc":
         scheme = "https" if flag == "false" and url.scheme == "http" else url.scheme
         return protocol, replace(url, scheme=scheme, path="", query="")
-    if signal.name in name:  # the signal's own variable is used as it stands
+    if given.exact_url or signal.name in name:  # the signal's own variable is used as it stands
         return protocol, url
     # A URL that names one signal serves the others too.
     base = re.sub(r"(/v1/(traces|logs|metrics))?/*$", "", url.path, count=1)

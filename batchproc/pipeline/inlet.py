@@ -84,7 +84,7 @@ class Inlet:
         return _Wait(wait.deadline, self._room) if clock.monotonic() < wait.deadline else None
 
     def count_lost(self, unencodable: int, too_large: int, where: str) -> None:
-        self.ring.count_lost(unencodable, too_large)
+        self.ring.count_lost(unencodable, too_large, 0)
         self.note_loss(where if unencodable else "")
 
     def note_loss(self, unencodable: str = "") -> None:

@@ -66,6 +66,8 @@ class Stats:
     """The endpoint without its secrets, or the name of another exporter's class."""
     accelerated: int = 0
     """The part of `received` that stayed in the accelerator from start to end."""
+    filtered: Mapping[str, int] = field(default_factory=dict)
+    """What rules have dropped, by rule. It is not lost, and not part of `received`."""
     untracked: int = 0
     """Spans that were over the limits while open, so that a death then would have lost them."""
 

@@ -105,6 +105,10 @@ class Pipeline:
         if on_stored:
             self.sync(on_stored)
 
+    def shed(self, records: int) -> None:
+        """Count records as dropped, in place of a request for which `has_room` has found none."""
+        self.inlet.ring.count_lost(0, 0, records)
+
     def sync(self, on_stored: OnStored) -> None:
         """Call back once all that was submitted is as safe as the store can make it, or with False if not."""
         self._scheduler.request_sync(on_stored)
@@ -208,6 +212,7 @@ class Pipeline:
         return Stats(
             **{name: count for name, count in counts.items() if name in _COUNTERS},
             dropped={reason: counts[reason] for reason in REASONS if counts.get(reason)},
+            filtered={},
             in_flight=min(self._pool.in_flight, counts["pending"]),
             backlog_bytes=usage.size + self._builder.state().size,
             backlog_age_millis=max(clock.time_ns() - usage.oldest, 0) / 1e6 if usage.oldest else 0.0,

@@ -11,14 +11,17 @@ from dataclasses import replace
 from typing import Any
 
 from batchproc.host.diagnostics import warn_once
+from batchproc.host.forks import PerProcess
 from batchproc.host.lockfree import Once
 from batchproc.otlp.destination import Destination, protocol_from_environment, resolve
 from batchproc.otlp.environment import PastedKeyError, VariableError
+from batchproc.otlp.rules.compiled import RuleSet
+from batchproc.otlp.rules.model import Rules
 from batchproc.otlp.sender import Target
 from batchproc.pipeline.giving_up import GiveUpAfter
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.wiring import Hooks
-from batchproc.sdk import registry
+from batchproc.sdk import enforcing, registry
 from batchproc.sdk.exporters import ExporterTarget
 from batchproc.sdk.handle import PipelineHandle, Waiter
 from batchproc.sdk.stock_exporters import PatchWatch, target_of, warn_of_patch
@@ -36,11 +39,19 @@ class DivertingHandle(PipelineHandle):
         """*given* is an SDK exporter, a `Destination`, a target, or None for OTLP as the variables say."""
         warn_of_unknown_variables()
         exporter, target = _choose_target(signal, given, options)
+        as_objects = isinstance(target, ExporterTarget) and exporter is not None
+        if not (as_objects and enforcing.enforces(exporter, options.rules)) and (
+            cause := enforcing.refusal(
+                options.rules, signal, exporter if as_objects else None, may_raise=True
+            )
+        ):
+            target = ExporterTarget(NoDestination(cause), signal, options)
         if os.environ.get("OTEL_PYTHON_SDK_INTERNAL_METRICS_ENABLED", "").strip().lower() == "true":
             from batchproc.sdk.self_metrics import Watch
 
             watch = Watch(signal, target, options, self.stats, meter_provider)
             hooks = hooks._replace(on_attempt=watch.attempt)
+        self._rule_sets: PerProcess[RuleSet] = PerProcess()
         self._second: Once[PipelineHandle] = Once()
         self.bypassed = None if isinstance(target, ExporterTarget) else exporter
         """The stock exporter in whose place we send, if there is one."""
@@ -51,13 +62,21 @@ class DivertingHandle(PipelineHandle):
         """Why records that end now must go through the exporter's `export`. None if they need not."""
         return self.watch.find_cheaply() if self.watch and not self.closed else None
 
+    def rule_set(self) -> RuleSet:
+        """This process's. Records that leave as objects go through none, or else are refused."""
+        rules = Rules() if self.calls_export else self.options.rules
+        return self._rule_sets.get_or_make(lambda: RuleSet(rules, self.signal))
+
     def current(self, patch: str | None) -> PipelineHandle:
         """The handle for a record that ends now, given the result of `find_patch`."""
         if not patch or self.closed:
             return (self.closed and not self.started and self._second.get()) or self
         if (second := self._second.get()) is None:
             warn_of_patch(self.bypassed, self.signal, patch)
-            target = ExporterTarget(self.bypassed, self.signal, self.options)
+            cause = enforcing.refusal(self.options.rules, self.signal, self.bypassed)
+            target = ExporterTarget(
+                NoDestination(cause) if cause else self.bypassed, self.signal, self.options
+            )
             options = replace(self.options, spool="off", workers=None)
             ours = PipelineHandle(self.signal, self.bypassed, target, options, self._hooks)
             second = self._second.set(ours)
@@ -75,6 +94,8 @@ class DivertingHandle(PipelineHandle):
 
     def stats(self, native_path: str = "native") -> Stats:
         first = super().stats(native_path)
+        if self.options.rules.rules and (rules := self._rule_sets.get()):
+            first = replace(first, filtered=rules.filtered())
         if (handle := self._second.get()) is None:
             return first
         second = handle.stats()
@@ -97,7 +118,7 @@ class DivertingHandle(PipelineHandle):
 
 
 class NoDestination:
-    """The exporter when the variables name no usable destination. Its records are counted as lost."""
+    """The exporter when there is no usable destination, or rules cannot hold. Its records count as lost."""
 
     def __init__(self, cause: str) -> None:
         self._cause = cause

@@ -14,6 +14,7 @@ from batchproc.host.threads import Mutex
 from batchproc.internals import patches
 from batchproc.internals.exporters import Unfamiliar, exporters_in, require
 from batchproc.otlp.urls import first_set
+from batchproc.sdk import enforcing
 from batchproc.sdk.bypass import Bypass
 from batchproc.sdk.stock_exporters import warn_of_own_export
 from batchproc.signals import Signal
@@ -115,7 +116,8 @@ def hook(cls: type, signal: Signal, options: Mapping[str, Any]) -> None:
         def export(self: Any, *args: Any, **kwargs: Any) -> Any:
             _, bypass, ours = _delegate_of(self, hook, None)
             if bypass is None or ours._handle.closed or not bypass.holds():
-                return original(self, *args, **kwargs)
+                refused = enforcing.refusal(enforcing.installed_rules(), signal, self)
+                return enforcing.failure(signal) if refused else original(self, *args, **kwargs)
             result = ours.export(*args, **kwargs)
             if signal is Signal.METRICS:
                 ours._handle.finish_export()

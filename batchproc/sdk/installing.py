@@ -11,12 +11,12 @@ from batchproc.internals import imports, stock_processors
 from batchproc.internals.exporters import exporters_in, signal_of
 from batchproc.internals.stock_processors import Callbacks
 from batchproc.sdk import accelerating, hooked_exporters, log_recursion
+from batchproc.sdk.enforcing import installed_options as _options
 from batchproc.settings.options import ACCELERATE, read_option, read_options
 from batchproc.signals import Signal
 
 _PACKAGES = ("opentelemetry.sdk.", "opentelemetry.exporter.otlp.proto.")
 _first_call, _first_acceleration = TryLock(), TryLock()
-_options: dict[str, Any] = {}
 _hooked: set[type] = set()
 
 
@@ -27,9 +27,11 @@ def install(*, accelerate: bool | None = None, **options: Any) -> None:
     those in docs/settings.md. Calling it again only adds options, for the pipelines that are built later.
     Unless *accelerate* is False, the SDK's tracers and instruments also make their records in C.
     """
-    read_options(_options | options)  # a bad one raises here, rather than in some library's constructor
+    checked = read_options(_options | options)  # a bad one raises here, not in some library's constructor
     wanted = read_option("accelerate", ACCELERATE, accelerate)
-    _options.update(options)
+    _options.update(
+        options | ({"rules": checked.rules._replace(in_code=False)} if "rules" in options else {})
+    )
     first = _first_call.try_acquire()
     if first or accelerate is not None:
         _accelerate(wanted is not False)

@@ -7,12 +7,13 @@ from enum import IntEnum
 from types import FrameType
 from typing import Any
 
-from batchproc._native import Codec, Intake, ResourceScope
+from batchproc._native import Codec, Intake
 from batchproc.host import diagnostics
 from batchproc.internals.chains import Chains, deferred_of
 from batchproc.pipeline.inlet import Inlet
 from batchproc.sdk.encoders import StockEncoder
 from batchproc.sdk.open_spans import Tracker
+from batchproc.sdk.sources import Source, Sources
 from batchproc.stores.contract import Priority
 
 
@@ -32,6 +33,7 @@ class IntakeResolver:
 
     _processor: Any
     _inlet: Inlet
+    _sources: Sources
     tracker: Tracker
     _codec: Codec
     _chains: Chains
@@ -66,13 +68,13 @@ class IntakeResolver:
         links = getattr(chain, self._chains.links, None)
         return timing, chain if links is not None else None, self._chains.links, links
 
-    def resource_scope(self, resource: object, scope: object, record: object) -> ResourceScope:
+    def source(self, resource: object, scope: object, record: object) -> Source:
         if self._stock:
-            return self._inlet.resource_scope(*self._stock.resource_scope(record))
+            return self._sources.of(*self._stock.resource_scope(record))
         latest = self._resource
         if latest is None or latest[0] is not resource:
             self._resource = latest = resource, self._codec.resource(resource)
-        return self._inlet.resource_scope(latest[1], self._codec.scope(scope))
+        return self._sources.of(latest[1], self._codec.scope(scope))
 
     def _choose_timing(self, caller: FrameType | None, record: object) -> tuple[Timing, object]:
         if self._inlet.closed:

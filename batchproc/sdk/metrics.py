@@ -15,6 +15,7 @@ from batchproc.host.forks import on_fork
 from batchproc.internals import readers
 from batchproc.internals.patches import stock_encoder
 from batchproc.otlp.destination import Destination
+from batchproc.otlp.requests import ValidRequest
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.pipeline import Pipeline
 from batchproc.pipeline.wiring import Hooks
@@ -52,6 +53,7 @@ class MetricExporter(export.MetricExporter):
             raise TypeError("MetricExporter takes no priority: collections are sent and shed in order")
         # The reader has already waited out its interval.
         settings = replace(read_options(options), schedule_delay_millis=0.0)
+        self._rules = settings.rules
         self._handle = handle = _MetricsHandle(self, exporter, settings, meter_provider)
         temporality, aggregation = readers.preferences(handle.exporter)
         temporality = temporality | (preferred_temporality or {})
@@ -100,7 +102,10 @@ class MetricExporter(export.MetricExporter):
             pipeline.inlet.count_lost(unencodable, too_large, where)
         else:
             points = sum(_native.survey(Signal.METRICS, request))
-        pipeline.submit(request, (0, points, 0), reserved=False)
+        rules = self._handle.rule_set()
+        valid, dropped = rules.apply_to(ValidRequest(Signal.METRICS, request, (0, points, 0)))
+        rules.count(dropped)
+        pipeline.submit(valid.payload, valid.counts, reserved=False)
 
 
 def _estimate_size(data: MetricsData) -> int:

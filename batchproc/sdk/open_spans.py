@@ -10,6 +10,7 @@ from batchproc.host import diagnostics, polling
 from batchproc.internals import span_chains
 from batchproc.pipeline.inlet import Inlet
 from batchproc.sdk import exit_hooks
+from batchproc.sdk.sources import Source, Sources
 
 MOST_VERDICTS = 64  # for a processor that many providers share
 
@@ -20,7 +21,7 @@ class Verdict(NamedTuple):
     chain: object
     snapshot: _native.Snapshot
     keeps_text: bool
-    anonymous_source: _native.ResourceScope  # the resource and scope of a span that is stored without it
+    anonymous_source: Source  # for a span that is stored without it
 
 
 @dataclass(eq=False, repr=False)
@@ -30,6 +31,7 @@ class Tracker:
     _processor: Any
     _name: str  # of the destination
     _inlet: Inlet
+    _sources: Sources
     _codec: _native.Codec
     _encodes_natively: bool
 
@@ -53,7 +55,7 @@ class Tracker:
         if (verdict := self._verdicts.get(id(chain))) is None or not verdict.snapshot.holds():
             snapshot, alone = span_chains.nothing_intervenes(chain, self._processor)
             service = {name: text for name, text in span.resource.attributes.items() if name == SERVICE_NAME}
-            source = self._inlet.resource_scope(self._codec.resource(Resource(service)), b"")
+            source = self._sources.of(self._codec.resource(Resource(service)), b"")
             if len(self._verdicts) >= MOST_VERDICTS:
                 self._verdicts = {}
             self._verdicts[id(chain)] = verdict = Verdict(

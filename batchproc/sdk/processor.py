@@ -16,6 +16,7 @@ from batchproc.sdk.diversion import DivertingHandle
 from batchproc.sdk.handle import PipelineHandle, deadline_after
 from batchproc.sdk.intake import IntakeResolver
 from batchproc.sdk.open_spans import Tracker
+from batchproc.sdk.sources import Sources
 from batchproc.sdk.stock_exporters import STALE
 from batchproc.settings.options import read_options
 from batchproc.signals import Signal
@@ -149,8 +150,11 @@ class Processor(_native.ProcessorBase):
         with suppress(Exception):
             resource = self._codec.source(record)[0]
         inlet, priority = handle.open(resource).inlet, handle.options.priority
-        tracker = Tracker(self, handle.target.name, inlet, self._codec, self._stock_encoder is None)
-        ours = IntakeResolver(self, inlet, tracker, self._codec, self._chains, self._stock_encoder, priority)
+        sources = Sources(inlet, self._handle.rule_set())
+        tracker = Tracker(self, handle.target.name, inlet, sources, self._codec, self._stock_encoder is None)
+        ours = IntakeResolver(
+            self, inlet, sources, tracker, self._codec, self._chains, self._stock_encoder, priority
+        )
         return self._resolvers.get_or_make(dict).setdefault(handle, ours).intake
 
     # For our exporters, and for a stock processor that runs on this one

@@ -6,11 +6,13 @@ from typing import Any
 from batchproc.host import diagnostics
 from batchproc.host.threads import calling_exporter
 from batchproc.internals.exporters import is_stock_exporter
+from batchproc.otlp.rules.model import Rules
 from batchproc.pipeline.ledger import Stats
-from batchproc.sdk import exporters
+from batchproc.sdk import enforcing, exporters
 from batchproc.sdk.bypass import Bypass
 from batchproc.sdk.handle import deadline_after
 from batchproc.sdk.processor import Processor
+from batchproc.settings.options import OPTIONS, read_option
 
 
 class RecordExporter:
@@ -22,6 +24,8 @@ class RecordExporter:
     def __init__(self, kind: type[Processor], exporter: Any, options: dict[str, Any]) -> None:
         self._signal = signal = kind._signal
         self._theirs = exporter if callable(getattr(exporter, "export", None)) else None
+        self._rules = rules = read_option("rules", OPTIONS["rules"], options.get("rules")) or Rules()
+        options = options | {"rules": rules}
         self._bypass = None
         self._processor: Processor | None = None
         if self._theirs is not None:
@@ -30,6 +34,9 @@ class RecordExporter:
             if not is_stock_exporter(exporter):
                 name = diagnostics.printable(type(exporter).__name__)
                 diagnostics.warn_once(f"{name} is not a stock OTLP exporter, so it gets no retries or spool")
+        self._passes_on = self._theirs is not None and enforcing.enforces(self._theirs, rules)
+        if self._theirs is not None and not (self._bypass or self._passes_on):
+            enforcing.refusal(rules, signal, self._theirs, may_raise=True)
         if self._theirs is None or self._bypass:
             make: Callable[..., Processor] = kind
             given = self._bypass.target if self._bypass else exporter
@@ -42,6 +49,8 @@ class RecordExporter:
         if self._processor and (self._bypass is None or self._handle.closed or self._bypass.holds()):
             return results.SUCCESS if self._processor._export(records) else results.FAILURE
         assert self._theirs is not None
+        if not self._passes_on and enforcing.refusal(self._rules, self._signal, self._theirs):
+            return results.FAILURE
         return self._theirs.export(records)
 
     def force_flush(self, timeout_millis: float | None = 30_000) -> bool:

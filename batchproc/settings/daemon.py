@@ -1,20 +1,21 @@
 """The daemon's settings, and reading them from flags, variables and a TOML file."""
 # ruff: noqa: RUF009
 
-import difflib
 import os
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from batchproc.settings import values
+from batchproc.otlp.rules.model import Rules
+from batchproc.settings import files, values
+from batchproc.settings import rules as rule_settings
+from batchproc.settings.files import SettingsError
 from batchproc.settings.options import OPTIONS, Options, declared_in, flag, setting, variable
 from batchproc.settings.values import Address, address, count, positive_millis, size
+from batchproc.signals import Signal
 
 STORING, FLEET = "Storing and batching", "Shared stores and Kafka"
 _sending = partial(setting, group="Sending")
@@ -23,15 +24,11 @@ _storing = partial(setting, group=STORING)
 _fleet = partial(setting, group=FLEET)
 
 
-class SettingsError(ValueError):
-    """An invalid setting. The message names the setting and the fix, and holds no secret."""
-
-
 def _destination(value: object) -> dict[str, Any]:
     """A URL or path, or a TOML table of an `endpoint` and its own `PER_DESTINATION` settings."""
     if not isinstance(value, Mapping):
         return {"endpoint": values.text(value)}
-    table = _known(value, ["endpoint", *PER_DESTINATION], "a [[to]] table")
+    table = files.known(value, ["endpoint", *PER_DESTINATION], "a [[to]] table")
     if "endpoint" not in table:
         raise SettingsError('a [[to]] table needs an endpoint, such as endpoint = "https://host:4318"')
     endpoint = values.text(table.pop("endpoint"))
@@ -76,6 +73,24 @@ class Settings:
         values.text,
         "Names the destination's backlog, so that it is still sent after the URL or credentials change",
     )
+    signals: tuple[Signal, ...] | None = _sending(
+        None,
+        values.signals,
+        "What the destination gets, if not traces,logs,metrics",
+        form="SIGNALS",
+        mask=lambda signals: ",".join(signal.label for signal in signals),
+    )
+    exact_url: bool = _sending(False, values.on_or_off, "Send its one signal to the URL as it stands")
+    best_effort: bool = _sending(
+        False, values.on_or_off, "When its queue is full, drop its data rather than refuse clients"
+    )
+    rules: Rules = _sending(
+        Rules(),
+        rule_settings.for_daemon,
+        "A TOML file of [[rules]], which drop and redact data before it is stored",
+        form="FILE",
+        mask=rule_settings.shown,
+    )
     forward_header: tuple[str, ...] = _sending(
         (), values.header_name, "A client's header that travels with its data"
     )
@@ -98,6 +113,9 @@ class Settings:
         mask=lambda _: "***",
     )
     token_file: str | None = _receiving(None, values.path, "Require the bearer token in this file")
+    cors_origin: tuple[str, ...] = _receiving(
+        (), values.origin, "Let browsers send from pages at this origin, which may have a *", form="ORIGIN"
+    )
     max_request_bytes: int = _receiving(64 << 20, size, "Largest request, decompressed")
     max_reading_bytes: int = _receiving(
         256 << 20, size, "Most memory for requests being read, and for decoding one"
@@ -160,8 +178,9 @@ class Settings:
         return self.sources.get(name, flag(name))
 
 
+ROUTING = ("signals", "exact_url", "best_effort")
 _TLS_FILES = ("certificate_file", "client_certificate_file", "client_key_file")
-PER_DESTINATION = ("protocol", "compression", "header", *_TLS_FILES, "backlog_name")
+PER_DESTINATION = ("protocol", "compression", "header", *_TLS_FILES, "backlog_name", *ROUTING)
 
 PIPELINE = {
     name: about._replace(group=STORING, **about.daemon)
@@ -178,7 +197,7 @@ def load(flags: Mapping[str, Any]) -> Settings:
     sources: dict[str, str] = {}
     file: dict[str, Any] = {}
     for name, about in DECLARED.items():
-        if flags.get(name) not in (None, [], ()):
+        if flags.get(name) not in (None, [], (), False):
             given, sources[name] = flags[name], flag(name)
         elif text := os.environ.get(variable(name), "").strip():
             given, sources[name] = _entries(name, text) if about.many else text, variable(name)
@@ -189,7 +208,7 @@ def load(flags: Mapping[str, Any]) -> Settings:
             continue
         found[name] = _parse(name, given, sources[name])
         if name == "config":
-            file = _read(found[name], sources[name])
+            file = files.read(found[name], sources[name], [one for one in DECLARED if one != "config"])
     options = Options(
         **{name: found.pop(name) for name in PIPELINE},
         overflow="block",
@@ -217,47 +236,3 @@ def _parse(name: str, given: Any, source: str) -> Any:
     except ValueError as error:
         quoted = "" if about.mask or about.many or about.parse is values.path else f", not {given!r}"
         raise SettingsError(f"{source} {error}{quoted}") from None
-
-
-def _read(path: str, source: str) -> dict[str, Any]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:  # imported late: the library loads this module too, and only the daemon extra has tomli
-        import tomli as tomllib
-    try:
-        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise SettingsError(f"{source}: cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise SettingsError(f"{path} is not valid TOML in UTF-8: {error}") from None
-    return _known(_expanded(table, path), [name for name in DECLARED if name != "config"], path)
-
-
-def _known(table: Mapping[str, Any], names: list[str], place: str) -> dict[str, Any]:
-    """The table with its keys normalised to *names*. An unknown or repeated key raises."""
-    known = {}
-    for key, value in table.items():
-        name = key.strip().lower().replace("-", "_")
-        if name not in names:
-            close = difflib.get_close_matches(name, names, 1)
-            hint = f"did you mean {close[0]}?" if close else f"it may hold {', '.join(names)}"
-            raise SettingsError(f"{place} has an unknown setting {key!r}; {hint}")
-        if name in known:
-            raise SettingsError(f"{place} sets {name} twice; remove one")
-        known[name] = value
-    return known
-
-
-def _expanded(value: Any, path: str) -> Any:
-    """The file's value, with each ${env:NAME} replaced."""
-
-    def lookup(match: re.Match[str]) -> str:
-        if match[1] not in os.environ:
-            raise SettingsError(f"{path} uses the variable {match[1]}, which is not set")
-        return os.environ[match[1]].strip()
-
-    if isinstance(value, dict):
-        return {key: _expanded(inner, path) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_expanded(inner, path) for inner in value]
-    return re.sub(r"\$\{(?:env:)?(\w+)\}", lookup, value) if isinstance(value, str) else value

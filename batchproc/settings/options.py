@@ -9,8 +9,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from batchproc.host import diagnostics
+from batchproc.otlp.rules.model import Rules
 from batchproc.otlp.urls import first_set
+from batchproc.settings import rules as rule_settings
 from batchproc.settings import values
+from batchproc.settings.files import SettingsError
 from batchproc.settings.values import count, millis, positive_millis, size
 
 
@@ -103,6 +106,9 @@ class Options:
     )
     grace_millis: float = setting(10000.0, millis, "How long the platform waits between SIGTERM and SIGKILL")
     open_spans: bool = setting(True, values.on_or_off, "Whether to send the spans that are open at a death")
+    rules: Rules = setting(
+        Rules(), rule_settings.for_application, "What to drop and redact", mask=rule_settings.shown
+    )
     min_queue_size: int = 0  # Not a setting. Under `install`, so many records may exceed the default budget.
 
 
@@ -115,6 +121,8 @@ def read_option(name: str, about: Setting, given: object, stock_prefix: str = ""
     if given is not None:
         try:
             return about.parse(given)
+        except SettingsError:
+            raise
         except ValueError as error:
             raise ValueError(f"{name} {error}, not {given!r}") from None
     for key in (variable(name), stock_prefix and about.stock and stock_prefix + about.stock):

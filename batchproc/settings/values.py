@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from batchproc.otlp.headers import checked
 from batchproc.otlp.urls import Url
+from batchproc.signals import Signal
 
 _UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 _LARGEST = 1 << 56
@@ -110,6 +111,25 @@ def one_of(*words: str, **aliases: str) -> Callable[[object], str]:
         return word
 
     return parse
+
+
+def signals(value: object) -> tuple[Signal, ...]:
+    """From a list, or text with commas."""
+    words = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
+    parse = one_of(*(signal.label for signal in Signal), spans="traces")
+    if not words:
+        raise ValueError("must name traces, logs or metrics")
+    return tuple(sorted({Signal[parse(word).upper()] for word in words}))
+
+
+def origin(value: object) -> str:
+    """As a browser writes it: in lower case, with no path and no default port."""
+    word = text(value).lower().rstrip("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([\w.*-]+|\[[0-9a-f:]+\])(:(\d+|\*))?", word, re.ASCII):
+        raise ValueError(
+            "must be an origin with no path, such as https://app.example or https://*.example, or *"
+        )
+    return word.removesuffix(":443" if word.startswith("https:") else ":80")
 
 
 def address(value: object) -> Address | None:

@@ -17,6 +17,7 @@ from batchproc.stores.contract import Batch, Observer, Pick, StoreError, Victim,
 from batchproc.stores.memory import MemoryStore
 from batchproc.stores.spool import formats
 from batchproc.stores.spool.directories import DEAD, Entry
+from batchproc.stores.spool.quota import StoreSizes
 from batchproc.stores.spool.workspace import RETRY_SECONDS, Workspace
 
 
@@ -34,17 +35,22 @@ class DiskStore(MemoryStore):
 
     def open(self, observer: Observer, ready: Callable[[], None]) -> None:
         super().open(observer, ready)
-        self._quota.add_store(self._bytes_in_memory)
+        self._quota.add_store(self._sizes)
 
-    def _bytes_in_memory(self) -> int:
-        return self._memory_size  # an estimate for other stores, which must not wait for our mutex
+    def _sizes(self) -> StoreSizes:
+        return (
+            self._size,
+            self._memory_size,
+        )  # an estimate for other stores, which must not wait for our mutex
 
     @property
     def location(self) -> str | None:
         return self._quota.folder.path if self._workspace.directory else None
 
     def has_room(self, size: int) -> bool:
-        if not (fits := self._quota.has_room(size)):  # someone else may have made room
+        if not (
+            fits := self._quota.has_room(size, self._size, may_borrow=self._workspace.may_borrow)
+        ):  # someone else may have made room
             self._quota.sweep_soon()
         return fits and self._workspace.writable is not None
 
@@ -131,7 +137,7 @@ class DiskStore(MemoryStore):
                 self.observer.dropped(batch, "abandoned")
         if directory:
             directory.close()
-        self._quota.remove_store(self._bytes_in_memory)
+        self._quota.remove_store(self._sizes)
 
     def _expiry_cutoff(self) -> int:
         """Recovered batches may date from before a step of the clock that only the spool has a record of."""

@@ -5,12 +5,16 @@ import (
 	"log"
 
 	"github.com/open-telemetry/opentelemetry-collector-contrib/extension/storage/filestorage"
+	"github.com/open-telemetry/opentelemetry-collector-contrib/processor/filterprocessor"
+	"github.com/open-telemetry/opentelemetry-collector-contrib/processor/probabilisticsamplerprocessor"
+	"github.com/open-telemetry/opentelemetry-collector-contrib/processor/transformprocessor"
 	"go.opentelemetry.io/collector/component"
 	"go.opentelemetry.io/collector/confmap"
 	"go.opentelemetry.io/collector/confmap/provider/fileprovider"
 	"go.opentelemetry.io/collector/exporter/otlpexporter"
 	"go.opentelemetry.io/collector/exporter/otlphttpexporter"
 	"go.opentelemetry.io/collector/otelcol"
+	"go.opentelemetry.io/collector/processor"
 	"go.opentelemetry.io/collector/processor/batchprocessor"
 	"go.opentelemetry.io/collector/receiver/otlpreceiver"
 	"go.opentelemetry.io/collector/service/telemetry/otelconftelemetry"
@@ -26,8 +30,13 @@ func byType[F component.Factory](factories ...F) map[component.Type]F {
 
 func components() (otelcol.Factories, error) {
 	return otelcol.Factories{
-		Receivers:  byType(otlpreceiver.NewFactory()),
-		Processors: byType(batchprocessor.NewFactory()),
+		Receivers: byType(otlpreceiver.NewFactory()),
+		Processors: byType[processor.Factory](
+			batchprocessor.NewFactory(),
+			filterprocessor.NewFactory(),
+			transformprocessor.NewFactory(),
+			probabilisticsamplerprocessor.NewFactory(),
+		),
 		Exporters:  byType(otlpexporter.NewFactory(), otlphttpexporter.NewFactory()),
 		Extensions: byType(filestorage.NewFactory()),
 		Telemetry:  otelconftelemetry.NewFactory(),

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from batchproc.settings.daemon import DECLARED, FLEET, SettingsError, load
+from batchproc.settings.daemon import DECLARED, FLEET, load
+from batchproc.settings.files import SettingsError
 from batchproc.settings.options import flag
 from tests.cli.running import run
 from tests.support.backend import Backend

@@ -22,6 +22,8 @@ SWEEP_SECONDS = 60.0
 EVICTION_SHARE = 32
 """Eviction frees this part of the limit beyond what is wanted, or every write would need a survey."""
 
+StoreSizes = tuple[int, int]  # all that a store holds, and the part that it has yet to write
+
 
 class Quota:
     """Processes count the bytes in use together, and a survey of the folder corrects that count.
@@ -41,8 +43,9 @@ class Quota:
         self._ceiling = max_bytes if for_daemon else max_bytes - max_bytes // 128
         """Applications stop a little short, since a survey among many writers can leave the count low."""
         self.usage = SharedUsage(os.path.join(self.folder.root, "usage"))
-        self.stores: list[Callable[[], int]] = []
-        """For each open store of this process, a function that gives the bytes that it has yet to write."""
+        self.stores: list[Callable[[], StoreSizes]] = []  # this process's open ones
+        self._stranded = 0
+        """In a daemon, the bytes of backlogs that no living process will send. They count toward no limit."""
         self._segment_bytes = Counters()  # the part of `used` that is this process's segments
         self._reclaimable = 0  # the part of `used` that is dead letters and damaged files
         self._growth = 0
@@ -51,17 +54,17 @@ class Quota:
 
     @property
     def used(self) -> int:
-        return self.usage.used
+        return max(self.usage.used - self._stranded, 0)
 
-    def add_store(self, unwritten_bytes: Callable[[], int]) -> None:
+    def add_store(self, sizes: Callable[[], StoreSizes]) -> None:
         if not self.stores:
             self._surveyed_until = 0.0
         self.sweep_soon()
-        self.stores.append(unwritten_bytes)
+        self.stores.append(sizes)
 
-    def remove_store(self, unwritten_bytes: Callable[[], int]) -> None:
+    def remove_store(self, sizes: Callable[[], StoreSizes]) -> None:
         with contextlib.suppress(ValueError):
-            self.stores.remove(unwritten_bytes)
+            self.stores.remove(sizes)
         if not self.stores:
             self.usage.detach()
             self._surveyed_until = self.sweep_at = 0.0
@@ -94,14 +97,22 @@ class Quota:
         """Whether there is no room for a batch's file of this size."""
         return self.used + size > self._batch_limit
 
-    def has_room(self, size: int) -> bool:
-        """Whether that many more bytes, and all that our stores hold in memory, could be given files.
+    def has_room(self, size: int, held: int = 0, *, may_borrow: bool = True) -> bool:
+        """Whether a store that has *held* bytes could be given files for so many more, and for all in memory.
 
+        A daemon keeps half its room as equal shares for its stores, and they borrow from the other half.
         Segments may have outgrown their share. Then only the requests in progress can pass the limit.
         """
-        kept, claimed = self.used - self._reclaimable, sum([unwritten() for unwritten in self.stores])
-        in_batches = kept - self._segment_bytes.add(0, 0)
-        return kept < self.max_bytes and in_batches + claimed + size <= self.max_batch_bytes
+        kept, sizes = self.used - self._reclaimable, [sizes() for sizes in self.stores]
+        share = self.max_batch_bytes // (2 * len(sizes)) if self.for_daemon and sizes else 0
+        if kept >= self.max_bytes or (share and held + size <= share):
+            return kept < self.max_bytes
+        if held and not may_borrow:
+            return False
+        reserved = sum([max(share - total, 0) + unwritten for total, unwritten in sizes]) - max(
+            share - held, 0
+        )
+        return kept - self._segment_bytes.add(0, 0) + reserved + size <= self.max_batch_bytes
 
     def take_for_segment(self, size: int) -> bool:
         """Segments leave room for a batch's file, or they could never be emptied."""
@@ -115,7 +126,7 @@ class Quota:
         """Raises OSError if the disk is too full."""
         if self.used + size <= limit and self._disk_lacks(size):
             raise OSError(errno.ENOSPC, "the disk is nearly full")
-        taken = self.usage.take(size, limit)
+        taken = self.usage.take(size, limit + self._stranded)
         self._growth += size if taken else 0
         return taken
 
@@ -185,6 +196,7 @@ class Quota:
         entries = self._survey()
         self._growth = 0
         self._surveyed_until = started + max(1.0, 50 * (clock.monotonic() - started))
+        self._stranded = _stranded_bytes(entries) if self.for_daemon else 0
         self._reclaim([entry for entry in entries if not is_process_dir(entry.folder)], wanted, observer)
         abandoned: dict[str, list[Entry]] = {}
         for entry in entries:
@@ -224,9 +236,16 @@ class Quota:
                     if expired or (in_the_way and self._lacks(wanted, spare)):
                         count = entry.records()
                         if self._remove(entry):
+                            self._stranded = max(self._stranded - entry.name.room, 0)
                             observer.cleared(count, "expired" if expired else "spool_full", UNSERVED)
 
     def _remove(self, entry: Entry) -> bool:
         removed = host.remove(entry.path)  # if someone else has, a survey counts that
         self.usage.give_back(entry.name.room if removed else 0)
         return removed
+
+
+def _stranded_bytes(entries: list[Entry]) -> int:
+    is_served = cache(directories.has_live_owner)
+    waiting = (entry for entry in entries if is_process_dir(entry.folder))
+    return sum(entry.name.room for entry in waiting if not is_served(os.path.dirname(entry.folder)))

@@ -24,6 +24,7 @@ class Workspace:
         self.signal = signal
         self.about = {"signal": signal.label, **about}  # the header of every file
         self.directory: ProcessDirectory | None = None
+        self.may_borrow = True  # in a daemon, room beyond its own share
         self._identity = identity
         self._path_synced = False
         self._retry_at = 0.0

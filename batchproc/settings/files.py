@@ -1,0 +1,61 @@
+"""Reading a TOML file of settings or rules."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+class SettingsError(ValueError):
+    """An invalid setting. The message names the setting and the fix, and holds no secret."""
+
+
+def read(path: str, source: str, names: list[str]) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        try:
+            import tomli as tomllib
+        except ImportError:
+            raise SettingsError(f"reading {path} needs tomli; run: pip install 'batchproc[rules]'") from None
+    try:
+        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"{source}: cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise SettingsError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    return known(_expanded(table, path), names, path)
+
+
+def known(table: Mapping[Any, Any], names: list[str], place: str) -> dict[str, Any]:
+    """The table with its keys normalised to *names*. An unknown or repeated key raises."""
+    found = {}
+    for key, value in table.items():
+        name = str(key).strip().lower().replace("-", "_")
+        if name not in names:
+            import difflib
+
+            close = difflib.get_close_matches(name, names, 1)
+            hint = f"did you mean {close[0]}?" if close else f"it may hold {', '.join(names)}"
+            raise SettingsError(f"{place} has an unknown setting {key!r}; {hint}")
+        if name in found:
+            raise SettingsError(f"{place} sets {name} twice; remove one")
+        found[name] = value
+    return found
+
+
+def _expanded(value: Any, path: str) -> Any:
+    """The file's value, with each ${env:NAME} replaced."""
+
+    def lookup(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise SettingsError(f"{path} uses the variable {match[1]}, which is not set")
+        return os.environ[match[1]].strip()
+
+    if isinstance(value, dict):
+        return {key: _expanded(inner, path) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_expanded(inner, path) for inner in value]
+    return re.sub(r"\$\{(?:env:)?(\w+)\}", lookup, value) if isinstance(value, str) else value
