@@ -30,10 +30,11 @@ class Contender:
     """Override the exporter's `export`, which keeps our processor off its native path."""
     installs: bool = False
     """Call `install`, and build the stock classes."""
+    rules: object = None  # for `install`
 
     def prepare(self) -> None:
         if self.installs:
-            batchproc.install(spool=self.spool, accelerate=not self.subclassed)
+            batchproc.install(spool=self.spool, accelerate=not self.subclassed, rules=self.rules)
 
     def exporter(self, sink: Sink, signal: str = "traces") -> Any:
         name, options = _EXPORTERS[signal], {}

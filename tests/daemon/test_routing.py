@@ -11,7 +11,7 @@ from tests.support.app import eventually
 from tests.support.backend import Backend
 from tests.support.daemon import Daemon, request_of
 
-SMALL = "--max-spool-bytes", "16MiB", "--max-memory-bytes", "2MiB"
+LIMITS = {None: ("--max-spool-bytes", "16MiB"), "memory": ("--max-memory-bytes", "2MiB")}  # by store
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_one_url_may_have_different_headers_for_each_signal_but_may_not_repeat(t
 def test_a_full_queue_of_logs_never_refuses_traces(tmp_path, backend, other, store):
     other.stop()
     tables = {"endpoint": backend.url, "signals": "traces"}, {"endpoint": other.url, "signals": "logs"}
-    with configured(tmp_path, *tables, flags=SMALL, store=store) as daemon:
+    with configured(tmp_path, *tables, flags=LIMITS[store], store=store) as daemon:
         assert fill(daemon, Signal.LOGS) > (1 << 20 if store else 7 << 20)
         for _ in range(20):
             assert daemon.post(request_of(["span"], padding=50_000)).status == 200
@@ -90,7 +90,7 @@ def test_a_full_queue_of_logs_never_refuses_traces(tmp_path, backend, other, sto
 def test_a_best_effort_destination_sheds_and_counts_and_holds_up_nobody(tmp_path, backend, other, store):
     other.stop()
     tables = {"endpoint": backend.url}, {"endpoint": other.url, "best_effort": True}
-    with configured(tmp_path, *tables, flags=SMALL, store=store) as daemon:
+    with configured(tmp_path, *tables, flags=LIMITS[store], store=store) as daemon:
         for number in range(200):
             assert daemon.post(request_of(["span"], padding=100_000)).status == 200
             backend.wait_for(number - 5)
@@ -105,7 +105,7 @@ def test_a_best_effort_destination_sheds_and_counts_and_holds_up_nobody(tmp_path
 
 def test_the_backlog_of_a_former_destination_blocks_nothing_and_status_shows_it(tmp_path, backend, other):
     other.stop(), backend.stop()
-    with Daemon(tmp_path, "--to", other.url, "--signals", "traces", *SMALL) as daemon:
+    with Daemon(tmp_path, "--to", other.url, "--signals", "traces", *LIMITS[None]) as daemon:
         left = fill(daemon, Signal.TRACES)
         daemon.stop(signal.SIGKILL)
         daemon.flags[1] = backend.url

@@ -9,10 +9,12 @@ from batchproc.otlp.requests import parse
 from batchproc.otlp.to_json import to_json
 from batchproc.signals import Signal
 from batchproc.stores.backlog import ItemState
+from tests.cli.running import to
 from tests.fleet.servers import Kafka, Redis
 from tests.support.app import eventually
 from tests.support.backend import Reply
-from tests.support.daemon import request_of
+from tests.support.daemon import Daemon, request_of
+from tests.support.interrupted import stored_bytes
 
 pytestmark = [pytest.mark.fleet, pytest.mark.xdist_group("kafka"), pytest.mark.timeout(300)]
 
@@ -227,3 +229,15 @@ def test_a_mistaken_setting_is_named(broker, daemons, flag, message):
     with pytest.raises(AssertionError, match=message) as caught:
         daemons("--kafka", broker.address, flag)
     assert "zebra" not in str(caught.value)
+
+
+def test_rules_hold_for_messages_and_their_dead_letters_even_with_no_route_for_logs(tmp_path, backend, topic):
+    (rules := tmp_path / "rules.toml").write_text("[[rules]]\naction = 'remove'\nkeys = ['padding']")
+    flags = *to(backend), "--signals", "traces", "--rules", rules, *topic.flags
+    with Daemon(tmp_path, *flags) as daemon:
+        topic.produce(b"\xffunreadable secret", request_of(["span"], padding=100), partition=0)
+        backend.wait_for(1)
+        assert daemon.stop() == 0
+    assert not backend.spans[0].attributes
+    stored = stored_bytes(tmp_path / "store")
+    assert b"the rules cannot be applied" in stored and b"secret" not in stored
