@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from batchproc.otlp.rules.model import Action, Condition, Pairs, Rule, Rules, Scalar, Subject
-from batchproc.otlp.rules.patterns import compile_pattern
+from batchproc.otlp.rules.patterns import Pattern
 from batchproc.settings import files, values
 from batchproc.settings.files import SettingsError
 from batchproc.signals import Signal
@@ -189,7 +189,7 @@ def _pattern(given: object) -> str:
         raise ValueError("must be text")
     if "\b" in given:
         raise ValueError("has a backspace; to write \\b, use single quotes in TOML, or r'...' in Python")
-    if compile_pattern(given.encode()).fullmatch(b""):
+    if Pattern(given).matches_empty_text:
         raise ValueError("matches empty text; use + in place of *")
     return given
 

@@ -4,7 +4,7 @@
 #include "rules/conditions.h"
 #include "rules/sampling.h"
 
-enum { FAILED = -1, GONE, KEPT };
+enum { FAILED = -1, GONE, KEPT, UNSURE };
 enum { MAX_DEPTH = 128 };
 
 typedef struct {
@@ -77,13 +77,54 @@ static int edit_text(Walk *walk, const WireField *field, int role)
     return KEPT;
 }
 
+static inline bool names_key(Rule *rule, WireReader key)
+{
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(rule->keys); i++)
+        if (glob_matches(contents_of(PyTuple_GET_ITEM(rule->keys, i)), key, true))
+            return true;
+    return false;
+}
+
 static bool is_removed(Rule *rule, WireReader pair)
 {
     for (WireField key; next_numbered(&pair, PAIR_KEY, &key);)
-        for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(rule->keys); i++)
-            if (glob_matches(contents_of(PyTuple_GET_ITEM(rule->keys, i)), key.body, true))
-                return true;
+        if (names_key(rule, key.body))
+            return true;
     return false;
+}
+
+/* Most attributes are short, with one text or number. This reads such a KeyValue, whose `text` may then be empty. */
+static inline bool read_short_pair(WireReader pair, WireReader *key, WireReader *text)
+{
+    size_t size = length_of(pair);
+    if (size < 6 || size > 128 || pair.at[0] != DELIMITED(PAIR_KEY) || pair.at[1] > size - 6)
+        return false;
+    *key = (WireReader){pair.at + 2, pair.at + 2 + pair.at[1]};
+    const uint8_t *value = key->end + 2;
+    size_t rest = (size_t)(pair.end - value);
+    if (key->end[0] != DELIMITED(PAIR_VALUE) || key->end[1] != rest)
+        return false;
+    *text = (WireReader){value + 2, pair.end};
+    if (value[0] == DELIMITED(VALUE_TEXT))
+        return value[1] == rest - 2;
+    WireReader scalar = {value, pair.end};
+    WireField field;
+    text->at = pair.end;
+    return !read_field(&scalar, &field) && field.type != READ_DELIMITED && scalar.at == pair.end;
+}
+
+/* KEPT if the message is plainly one that the rule will not change, which saves walking it. Otherwise UNSURE. */
+static inline int pass_over(Walk *walk, Kind kind, WireReader message)
+{
+    Rule *rule = walk->rule;
+    WireReader key, text;
+    if (rule->action == TRUNCATE)
+        return (kind < RESOURCES || kind == RECORD) && length_of(message) <= rule->number ? KEPT : UNSURE;
+    if (kind != KEY_VALUE || !read_short_pair(message, &key, &text))
+        return UNSURE;
+    if (rule->action == REMOVE)
+        return names_key(rule, key) ? UNSURE : KEPT;
+    return text.at == text.end ? KEPT : walk->texts ? gather_text(walk, text) : UNSURE;
 }
 
 /* `pairs` has each key, and then its KeyValue with a length before it. */
@@ -187,11 +228,14 @@ static int edit_fields(Walk *walk, const uint8_t *row, WireReader message, int d
         }
         if (!own && !is_member)
             continue;
-        Mark mark = edits_open(&walk->edits);
-        int result = edit_message(walk, inner, field.body, depth + 1);
+        int result = pass_over(walk, inner[AT_KIND], field.body);
+        if (result == UNSURE) {
+            Mark mark = edits_open(&walk->edits);
+            result = edit_message(walk, inner, field.body, depth + 1);
+            result == GONE ? edits_close_deleted(&walk->edits, mark, &field) : edits_close(&walk->edits, mark, &field);
+        }
         if (result == FAILED)
             return FAILED;
-        result == GONE ? edits_close_deleted(&walk->edits, mark, &field) : edits_close(&walk->edits, mark, &field);
         members[result] += is_member;
     }
     if (sets && !was_set)
@@ -265,6 +309,9 @@ int rules_apply(PyObject *rules, Buffer *record, bool open)
             PyErr_SetString(PyExc_TypeError, "expected a Rule");
             return FAILED;
         }
+        bool too_short = rule->action == TRUNCATE && record->size <= rule->number;
+        if (too_short || (rule->action == SET && !PyTuple_GET_SIZE(rule->record_pairs)))
+            continue;
         Walk walk;
         WireReader message = {record->data, record->data + record->size};
         result = walk_message(&walk, rule, rule->record_row, message, open);

@@ -1,6 +1,5 @@
 #include "rules/conditions.h"
 
-enum { VALUE_TEXT = 1, VALUE_BOOL, VALUE_INT, VALUE_DOUBLE };
 enum { SCOPE = 1, SCOPE_NAME = 1, LOG_SEVERITY = 2, LOG_SEVERITY_TEXT = 3 };
 
 /* The field that holds the name of a span, a log record's event or a metric. */

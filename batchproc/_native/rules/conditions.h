@@ -4,6 +4,7 @@
 #include "rules/rule.h"
 
 enum { PAIR_KEY = 1, PAIR_VALUE = 2, ENTRY_RESOURCE = 1, RESOURCE_ATTRIBUTES = 1 };
+enum { VALUE_TEXT = 1, VALUE_BOOL, VALUE_INT, VALUE_DOUBLE };
 
 /* In a glob, * is any text and ? is any one character. With `any_case` it must be in lower case. */
 bool glob_matches(WireReader glob, WireReader text, bool any_case);

@@ -1,10 +1,10 @@
 """Finding a pattern's matches with RE2, in linear time."""
 
+import os
 import re
 import time
 from array import array
 from bisect import bisect_left
-from typing import Any
 
 WINDOW_BYTES = 4096
 """One search covers whole texts up to this size, which bounds how often a byte can be read."""
@@ -12,35 +12,34 @@ SEARCHES_PER_CHECK = 32
 FREE_SECONDS, SECONDS_PER_BYTE = 0.002, 5e-6
 
 
-def compile_pattern(pattern: bytes) -> Any:
-    """Raises ValueError, with the fix."""
-    try:
-        import re2
-    except ImportError:
-        raise ValueError("needs RE2; run: pip install 'batchproc[rules]'") from None
-    options = re2.Options()
-    options.log_errors, options.never_capture = False, True
-    re2.purge()  # a compiled pattern has locks, so a forked child must not get its parent's from the cache
-    try:
-        return re2.compile(pattern, options)
-    except re2.error as error:
-        cause = error.args[0].decode(errors="replace").partition(":")[0]
-        raise ValueError(
-            f"is not valid for RE2, which has no lookaround or backreferences: {cause}"
-        ) from None
-
-
 class Pattern:
     def __init__(self, pattern: str) -> None:
-        source = pattern.encode()
-        self._exact = compile_pattern(source)
+        """Raises ValueError, with the fix."""
+        try:
+            import re2
+        except ImportError:
+            raise ValueError("needs RE2; run: pip install 'batchproc[rules]'") from None
+        options, source = re2.Options(), pattern.encode()
+        options.log_errors, options.never_capture = False, True
         # With (?m), whatever matches within a text also matches among texts that line feeds join.
-        pinned = re.search(rb"\\[Az]|\(\?[a-zA-Z]*-", source)
-        self._search = compile_pattern(b"" if pinned else b"(?m)" + source).search
+        joined = b"" if re.search(rb"\\[Az]|\(\?[a-zA-Z]*-", source) else b"(?m)" + source
+        re2.purge()  # a compiled pattern has locks, so a forked child must not get its parent's
+        try:
+            self._exact, self._search = re2.compile(source, options), re2.compile(joined, options).search
+            # A set answers faster. It finds nothing if it fails, so its first member is one that must match.
+            members = re2.Set.SearchSet(options)
+            members.Add(b"\n"), members.Add(joined), members.Compile()
+        except re2.error as error:
+            cause = os.fsdecode(error.args[0]).partition(":")[0]
+            raise ValueError(
+                f"is not valid for RE2, which has no lookaround or backreferences: {cause}"
+            ) from None
+        self._which_match = members.Match
+        self.matches_empty_text = bool(self._exact.fullmatch(b""))
 
     def find(self, texts: bytes, ends: bytes) -> bytes:
         """Where the matches start and end, in texts that are joined by line feeds. Offsets are of 64 bits."""
-        if len(texts) <= WINDOW_BYTES and self._search(texts) is None:
+        if len(texts) <= WINDOW_BYTES and self._which_match(texts) == [0]:
             return b""
         view, offsets, found = memoryview(texts), memoryview(ends).cast("Q"), array("Q")
         index = start = 0

@@ -20,7 +20,18 @@ ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "400"))
 KEYS = ["a", "url.path", "Password", "user.password", "clé", "n"]
 WORDS = ["", "a", "ab", "1234", "é", "日本語", "🔑", "\n", "secret", " ", "/health", "x" * 130, "y" * 5000]
 GLOBS = ["*", "a*", "*b", "?", "*é*", "??*4", "/health*", "*a*b*", "", "日?語", "5*", "*secret*"]
-PATTERNS = [r"\d{3}", "secret", "^a", "[a-c]+", r"\bab\b", "é+", "(?i)SECRET|x{100}", r"\Aab", "a\nb?", "y+"]
+PATTERNS = [
+    r"\d{3}",
+    "secret",
+    "^a",
+    "[a-c]+",
+    r"\bab\b",
+    "(?:é)+",
+    "(?i)SECRET|x{100}",
+    r"\Aab",
+    "a\nb?",
+    "y+",
+]
 STATES = [
     "",
     "",
