@@ -50,7 +50,7 @@ lint-platforms: build
 
 # ---- Tests
 
-.PHONY: test test-collector test-fleet test-backends test-libraries test-crashes test-sanitizers test-tsan test-mutants
+.PHONY: test test-collector test-fleet test-backends test-libraries test-crashes test-sanitizers test-sanitizers-short test-tsan test-mutants
 
 test: build
 	$(PYTEST) $(WITHOUT_PEERS)
@@ -79,7 +79,12 @@ SANITIZED := build/sanitizers
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 NATIVE_TESTS = $(shell grep -rlE --include='test_*.py' '^(from|import) .*\b_native\b|mark\.native' tests)
 
-test-sanitizers: $(VENV)/.installed
+# CI leaves out the files that mostly wait on timers.
+WAITING := pipeline/test_refusals pipeline/test_flush_and_shutdown stores/spool/test_folder daemon/test_store_recovery \
+	host/test_scarcity
+test-sanitizers-short: LEFT_OUT = $(WAITING:%=tests/%.py)
+
+test-sanitizers test-sanitizers-short: $(VENV)/.installed
 	@test -n "$(NATIVE_TESTS)" || { echo "No test is marked native" >&2; exit 1; }
 	@rm -rf $(SANITIZED) && mkdir -p $(SANITIZED)
 	@cp -R batchproc tests pyproject.toml setup.py README.md $(SANITIZED)
@@ -88,7 +93,7 @@ test-sanitizers: $(VENV)/.installed
 	cd $(SANITIZED) && PYTHONPATH=$$PWD PYTHONMALLOC=malloc \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:handle_sigbus=0 UBSAN_OPTIONS=print_stacktrace=1 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(PYTEST) --capture=sys $(WITHOUT_PEERS) $(NATIVE_TESTS)
+		$(PYTEST) --capture=sys $(WITHOUT_PEERS) $(filter-out $(LEFT_OUT),$(NATIVE_TESTS))
 
 # Races under ThreadSanitizer, without the GIL. It runs in a copy of the tree, as test-sanitizers does.
 TSAN := build/tsan
@@ -123,7 +128,8 @@ WITHOUT_GIL := -k "not grpc and not gevent and not the_daemon" $(addprefix --ign
 matrix: $(addprefix matrix-,$(PAIRS))
 
 matrix-short: MATRIX_TESTS = tests/internals/test_versions.py tests/native/test_*_encoding.py tests/sdk/test_logs.py \
-	tests/sdk/test_drop_in.py tests/sdk/exit_hooks/test_exit.py tests/sdk/installed tests/sdk/accelerator
+	tests/sdk/test_drop_in.py tests/sdk/exit_hooks/test_exit.py tests/sdk/installed/test_processors.py \
+	tests/sdk/accelerator tests/stores/spool/test_open_files.py tests/otlp/rules/test_model.py
 matrix-short: matrix-3.10-1.30 matrix-3.14-newest matrix-3.14t-newest
 
 matrix-%: build/matrix/%

@@ -1,5 +1,6 @@
 """The `batchproc` command."""
 
+import io
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,6 +11,8 @@ _EXTRA = ("typer", "rich", "httptools", "msgspec", "prometheus_client")
 def main() -> None:
     if sys.argv[1:2] == ["run"]:  # it needs no extra, and the arguments are another program's
         sys.exit(import_module("batchproc.cli.run").main(sys.argv[2:]))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         sys.exit(import_module("batchproc.cli.without_extra").main(sys.argv[1:], missing[0]))
     from batchproc.cli.main import app

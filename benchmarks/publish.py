@@ -79,6 +79,14 @@ SECTIONS = {
             "A short script, http, given no exporter": "A short script, given no exporter",
         },
     },
+    "Rules and open spans": {
+        "test_rules.py::test_daemon_with_rules": _same("Daemon, a rule of each kind"),
+        "test_rules.py::test_library_with_rules[plain]": _same("Added by a rule of each kind but a pattern"),
+        "test_rules.py::test_library_with_rules[pattern]": _same("Added by a rule of each kind"),
+        "test_rules.py::test_open_spans_without_the_accelerator": _same(
+            "Added by tracking open spans, without the accelerator"
+        ),
+    },
     "Under pressure": {
         "test_pressure.py::test_tight_loop[http-typical-200000]": {
             "Tight loop of 200,000, typical, http": "A burst of 200,000 spans"

@@ -132,9 +132,12 @@ class Rule:
     def count(self, dropped: int, /) -> int:
         """Add to the records that it has dropped, and return their total."""
 
-def apply_rule(rule: Rule, request: bytes, /) -> tuple[bytes, int, bool]:
+def apply_rule(rule: Rule, request: bytes, limit: int = ..., /) -> tuple[bytes, int, bool]:
     """The valid request after the rule, which is the same object if nothing changed. Then the records that it
-    dropped, which it does not count, and whether its conditions held for any resource and scope."""
+    dropped, which it does not count, and whether its conditions held for any resource and scope.
+
+    Raises OverflowError if the result, or the work, would be out of proportion to *limit* bytes.
+    """
 
 # os/sigterm.c
 

@@ -71,14 +71,15 @@ def _load(flags: dict[str, Any]) -> Settings:
 
 def _parameter(name: str) -> inspect.Parameter:
     setting = DECLARED[name]
+    repeats = setting.many or name in ("rules", "signals")
     option = typer.Option(
         flag(name),
-        help=setting.meaning + (". It may repeat." if setting.many else "."),
+        help=setting.meaning + (". It may repeat." if repeats else "."),
         metavar=setting.form or _FORMS.get(setting.parse, "NAME"),
         show_default=(setting.shown(setting.default) or False) if setting.default else False,
         rich_help_panel=setting.group,
     )
-    kind: Any = list[str] if setting.many else bool if setting.parse is values.on_or_off else str
+    kind: Any = list[str] if repeats else bool if setting.parse is values.on_or_off else str
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

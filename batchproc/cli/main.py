@@ -65,9 +65,11 @@ def serve(settings: Settings) -> None:
     except StoreUnavailable as error:
         fail(error, Exit.UNREACHABLE)
     diagnostics.wait_until_written(math.inf)
+    spared = settings.best_effort or any(table.get("best_effort") for table in settings.to)
+    aside = ", best-effort destinations aside" * spared
     if lost:
         fail(f"stopped, having lost {lost} of the records that were accepted")
-    diagnostics.logger.info("batchproc: stopped, and nothing was lost")
+    diagnostics.logger.info("batchproc: stopped, and nothing was lost%s", aside)
 
 
 app.command()(status)

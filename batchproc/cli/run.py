@@ -9,6 +9,7 @@ from importlib import import_module
 from itertools import takewhile
 
 from batchproc.sdk.zero_code import INNER_SELECTOR, NAME, SELECTOR, say
+from batchproc.settings.rules import VARIABLE
 
 USAGE = """usage: batchproc run [OPTION ... --] COMMAND [ARGUMENT ...]
 
@@ -39,6 +40,8 @@ def main(argv: list[str]) -> int:
     if flag := _isolating_flag(command):
         say(f"NOT in use: with {flag}, Python skips automatic instrumentation")
 
+    if rules := os.environ.get(VARIABLE, "").strip():  # the program's children may start in other folders
+        os.environ[VARIABLE] = os.path.abspath(os.path.expanduser(rules))
     chosen = os.environ.get(SELECTOR, NAME)
     os.environ[INNER_SELECTOR] = os.environ.get(INNER_SELECTOR, "") if chosen == NAME else chosen
     os.environ[SELECTOR] = NAME

@@ -24,7 +24,8 @@ AdmissionResult = RequestError | Rejection | None
 Done = Callable[[AdmissionResult], None]
 
 # The most that is decoded on the event loop: a few milliseconds' worth.
-QUICK_PROTOBUF, QUICK_RULES, QUICK_REPAIR, QUICK_JSON = 4 << 20, 512 << 10, 128 << 10, 32 << 10
+QUICK_PROTOBUF, QUICK_REPAIR, QUICK_JSON = 4 << 20, 128 << 10, 32 << 10
+QUICK_RULES, QUICK_MERGE = 512 << 10, 16 << 10
 MIN_JOB_BYTES = 256 << 10
 """A request waiting for the decoder thread counts as at least this many bytes, to keep that queue short."""
 
@@ -100,13 +101,14 @@ class Admission:
         if self._router.holds_back(request.signal, request.payload, tenant):
             message = "the backend is not taking this client's data; try again later"
             raise RequestError(Reason.STORE_FULL, message)
-        if not self._router.take(request, tenant, partial(self._stored, done, request.rejection)):
+        if not self._router.take(request, tenant, partial(self._stored, done, request.rejection), max_bytes):
             raise _full()
 
     def _take_quickly(self, body: Body, tenant: Tenant, done: Done) -> bool:
         """False if the request is too much work for the event loop."""
         quick = QUICK_JSON if body.is_json else QUICK_PROTOBUF
-        quick = min(quick, QUICK_RULES) if self._router.rules[body.signal].compiled else quick
+        if self._router.rules[body.signal].compiled:
+            quick = min(quick, QUICK_MERGE if body.signal is Signal.METRICS else QUICK_RULES)
         try:
             self._take(body, tenant, done, min(quick, self.max_bytes), QUICK_REPAIR)
         except TooLargeToRepair:

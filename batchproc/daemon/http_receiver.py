@@ -96,6 +96,8 @@ class _Export(http.Request):
     def feed(self, data: bytes) -> None:
         self._size = size = self._size + len(data)
         if size > SMALL:
+            if self.method == b"OPTIONS":
+                raise RequestError(Reason.INVALID, "a preflight request has no body")
             if size > self._admission.max_bytes:
                 raise too_large(self._admission.max_bytes)
             self._admission.hold(size - self._held, self._held)

@@ -189,7 +189,10 @@ class KafkaReceiver:
             and self._dead_letter(message, tenant, f"was rejected in part: {rejection.message}", len(data))
         ):
             return False
-        return self._router.take(request, tenant, lambda _: None)
+        try:
+            return self._router.take(request, tenant, lambda _: None, self._max_bytes)
+        except RequestError as error:
+            return self._dead_letter(message, tenant, f"was refused: {error.message}", KEPT_BYTES)
 
     def _dead_letter(self, message: Any, tenant: Tenant, fate: str, most_bytes: int) -> bool:
         """A store holds only valid requests, so the message is kept as the body of a log record."""

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Callable, Iterable
 
+from batchproc.daemon.errors import Reason, RequestError
 from batchproc.daemon.routes import Route, options_for
 from batchproc.daemon.stores import storage_maker
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Mutex
 from batchproc.otlp.lines import LineFile, LinesTarget
-from batchproc.otlp.payloads import Counts
 from batchproc.otlp.requests import ValidRequest
 from batchproc.otlp.rules.compiled import RuleSet
 from batchproc.otlp.sender import Target, Tenant
@@ -64,7 +64,7 @@ class Router:
         for pipeline in pipelines:
             if pipeline not in self._best_effort and not pipeline.has_room(size, len(pipelines)):
                 self._log.warn(
-                    "full",
+                    f"full {signal.label}",
                     f"the store for {pipeline.target.name} is full or cannot be written, "
                     f"so clients are told to send their {signal.noun} again later",
                 )
@@ -76,22 +76,30 @@ class Router:
         pipelines = self._by_signal[signal]
         return any(one.holds_back(tenant, request) for one in pipelines if one not in self._best_effort)
 
-    def take(self, given: ValidRequest, tenant: Tenant, stored: OnStored) -> bool:
+    def take(self, given: ValidRequest, tenant: Tenant, stored: OnStored, max_bytes: int) -> bool:
         """Apply the rules, and queue the request for its destinations. If False, it is queued for none.
 
         *stored* is then called once, on any thread, with whether to acknowledge it. It must not block.
+        Raises `RequestError` if the rules make the request larger than *max_bytes*.
         """
-        (signal, request, counts, _), dropped = self.rules[given.signal].apply_to(given)
+        try:
+            (signal, request, counts, _), dropped = self.rules[given.signal].apply_to(given, max_bytes)
+        except (OverflowError, MemoryError, ValueError):
+            message = f"with the rules applied, the request is over the limit of {max_bytes} bytes"
+            raise RequestError(Reason.TOO_LARGE, message) from None
         pipelines = self._by_signal[signal] if any(counts) else []
-        each = _after_all(len(pipelines), stored) if self._waits and pipelines else None
+        awaited = sum(pipeline not in self._best_effort for pipeline in pipelines) * self._waits
+        each = _after_all(awaited, stored) if awaited else None
         with self._mutex:
             if pipelines and not self.has_room(signal, len(request)):
                 return False
             for pipeline in pipelines:
                 if pipeline not in self._best_effort:
                     pipeline.submit(request, counts, tenant, reserved=True, on_stored=each)
+                elif pipeline.has_room(len(request)):
+                    pipeline.submit(request, counts, tenant, reserved=True)
                 else:
-                    _offer(pipeline, request, counts, tenant, each)
+                    pipeline.shed(sum(counts))
             self._unsynced.add(signal)
         self.rules[signal].count(dropped)
         if not each:
@@ -101,18 +109,20 @@ class Router:
     def sync(self, signals: Iterable[Signal], stored: OnStored) -> None:
         """Call *stored* once all that was taken for the signals is as safe as the store can make it."""
         pipelines = [pipeline for signal in signals for pipeline in self._by_signal[signal] if self._durable]
+        pipelines = [pipeline for pipeline in pipelines if pipeline not in self._best_effort]
         each = _after_all(len(pipelines), stored)
         for pipeline in pipelines:
-            pipeline.sync((lambda _: each(True)) if pipeline in self._best_effort else each)
+            pipeline.sync(each)
         if not pipelines:
             stored(True)
 
     def sync_acknowledged(self) -> None:
-        """With `--sync interval`, start to sync the requests that were acknowledged since the last call."""
+        """Start to sync what was acknowledged unsynced: with `--sync interval`, or for best effort."""
         with self._mutex:
             signals, self._unsynced = self._unsynced, set()
-        if not self._waits:
-            self.sync(signals, lambda _: None)
+        for pipeline in (pipeline for signal in signals for pipeline in self._by_signal[signal]):
+            if self._durable and (pipeline in self._best_effort or not self._waits):
+                pipeline.sync(lambda _: None)
 
     def begin_stop(self, deadline: float) -> None:
         """A second call can only shorten the deadline."""
@@ -139,19 +149,6 @@ class Router:
                 lost -= stats.dropped.get("abandoned", 0)
             lost += stats.dead_letters_discarded if self._durable else stats.dead_lettered + stats.pending
         return lost
-
-
-def _offer(
-    pipeline: Pipeline, request: bytes, counts: Counts, tenant: Tenant, stored: OnStored | None
-) -> None:
-    """For a best-effort destination, whose trouble never refuses a request."""
-    whatever = stored and (lambda _: stored(True))
-    if pipeline.has_room(len(request)):
-        pipeline.submit(request, counts, tenant, reserved=True, on_stored=whatever)
-        return
-    pipeline.shed(sum(counts))
-    if stored:
-        stored(True)
 
 
 def _after_all(count: int, stored: OnStored) -> OnStored:

@@ -126,6 +126,8 @@ class Daemon:
         names = list(map(_describe, self._routes))
         store = self._router.pipelines[0].stats().spool or "memory"
         line = f"ready: {', '.join(places)}; sending to {', '.join(names)}; storing in {store}"
+        if rules := self._settings.rules.rules:
+            line += f"; {diagnostics.counted(len(rules), 'rules')} from {self._settings.source('rules')}"
         diagnostics.logger.info("batchproc: %s", diagnostics.printable(line, 2000))
 
     async def _watch_stranded(self, admin: Admin) -> None:

@@ -95,7 +95,7 @@ def warn_of(backlogs: list[Stranded]) -> None:
     for backlog in backlogs:
         line = (
             f"{backlog.records} stored {backlog.noun} for {backlog.endpoint} will not be sent, "
-            "because their URL, headers or client certificate are not among the present ones. "
+            "because no present destination has their signal, URL, headers and client certificate. "
             f"To send them in time, add your headers to `{backlog.replay}`. "
             "With --backlog-name, a backlog follows such changes"
         )

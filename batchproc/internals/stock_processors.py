@@ -166,8 +166,8 @@ class _StandIn:
                 return
             self.reverting, stopped = True, self.fields["_shutdown"]
             try:
-                if stopped:
-                    self._call.arguments[self._exporter_name] = _Inert()
+                if refusal := _Inert() if stopped else self.ours._handle.refusal:
+                    self._call.arguments[self._exporter_name] = refusal
                 self._construct(*self._call.args, **self._call.kwargs)
                 self.ours._give_exporter_back()
                 self.active = False

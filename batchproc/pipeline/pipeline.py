@@ -107,6 +107,7 @@ class Pipeline:
 
     def shed(self, records: int) -> None:
         """Count records as dropped, in place of a request for which `has_room` has found none."""
+        self._ledger.explain("queue_full", "this best-effort destination's queue is full")
         self.inlet.ring.count_lost(0, 0, records)
 
     def sync(self, on_stored: OnStored) -> None:

@@ -16,7 +16,7 @@ from batchproc.host.lockfree import Once
 from batchproc.otlp.destination import Destination, protocol_from_environment, resolve
 from batchproc.otlp.environment import PastedKeyError, VariableError
 from batchproc.otlp.rules.compiled import RuleSet
-from batchproc.otlp.rules.model import Rules
+from batchproc.otlp.rules.model import Action, Rule, Rules
 from batchproc.otlp.sender import Target
 from batchproc.pipeline.giving_up import GiveUpAfter
 from batchproc.pipeline.ledger import Stats
@@ -26,6 +26,7 @@ from batchproc.sdk.exporters import ExporterTarget
 from batchproc.sdk.handle import PipelineHandle, Waiter
 from batchproc.sdk.stock_exporters import PatchWatch, target_of, warn_of_patch
 from batchproc.settings.options import Options
+from batchproc.settings.rules import with_ambient
 from batchproc.settings.unknown import warn_of_unknown_variables
 from batchproc.signals import Signal
 
@@ -39,13 +40,11 @@ class DivertingHandle(PipelineHandle):
         """*given* is an SDK exporter, a `Destination`, a target, or None for OTLP as the variables say."""
         warn_of_unknown_variables()
         exporter, target = _choose_target(signal, given, options)
-        as_objects = isinstance(target, ExporterTarget) and exporter is not None
-        if not (as_objects and enforcing.enforces(exporter, options.rules)) and (
-            cause := enforcing.refusal(
-                options.rules, signal, exporter if as_objects else None, may_raise=True
-            )
-        ):
-            target = ExporterTarget(NoDestination(cause), signal, options)
+        self.refusal: NoDestination | None = None  # what takes the exporter's place, if the rules cannot hold
+        theirs = exporter if isinstance(target, ExporterTarget) else None
+        if cause := _cause_to_refuse(options.rules, signal, theirs, may_raise=True):
+            self.refusal, options = NoDestination(cause), replace(options, spool="off")
+            target = ExporterTarget(self.refusal, signal, options)
         if os.environ.get("OTEL_PYTHON_SDK_INTERNAL_METRICS_ENABLED", "").strip().lower() == "true":
             from batchproc.sdk.self_metrics import Watch
 
@@ -66,6 +65,20 @@ class DivertingHandle(PipelineHandle):
         """This process's. Records that leave as objects go through none, or else are refused."""
         rules = Rules() if self.calls_export else self.options.rules
         return self._rule_sets.get_or_make(lambda: RuleSet(rules, self.signal))
+
+    def renew_rules(self) -> None:
+        """`install` has been given rules since this was built."""
+        rules = with_ambient(self.options.rules)
+        for handle in filter(None, (self, self._second.get())):
+            if isinstance(handle.target, ExporterTarget) and handle.exporter is not None:
+                theirs = handle.exporter
+                if cause := (_cause_to_refuse if handle is self else enforcing.refusal)(
+                    rules, self.signal, theirs
+                ):
+                    self.refusal = handle.target.exporter = NoDestination(cause)
+        if enforcing.refusal(rules, self.signal):
+            rules = rules._replace(rules=(Rule("unreadable rules", Action.DROP, frozenset(Signal)),))
+        self.options, self._rule_sets = replace(self.options, rules=rules), PerProcess()
 
     def current(self, patch: str | None) -> PipelineHandle:
         """The handle for a record that ends now, given the result of `find_patch`."""
@@ -125,6 +138,15 @@ class NoDestination:
 
     def export(self, records: object, **_: object) -> None:
         raise ValueError(self._cause)
+
+    def shutdown(self) -> None:
+        """The stock processor calls it."""
+
+
+def _cause_to_refuse(rules: Rules, signal: Signal, exporter: object, *, may_raise: bool = False) -> str:
+    """*exporter* is the one that gets the records as objects, or None."""
+    passes_on = exporter is not None and enforcing.enforces(exporter, rules, signal)
+    return "" if passes_on else enforcing.refusal(rules, signal, exporter, may_raise=may_raise)
 
 
 def _choose_target(signal: Signal, given: Any, options: Options) -> tuple[Any, Target]:

@@ -7,16 +7,8 @@ from batchproc.internals import layout
 from batchproc.internals.exporters import exporters_in
 from batchproc.internals.patches import has_hook, is_hook
 from batchproc.otlp.rules.model import Rules
-from batchproc.settings.options import OPTIONS, read_option
+from batchproc.settings.rules import with_ambient
 from batchproc.signals import Signal
-
-installed_options: dict[str, Any] = {}  # those given to `install`
-
-
-def installed_rules() -> Rules:
-    """Those of a stock exporter that `install` has hooked."""
-    rules: Rules | None = read_option("rules", OPTIONS["rules"], installed_options.get("rules"))
-    return rules or Rules()
 
 
 def refusal(rules: Rules, signal: Signal, exporter: object = None, *, may_raise: bool = False) -> str:
@@ -50,17 +42,42 @@ def failure(signal: Signal) -> Any:
     return MetricExportResult.FAILURE
 
 
-def enforces(exporter: object, rules: Rules) -> bool:
-    """Whether it passes records only to pipelines of ours that have these same rules."""
-    if not rules.rules:
+def enforces(exporter: object, rules: Rules, signal: Signal) -> bool:
+    """Whether it leads only to pipelines of ours that have these rules. A wrapper on the way is warned of."""
+    if rules.error or not rules.concern(signal):
         return False
     found = [exporter, *exporters_in(exporter)]
-    ours = [one for one in found if _rules_of(one) == rules.rules]
+    ours = [one for one in found if _has_rules(one, rules)]
     covered = {id(inner) for one in ours for inner in (one, *exporters_in(one))}
-    return bool(ours) and all(id(one) in covered or exporters_in(one) for one in found)
+    if not ours or not all(id(one) in covered or exporters_in(one) for one in found):
+        return False
+    if id(exporter) not in covered or _overrides(exporter):
+        name = diagnostics.printable(type(exporter).__name__)
+        diagnostics.warn_once(
+            f"{name} sees {signal.noun} before the rules, which hold only for what it passes on"
+        )
+    return True
 
 
-def _rules_of(exporter: Any) -> object:
-    if has_hook(exporter) and is_hook(getattr(exporter.export, "__func__", None)):  # an override may send
-        return installed_rules().rules
-    return exporter._rules.rules if type(exporter).__module__.startswith("batchproc.sdk.") else None
+def note_if_beyond_reach(holder: object, signal: Signal) -> None:
+    """For a stock processor or reader that calls its exporter itself."""
+    rules = with_ambient()
+    for exporter in exporters_in(holder)[:1] if rules.concern(signal) else ():
+        if not (rules.error and has_hook(exporter)) and not enforces(exporter, rules, signal):
+            name = diagnostics.printable(f"{type(holder).__name__}({type(exporter).__name__})")
+            diagnostics.error_once(f"the rules do NOT apply to {name}, which batchproc does not run")
+
+
+def _overrides(exporter: Any) -> bool:
+    return has_hook(exporter) and not is_hook(getattr(exporter.export, "__func__", None))
+
+
+def _has_rules(exporter: Any, wanted: Rules) -> bool:
+    if type(exporter).__module__.startswith("batchproc.sdk."):
+        own = with_ambient(getattr(exporter, "_rules", None))
+    else:
+        names = getattr(getattr(exporter.export, "__code__", None), "co_names", ())
+        if not has_hook(exporter) or (_overrides(exporter) and not {"super", "export"} <= {*names}):
+            return False  # an override that never calls the hook sends by itself
+        own = with_ambient()
+    return len(own.then(wanted).rules) == len(own.rules)

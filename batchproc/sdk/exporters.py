@@ -33,7 +33,8 @@ class ExporterTarget:
         self.timeout = (options.export_timeout_millis or DEFAULT_TIMEOUT_MILLIS) / 1000
         self._call_size = options.max_export_batch_size or UNLIMITED
         self._cancelled: PerProcess[bool] = PerProcess()
-        self._exporter = exporter
+        self.exporter = exporter
+        self._before_rules = options.rules.concern(signal)  # so an exception's text may quote a secret
         self.signal = signal
         self._flushing: Latch | None = None
         self.downstream = Downstream()
@@ -65,10 +66,17 @@ class ExporterTarget:
             return ExportResult(Outcome.UNREACHABLE, diagnostics.printable(repr(error)))
 
     def _export(self, batch: list[object]) -> ExportResult:
-        if self.signal is Signal.METRICS:  # a metric exporter takes one collection
-            result = self._exporter.export(batch[0], timeout_millis=self.timeout * 1000)
-        else:
-            result = self._exporter.export(batch)
+        try:
+            if self.signal is Signal.METRICS:  # a metric exporter takes one collection
+                result = self.exporter.export(batch[0], timeout_millis=self.timeout * 1000)
+            else:
+                result = self.exporter.export(batch)
+        except Exception as error:
+            if not self._before_rules or type(self.exporter).__module__.startswith("batchproc."):
+                raise
+            return ExportResult(
+                Outcome.UNREACHABLE, f"it raised {type(error).__name__}", type(error).__name__
+            )
         # The stock processor ignores the result, so many exporters return nothing.
         if result is False or getattr(result, "name", None) == "FAILURE":
             return ExportResult(Outcome.RETRY, "it returned FAILURE", "FAILURE")
@@ -82,12 +90,12 @@ class ExporterTarget:
 
     def flush(self, deadline: float, *, exclusive: bool = False) -> bool:
         """Call the exporter's `force_flush` on another thread, in case it hangs."""
-        if not hasattr(self._exporter, "force_flush"):
+        if not hasattr(self.exporter, "force_flush"):
             return True
         if self._flushing and not self._flushing.wait(deadline, exclusive=exclusive):
             return False
         results: list[object] = []
-        flush = self._exporter.force_flush
+        flush = self.exporter.force_flush
         self._flushing = done = in_background(lambda: results.append(call(flush, deadline, self)))
         return done.wait(deadline, exclusive=exclusive) and results[0] is not False
 

@@ -17,6 +17,7 @@ from batchproc.otlp.urls import first_set
 from batchproc.sdk import enforcing
 from batchproc.sdk.bypass import Bypass
 from batchproc.sdk.stock_exporters import warn_of_own_export
+from batchproc.settings.rules import with_ambient
 from batchproc.signals import Signal
 
 STOCK_QUEUE_SIZE = 2048
@@ -116,7 +117,7 @@ def hook(cls: type, signal: Signal, options: Mapping[str, Any]) -> None:
         def export(self: Any, *args: Any, **kwargs: Any) -> Any:
             _, bypass, ours = _delegate_of(self, hook, None)
             if bypass is None or ours._handle.closed or not bypass.holds():
-                refused = enforcing.refusal(enforcing.installed_rules(), signal, self)
+                refused = enforcing.refusal(with_ambient(), signal, self)
                 return enforcing.failure(signal) if refused else original(self, *args, **kwargs)
             result = ours.export(*args, **kwargs)
             if signal is Signal.METRICS:

@@ -10,13 +10,14 @@ from batchproc.host.lockfree import TryLock
 from batchproc.internals import imports, stock_processors
 from batchproc.internals.exporters import exporters_in, signal_of
 from batchproc.internals.stock_processors import Callbacks
-from batchproc.sdk import accelerating, hooked_exporters, log_recursion
-from batchproc.sdk.enforcing import installed_options as _options
+from batchproc.sdk import accelerating, enforcing, hooked_exporters, log_recursion, registry
 from batchproc.settings.options import ACCELERATE, read_option, read_options
+from batchproc.settings.rules import add_installed, for_application
 from batchproc.signals import Signal
 
 _PACKAGES = ("opentelemetry.sdk.", "opentelemetry.exporter.otlp.proto.")
 _first_call, _first_acceleration = TryLock(), TryLock()
+_options: dict[str, Any] = {}
 _hooked: set[type] = set()
 
 
@@ -24,14 +25,18 @@ def install(*, accelerate: bool | None = None, **options: Any) -> None:
     """Run the SDK's batch processors and OTLP exporters on our pipeline, whoever builds them.
 
     Call it before the providers are built; the order of imports does not matter. The keyword *options* are
-    those in docs/settings.md. Calling it again only adds options, for the pipelines that are built later.
+    those in docs/settings.md. Calling it again only adds options, for the pipelines that are built later;
+    but `rules` also reach those that exist.
     Unless *accelerate* is False, the SDK's tracers and instruments also make their records in C.
     """
-    checked = read_options(_options | options)  # a bad one raises here, not in some library's constructor
+    read_options(_options | options)  # a bad one raises here, not in some library's constructor
     wanted = read_option("accelerate", ACCELERATE, accelerate)
-    _options.update(
-        options | ({"rules": checked.rules._replace(in_code=False)} if "rules" in options else {})
-    )
+    rules = options.pop("rules", None)
+    _options.update(options)
+    if rules is not None:
+        add_installed(for_application(rules))
+        for owner in registry.owners():
+            owner._renew_rules()
     first = _first_call.try_acquire()
     if first or accelerate is not None:
         _accelerate(wanted is not False)
@@ -68,9 +73,9 @@ def _hook_for(cls: type) -> Callable[[Any], None] | None:
     hooks: dict[str, Callable[[Any], None]] = {
         "BatchSpanProcessor": partial(_hook_batch_processor, Signal.TRACES, "on_end"),
         "BatchLogRecordProcessor": partial(_hook_batch_processor, Signal.LOGS, "on_emit"),
-        "SimpleSpanProcessor": _hook_simple_processor,
-        "SimpleLogRecordProcessor": _hook_simple_processor,
-        "PeriodicExportingMetricReader": _prepare_at_construction,
+        "SimpleSpanProcessor": partial(_hook_simple_processor, Signal.TRACES),
+        "SimpleLogRecordProcessor": partial(_hook_simple_processor, Signal.LOGS),
+        "PeriodicExportingMetricReader": partial(_prepare_at_construction, Signal.METRICS),
     }
     return hooks.get(cls.__name__)
 
@@ -117,7 +122,7 @@ def _warn(name: str, cause: str) -> None:
     diagnostics.warn_once(diagnostics.printable(line, 1000))
 
 
-def _hook_simple_processor(cls: Any) -> None:
+def _hook_simple_processor(signal: Signal, cls: Any) -> None:
     """Its `force_flush` assumes that nothing is ever queued."""
     original = cls.force_flush
 
@@ -127,10 +132,10 @@ def _hook_simple_processor(cls: Any) -> None:
         return hooked_exporters.flush_within(self, *args, **kwargs) and result
 
     cls.force_flush = force_flush
-    _prepare_at_construction(cls)
+    _prepare_at_construction(signal, cls)
 
 
-def _prepare_at_construction(cls: Any) -> None:
+def _prepare_at_construction(signal: Signal, cls: Any) -> None:
     """A drain must know of a reader's exporter before the first collection."""
     original = cls.__init__
 
@@ -138,5 +143,6 @@ def _prepare_at_construction(cls: Any) -> None:
     def __init__(self: object, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         hooked_exporters.prepare(exporters_in(self))
+        enforcing.note_if_beyond_reach(self, signal)
 
     cls.__init__ = __init__

@@ -16,6 +16,7 @@ from batchproc.internals import readers
 from batchproc.internals.patches import stock_encoder
 from batchproc.otlp.destination import Destination
 from batchproc.otlp.requests import ValidRequest
+from batchproc.otlp.rules.model import Rules
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.pipeline import Pipeline
 from batchproc.pipeline.wiring import Hooks
@@ -53,7 +54,6 @@ class MetricExporter(export.MetricExporter):
             raise TypeError("MetricExporter takes no priority: collections are sent and shed in order")
         # The reader has already waited out its interval.
         settings = replace(read_options(options), schedule_delay_millis=0.0)
-        self._rules = settings.rules
         self._handle = handle = _MetricsHandle(self, exporter, settings, meter_provider)
         temporality, aggregation = readers.preferences(handle.exporter)
         temporality = temporality | (preferred_temporality or {})
@@ -86,9 +86,16 @@ class MetricExporter(export.MetricExporter):
         # The periodic reader passes its milliseconds as `timeout`.
         self._handle.shutdown(kwargs.get("timeout", timeout_millis))
 
+    @property
+    def _rules(self) -> Rules:
+        return self._handle.options.rules
+
     def stats(self) -> Stats:
         """Where this process's data points have gone. On the "exporter" path it counts whole collections."""
         return self._handle.stats()
+
+    def _renew_rules(self) -> None:
+        self._handle.renew_rules()
 
     def _submit(self, pipeline: Pipeline, data: MetricsData) -> None:
         request = None

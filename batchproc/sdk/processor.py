@@ -106,6 +106,10 @@ class Processor(_native.ProcessorBase):
         for resolver in self._own_resolvers().values():
             resolver.tracker.stop()
 
+    def _renew_rules(self) -> None:
+        self._handle.renew_rules()
+        self._on_tick()
+
     def _own_resolvers(self) -> dict[PipelineHandle, IntakeResolver]:
         return (self._resolvers.get() or {}).copy()
 
@@ -150,7 +154,7 @@ class Processor(_native.ProcessorBase):
         with suppress(Exception):
             resource = self._codec.source(record)[0]
         inlet, priority = handle.open(resource).inlet, handle.options.priority
-        sources = Sources(inlet, self._handle.rule_set())
+        sources = Sources(inlet, self._handle.rule_set)
         tracker = Tracker(self, handle.target.name, inlet, sources, self._codec, self._stock_encoder is None)
         ours = IntakeResolver(
             self, inlet, sources, tracker, self._codec, self._chains, self._stock_encoder, priority

@@ -6,13 +6,13 @@ from typing import Any
 from batchproc.host import diagnostics
 from batchproc.host.threads import calling_exporter
 from batchproc.internals.exporters import is_stock_exporter
-from batchproc.otlp.rules.model import Rules
 from batchproc.pipeline.ledger import Stats
 from batchproc.sdk import enforcing, exporters
 from batchproc.sdk.bypass import Bypass
 from batchproc.sdk.handle import deadline_after
 from batchproc.sdk.processor import Processor
-from batchproc.settings.options import OPTIONS, read_option
+from batchproc.settings.options import read_options
+from batchproc.settings.rules import with_ambient
 
 
 class RecordExporter:
@@ -24,7 +24,7 @@ class RecordExporter:
     def __init__(self, kind: type[Processor], exporter: Any, options: dict[str, Any]) -> None:
         self._signal = signal = kind._signal
         self._theirs = exporter if callable(getattr(exporter, "export", None)) else None
-        self._rules = rules = read_option("rules", OPTIONS["rules"], options.get("rules")) or Rules()
+        self._rules = rules = read_options({"rules": options.get("rules")}).rules
         options = options | {"rules": rules}
         self._bypass = None
         self._processor: Processor | None = None
@@ -34,8 +34,7 @@ class RecordExporter:
             if not is_stock_exporter(exporter):
                 name = diagnostics.printable(type(exporter).__name__)
                 diagnostics.warn_once(f"{name} is not a stock OTLP exporter, so it gets no retries or spool")
-        self._passes_on = self._theirs is not None and enforcing.enforces(self._theirs, rules)
-        if self._theirs is not None and not (self._bypass or self._passes_on):
+        if self._theirs is not None and not (self._bypass or enforcing.enforces(exporter, rules, signal)):
             enforcing.refusal(rules, signal, self._theirs, may_raise=True)
         if self._theirs is None or self._bypass:
             make: Callable[..., Processor] = kind
@@ -49,7 +48,10 @@ class RecordExporter:
         if self._processor and (self._bypass is None or self._handle.closed or self._bypass.holds()):
             return results.SUCCESS if self._processor._export(records) else results.FAILURE
         assert self._theirs is not None
-        if not self._passes_on and enforcing.refusal(self._rules, self._signal, self._theirs):
+        rules, signal = with_ambient(self._rules), self._signal
+        if not enforcing.enforces(self._theirs, rules, signal) and enforcing.refusal(
+            rules, signal, self._theirs
+        ):
             return results.FAILURE
         return self._theirs.export(records)
 

@@ -1,12 +1,10 @@
 """What the native intake needs for a resource and scope."""
 
-from functools import lru_cache
+from collections.abc import Callable
 
 from batchproc._native import ResourceScope, Rule
 from batchproc.otlp.rules.compiled import RuleSet
 from batchproc.pipeline.inlet import Inlet
-
-REMEMBERED = 1024
 
 Source = tuple[
     ResourceScope, tuple[Rule, ...]
@@ -14,10 +12,10 @@ Source = tuple[
 
 
 class Sources:
-    def __init__(self, inlet: Inlet, rules: RuleSet) -> None:
+    def __init__(self, inlet: Inlet, rules: Callable[[], RuleSet]) -> None:
         self._inlet = inlet
-        self._after_rules = lru_cache(REMEMBERED * bool(rules.compiled))(rules.for_source)
+        self._rules = rules
 
     def of(self, resource: bytes, scope: bytes) -> Source:
-        resource, scope, rules = self._after_rules(resource, scope)
+        resource, scope, rules = self._rules().for_source(resource, scope)
         return self._inlet.resource_scope(resource, scope), rules

@@ -15,6 +15,7 @@ from batchproc.internals.patches import has_hook
 from batchproc.otlp.sender import EXPORTER, Target
 from batchproc.sdk.forked_jobs import ForkedJobs
 from batchproc.settings.options import Options
+from batchproc.settings.rules import hides, with_ambient
 from batchproc.signals import Signal
 from batchproc.stores.memory import MemoryStore
 from batchproc.stores.spool import formats
@@ -81,7 +82,8 @@ class Spooling:
         if closed or (folder := self._chosen_folder()) is None:
             return Storage.without_wal(MemoryStore(memory_bytes, self._options.max_age_millis / 1000))
         name, *former_names = _backlog_names(service)
-        about = {"endpoint": self._target.name, "service": name}
+        hidden = any(hides(rule, "service.name", service) for rule in with_ambient(self._options.rules).rules)
+        about = {"endpoint": self._target.name, "service": "(hidden by a rule)" if hidden else name}
         workspace = Workspace(self._quota_of(folder), self._signal, self._identity(name), about)
         former = [self._identity(one) for one in former_names]
         return spooled(workspace, memory_bytes, former, recovers_at_once=not self.jobs.parent_collects)

@@ -3,9 +3,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 from urllib.parse import unquote
 
@@ -87,7 +87,7 @@ class Settings:
     rules: Rules = _sending(
         Rules(),
         rule_settings.for_daemon,
-        "A TOML file of [[rules]], which drop and redact data before it is stored",
+        "A TOML file of rules, which drop and redact data before it is stored",
         form="FILE",
         mask=rule_settings.shown,
     )
@@ -197,6 +197,9 @@ def load(flags: Mapping[str, Any]) -> Settings:
     sources: dict[str, str] = {}
     file: dict[str, Any] = {}
     for name, about in DECLARED.items():
+        if name == "rules":
+            found[name] = _all_rules(flags.get(name) or (), file.get(name), sources)
+            continue
         if flags.get(name) not in (None, [], (), False):
             given, sources[name] = flags[name], flag(name)
         elif text := os.environ.get(variable(name), "").strip():
@@ -215,6 +218,15 @@ def load(flags: Mapping[str, Any]) -> Settings:
         spool="off" if found["store"] == "memory" else "on",
     )
     return Settings(**found, options=options, sources=sources)
+
+
+def _all_rules(flagged: Iterable[str], in_file: object, sources: dict[str, str]) -> Rules:
+    """Unlike other settings, every source counts."""
+    given: list[tuple[str, object]] = [(flag("rules"), path) for path in flagged]
+    given += [(variable("rules"), text)] if (text := os.environ.get(variable("rules"), "").strip()) else []
+    given += [] if in_file is None else [("the TOML file", in_file)]
+    sources |= {"rules": " and ".join(dict(given))} if given else {}
+    return reduce(Rules.then, (rule_settings.for_daemon(one) for _, one in given), Rules())
 
 
 def _entries(name: str, text: str) -> list[str]:

@@ -13,7 +13,6 @@ from batchproc.otlp.rules.model import Rules
 from batchproc.otlp.urls import first_set
 from batchproc.settings import rules as rule_settings
 from batchproc.settings import values
-from batchproc.settings.files import SettingsError
 from batchproc.settings.values import count, millis, positive_millis, size
 
 
@@ -121,8 +120,6 @@ def read_option(name: str, about: Setting, given: object, stock_prefix: str = ""
     if given is not None:
         try:
             return about.parse(given)
-        except SettingsError:
-            raise
         except ValueError as error:
             raise ValueError(f"{name} {error}, not {given!r}") from None
     for key in (variable(name), stock_prefix and about.stock and stock_prefix + about.stock):
@@ -143,7 +140,10 @@ def read_options(given: Mapping[str, object], stock_prefix: str = "", **defaults
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(OPTIONS)}")
     chosen = dict(defaults)
     for name, about in OPTIONS.items():
-        if (value := read_option(name, about, given.get(name), stock_prefix)) is not None:
+        if name == "rules":  # every source counts
+            own = given.get(name)
+            chosen[name] = rule_settings.with_ambient(None if own is None else about.parse(own))
+        elif (value := read_option(name, about, given.get(name), stock_prefix)) is not None:
             chosen[name] = value
     sizes = ("max_export_batch_size", "max_queue_size")
     if all(given.get(name) is not None for name in sizes) and chosen[sizes[0]] > chosen[sizes[1]]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any
 
 from batchproc.otlp.rules.model import Action, Condition, Pairs, Rule, Rules, Scalar, Subject
@@ -12,7 +13,8 @@ from batchproc.settings.files import SettingsError
 from batchproc.signals import Signal
 
 MOST_RULES = 256
-INSTANCE_KEY = "service.instance.id"
+VARIABLE = "BATCHPROC_RULES"
+INSTANCE_KEY, _AN_INSTANCE = "service.instance.id", "6f1c2b7e-9a4d-4e0b-8c35-d27a90f4be61"
 
 _COMMON = ["action", "name", "signals", "where"]
 _OWN = {
@@ -37,7 +39,9 @@ def for_daemon(given: object) -> Rules:
     """From a file's path, or a list of tables. Raises `SettingsError`."""
     if not isinstance(given, str | os.PathLike):
         return Rules(_rules(given, ""))
-    path = os.path.abspath(os.path.expanduser(os.fsdecode(given).strip()))
+    if not os.fsdecode(given).strip():
+        raise SettingsError("the path of the rules is empty; name a file")
+    path = values.path(os.fsdecode(given))
     table = files.read(path, "rules", ["rules"])
     if "rules" not in table:
         raise SettingsError(f"{path} has no [[rules]]; add one, or write rules = [] if you want none")
@@ -56,6 +60,40 @@ def for_application(given: object) -> Rules:
         return Rules(error=str(error))
 
 
+_installed = Rules()
+
+
+def add_installed(rules: Rules) -> None:
+    """For `install`, whose rules hold for every pipeline in the process."""
+    global _installed
+    _installed = _installed.then(rules._replace(in_code=False))
+
+
+def with_ambient(own: Rules | None = None) -> Rules:
+    """An application's *own* rules, and then those of `install` and of the variable."""
+    path = os.environ.get(VARIABLE, "").strip()
+    return (own or Rules()).then(_installed).then(_named_by_variable(path) if path else Rules())
+
+
+@cache
+def _named_by_variable(path: str) -> Rules:
+    """It is read once, since the program may change its working directory."""
+    return for_application(path)
+
+
+def hides(rule: Rule, key: str, text: str) -> bool:
+    """Whether the rule, where it applies, would remove or change a resource's attribute."""
+    if any(fnmatchcase(key, glob.lower().replace("[", "[[]")) for glob in rule.keys):
+        return True
+    if rule.action is Action.TRUNCATE:
+        return len(text.encode(errors="replace")) > rule.max_bytes
+    return (
+        bool(Pattern(rule.pattern).matches(text))
+        if rule.pattern
+        else rule.overwrite and key in dict(rule.resource)
+    )
+
+
 def shown(rules: Rules) -> str:
     return rules.error or ", ".join(f"{rule.name}: {rule.action.name.lower()}" for rule in rules.rules)
 
@@ -69,7 +107,8 @@ def _rules(tables: object, where: str) -> tuple[Rule, ...]:
         )
     found: dict[str, Rule] = {}
     for number, table in enumerate(tables, 1):
-        place = f"rule {number}{where}"
+        named = f" ({table['name']})" if isinstance(table.get("name"), str) else ""
+        place = f"rule {number}{named}{where}"
         try:
             rule = _rule(table, number, place)
         except SettingsError:
@@ -128,8 +167,10 @@ def _signals(
 def _loses_instances(rule: Rule) -> bool:
     if any(condition.subject is not Subject.RESOURCE for condition in rule.where):
         return False  # it leaves resources alone
-    removes = any(fnmatchcase(INSTANCE_KEY, key.lower().replace("[", "[[]")) for key in rule.keys)
-    return removes or (rule.overwrite and INSTANCE_KEY in dict(rule.resource))
+    if rule.pattern:  # what is left of an id like the SDK's own must still tell processes apart
+        masked = sum(end - start for start, end in Pattern(rule.pattern).matches(_AN_INSTANCE))
+        return len(_AN_INSTANCE) - masked < 12
+    return hides(rule, INSTANCE_KEY, _AN_INSTANCE[:8])
 
 
 def _scalar(value: object) -> Scalar:
@@ -168,10 +209,16 @@ def _where(table: object) -> tuple[Condition, ...]:
         if subject is None or bool(key) != (subject in (Subject.RESOURCE, Subject.ATTRIBUTES)):
             raise ValueError(
                 f"cannot look at {path!r}, only at name, scope, severity, attributes.KEY and resource.KEY; "
-                f'did you mean "attributes.{path}"?'
+                + (
+                    "a body can be masked, but not matched"
+                    if word == "body"
+                    else f'did you mean "attributes.{path}"?'
+                )
             )
         if subject in (Subject.NAME, Subject.SCOPE) and not isinstance(wanted, str):
             raise ValueError(f"needs text for {word}; put it in quotes")
+        if subject is Subject.SEVERITY and str(wanted).startswith(("<", ">", "=")):
+            raise ValueError("cannot compare severities; write a rule for each")
         if subject is Subject.SEVERITY and str(wanted).lower() in _SEVERITIES:
             wanted = _SEVERITIES[str(wanted).lower()]
         conditions.append(Condition(subject, key, wanted))
@@ -179,9 +226,13 @@ def _where(table: object) -> tuple[Condition, ...]:
 
 
 def _keys(given: object) -> tuple[str, ...]:
-    return tuple(
-        str(_scalar(values.text(key))) for key in (given if isinstance(given, list | tuple) else [given])
-    )
+    entries = given if isinstance(given, list | tuple) else values.text(given).split(",")
+    keys = tuple(str(_scalar(values.text(key))) for key in entries)
+    if any(key.startswith("attributes.") for key in keys):
+        raise ValueError(
+            'are the attributes\' own; leave out "attributes.", or begin with * if that is meant'
+        )
+    return keys
 
 
 def _pattern(given: object) -> str:

@@ -115,7 +115,9 @@ def one_of(*words: str, **aliases: str) -> Callable[[object], str]:
 
 def signals(value: object) -> tuple[Signal, ...]:
     """From a list, or text with commas."""
-    words = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
+    words = (
+        ",".join(map(str, value if isinstance(value, list | tuple) else [value])).replace(",", " ").split()
+    )
     parse = one_of(*(signal.label for signal in Signal), spans="traces")
     if not words:
         raise ValueError("must name traces, logs or metrics")

@@ -79,9 +79,11 @@ def test_a_full_queue_of_logs_never_refuses_traces(tmp_path, backend, other, sto
     tables = {"endpoint": backend.url, "signals": "traces"}, {"endpoint": other.url, "signals": "logs"}
     with configured(tmp_path, *tables, flags=LIMITS[store], store=store) as daemon:
         assert fill(daemon, Signal.LOGS) > (1 << 20 if store else 7 << 20)
+        assert daemon.post(request_of(["largest"], padding=2_900_000)).status == 200
+        daemon.wait_for_stats(lambda stats: stats["exported"] and not stats["backlog_bytes"])
         for _ in range(20):
             assert daemon.post(request_of(["span"], padding=50_000)).status == 200
-        backend.wait_for(20)
+        backend.wait_for(21)
         backend.stop()
         assert fill(daemon, Signal.TRACES) > (1 << 20 if store else 2 << 20)
 

@@ -54,7 +54,7 @@ def test_a_request_that_is_dropped_whole_is_acknowledged(tmp_path, backend):
 def test_a_mistake_stops_the_daemon_before_it_touches_its_store(tmp_path):
     (path := tmp_path / "config.toml").write_text("[[rules]]\naction = 'mask'\npattern = '('")
     result = run("serve", "--config", path, "--store", tmp_path / "store")
-    assert result.code == 2 and "rule 1: pattern is not valid for RE2" in result.words
+    assert result.code == 2 and "rule 1: pattern is not valid for RE2 (missing" in result.words
     assert not (tmp_path / "store").exists()
 
 
@@ -83,3 +83,19 @@ def test_check_prints_a_record_s_text_as_text(tmp_path):
     arguments = "check", "--rules", write_example(tmp_path, 100), "--try", tmp_path / "sample.pb"
     assert_plain(run(*arguments))
     assert run(*arguments, "--json").json["rules"]["rule 3"] == {"changed": 1, "dropped": 0}
+
+
+def test_every_source_of_rules_counts(tmp_path, backend):
+    for name in ("flag", "again", "variable", "file"):
+        (tmp_path / name).write_text(f"[[rules]]\naction = 'mask'\npattern = '{name}'")
+    flags = "--rules", tmp_path / "flag", "--rules", tmp_path / "again", "--config", tmp_path / "file"
+    sources = {"BATCHPROC_RULES": str(tmp_path / "variable")}
+    run("send", *to(backend), *flags, stdin=request_of(["flag again variable file"]), env=sources)
+    assert backend.names == ["*** *** *** ***"]
+
+
+def test_a_request_that_they_make_too_large_is_refused_for_good(tmp_path, backend):
+    (path := tmp_path / "rules.toml").write_text(f"[[rules]]\naction = 'set'\nattributes.a = '{'x' * 1000}'")
+    with Daemon(tmp_path, *to(backend), "--rules", path, "--max-request-bytes", "1MiB") as daemon:
+        assert daemon.post(request_of(["span"] * 2000)).status == 413
+        assert daemon.post(request_of(["span"] * 900)).status == 200

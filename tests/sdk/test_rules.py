@@ -177,3 +177,76 @@ def test_under_install_they_hold_or_an_error_says_why_not(run, backend, processo
     assert "secret" not in output and b"secret" not in sent_bytes(backend)
     refused = "no spans are exported" in errors
     assert backend.names == ["login"] * (not refused) and works in (None, not refused)
+
+
+@pytest.mark.parametrize("exporter", ["stock_exporter()", "export.ConsoleSpanExporter()"])
+def test_those_of_install_reach_our_own_classes_whenever_they_were_built(run, backend, exporter):  # noqa: F811
+    program = f"""
+    from opentelemetry.sdk.trace import export
+    end = traced(batchproc.BatchSpanProcessor({exporter}))
+    end("before"), provider.force_flush()
+    batchproc.install(rules={RULES})
+    provider.add_span_processor(export.BatchSpanProcessor(batchproc.SpanExporter(stock_exporter())))
+    end("login", password="secret")
+    """
+    output, _ = run(program)
+    assert "secret" not in output and b"secret" not in sent_bytes(backend)
+    assert backend.names.count("login") == (2 if exporter == "stock_exporter()" else 1)
+
+
+def test_a_processor_that_goes_back_to_stock_code_stays_refused(run):  # noqa: F811
+    program = INSTALLED.replace(
+        "PROCESSOR", "processor := export.BatchSpanProcessor(export.ConsoleSpanExporter())"
+    )
+    touch = "processor._batch_processor._queue if hasattr(export, 'BatchProcessor') else processor.queue"
+    quiet = "logging.getLogger('opentelemetry').setLevel(100)"
+    assert run(quiet, program, touch, "end('login', password='secret')")[0] == ""
+
+
+def test_a_service_name_that_a_rule_hides_is_not_in_the_spool_s_headers(app, backend, default_spool):
+    rules = [{"action": "remove", "keys": "service.name"}]
+    app(backend.destination(), service="secret", rules=rules).end()
+    assert b"span" in stored_bytes(default_spool) and b"secret" not in stored_bytes(default_spool)
+
+
+MASKING = """
+batchproc.install(rules=[{"action": "mask", "pattern": "secret"}])
+from opentelemetry.sdk.trace import export
+end = traced(export.BatchSpanProcessor(stock_exporter()))
+"""
+
+
+@needs_re2
+def test_daemon_threads_in_a_pattern_do_not_abort_the_exit(start):  # noqa: F811
+    program = """
+    import threading
+    logging.disable()
+    def work():
+        while True:
+            end("span", text="x" * 100_000), busy.set()
+    busy = threading.Event()
+    for _ in range(4):
+        threading.Thread(target=work, daemon=True).start()
+    busy.wait()
+    """
+    assert [child.finish()[0] for child in [start(MASKING, program) for _ in range(3)]] == [0] * 3
+
+
+@needs_re2
+def test_a_signal_handler_s_exception_in_a_pattern_reaches_the_application(run, backend):  # noqa: F811
+    program = """
+    def interrupt(frame, event, _):
+        if frame.f_code.co_name == "find":
+            sys.setprofile(None)
+            raise TimeoutError
+    end("first")
+    span = provider.get_tracer("test").start_span("a secret")
+    try:
+        sys.setprofile(interrupt)
+        span.end()
+        for _ in range(100):
+            time.sleep(0.01)
+    except TimeoutError:
+        print("raised")
+    """
+    assert run(MASKING, program)[0] == "raised" and backend.names == ["first", "a ***"]

@@ -124,7 +124,8 @@ void open_span_withdraw(OpenSpan *open)
     Ring *ring = open->ring;
     if (ring->generation == fork_generation) {
         Py_BEGIN_CRITICAL_SECTION(ring);
-        slot_release(&ring->slots, &open->held);
+        if (open->listed)
+            slot_release(&ring->slots, &open->held);
         Py_END_CRITICAL_SECTION();
     }
 }

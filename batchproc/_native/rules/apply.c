@@ -142,9 +142,9 @@ static void delete_overwritten(Walk *walk, PyObject *pairs, WireReader message, 
 static void insert_pairs(Walk *walk, PyObject *pairs, WireReader message, uint32_t number, const uint8_t *at)
 {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(pairs); i += 2) {
-        WireReader key = contents_of(PyTuple_GET_ITEM(pairs, i)), value;
+        WireReader key = contents_of(PyTuple_GET_ITEM(pairs, i));
         if (walk->rule->overwrites
-            || !(number ? find_attribute(message, number, key, &value) : find_in_resource(message, key, &value))) {
+            || !(number ? has_attribute(message, number, key, NULL) : resource_has(message, key, NULL))) {
             edits_insert_tag(&walk->edits, at, number ? number : RESOURCE_ATTRIBUTES);
             edits_replace(&walk->edits, at, at, contents_of(PyTuple_GET_ITEM(pairs, i + 1)));
         }
@@ -243,6 +243,45 @@ static int edit_fields(Walk *walk, const uint8_t *row, WireReader message, int d
     return depth && members[GONE] && !members[KEPT] ? GONE : KEPT;
 }
 
+/* Runs on the main thread. `pending` holds an exception, and the thread in which it was raised. */
+static int raise_again(void *pending)
+{
+    PyObject *error = PyTuple_GET_ITEM((PyObject *)pending, 0);
+    unsigned long thread = PyLong_AsUnsignedLong(PyTuple_GET_ITEM((PyObject *)pending, 1));
+    bool here = thread == PyThread_get_thread_ident();
+    if (here)
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    else
+        PyThreadState_SetAsyncExc(thread, (PyObject *)Py_TYPE(error));
+    Py_DECREF((PyObject *)pending);
+    return -here;
+}
+
+/* `find` is Python, so a signal handler may raise in it. If a second call succeeds, that is what happened: the record
+ * goes on, and the application gets its exception a moment later. */
+static PyObject *call_find(Walk *walk)
+{
+    PyObject *args = Py_BuildValue("y#y#", walk->texts->data, (Py_ssize_t)walk->texts->size, walk->ends->data,
+                                   (Py_ssize_t)walk->ends->size);
+    PyObject *matches = args ? PyObject_Call(walk->rule->find, args, NULL) : NULL;
+    if (args && !matches && !PyErr_ExceptionMatches(PyExc_MemoryError)) {
+        PyObject *type, *error, *traceback;
+        PyErr_Fetch(&type, &error, &traceback);
+        PyErr_NormalizeException(&type, &error, &traceback);
+        matches = PyObject_Call(walk->rule->find, args, NULL);
+        PyObject *pending = matches ? Py_BuildValue("Ok", error, PyThread_get_thread_ident()) : NULL;
+        if (!pending)
+            Py_CLEAR(matches);
+        else if (Py_AddPendingCall(raise_again, pending) < 0)
+            Py_DECREF(pending);
+        Py_XDECREF(type);
+        Py_XDECREF(error);
+        Py_XDECREF(traceback);
+    }
+    Py_XDECREF(args);
+    return matches;
+}
+
 /* Walks the message to gather its texts, and asks the rule's `find` where they match. NULL with an exception set. */
 static PyObject *find_matches(Walk *walk, const uint8_t *row, WireReader message)
 {
@@ -251,9 +290,7 @@ static PyObject *find_matches(Walk *walk, const uint8_t *row, WireReader message
     buffer_init(walk->ends = &ends, PY_SSIZE_T_MAX / 4);
     PyObject *matches = NULL;
     if (edit_message(walk, row, message, 0) != FAILED)
-        matches = !texts.size ? PyBytes_FromStringAndSize(NULL, 0)
-                              : PyObject_CallFunction(walk->rule->find, "y#y#", texts.data, (Py_ssize_t)texts.size,
-                                                      ends.data, (Py_ssize_t)ends.size);
+        matches = texts.size ? call_find(walk) : PyBytes_FromStringAndSize(NULL, 0);
     if (matches && PyBytes_Size(matches) < 0)
         Py_CLEAR(matches);
     buffer_free(&texts);
@@ -263,13 +300,13 @@ static PyObject *find_matches(Walk *walk, const uint8_t *row, WireReader message
 }
 
 /* Leaves the changes in `walk->edits`, which the caller must free. */
-static int walk_message(Walk *walk, Rule *rule, Py_ssize_t row_number, WireReader message, bool open)
+static int walk_message(Walk *walk, Rule *rule, Py_ssize_t row_number, WireReader message, size_t limit, bool open)
 {
     const uint8_t *row = rule->rows + row_number * ROW_BYTES;
     walk->rule = rule;
     walk->open = open;
     walk->dropped = walk->scopes = walk->offset = 0;
-    edits_init(&walk->edits);
+    edits_init(&walk->edits, limit);
     if (rule->action != MASK)
         return edit_message(walk, row, message, 0);
     PyObject *matches = find_matches(walk, row, message);
@@ -314,7 +351,7 @@ int rules_apply(PyObject *rules, Buffer *record, bool open)
             continue;
         Walk walk;
         WireReader message = {record->data, record->data + record->size};
-        result = walk_message(&walk, rule, rule->record_row, message, open);
+        result = walk_message(&walk, rule, rule->record_row, message, record->limit, open);
         if (result == KEPT && has_changes(&walk.edits) && replace_contents(record, &walk.edits) < 0)
             result = FAILED;
         edits_free(&walk.edits);
@@ -331,12 +368,13 @@ static PyObject *apply_rule(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Rule *rule;
     PyObject *request, *edited = NULL;
-    if (!PyArg_ParseTuple(args, "O!S", &RuleType, &rule, &request))
+    Py_ssize_t limit = INT32_MAX;
+    if (!PyArg_ParseTuple(args, "O!S|n", &RuleType, &rule, &request, &limit))
         return NULL;
     Walk walk;
     Buffer out;
-    buffer_init(&out, INT32_MAX);
-    if (walk_message(&walk, rule, 0, contents_of(request), false) == FAILED)
+    buffer_init(&out, (size_t)Py_MAX(0, Py_MIN(limit, INT32_MAX)));
+    if (walk_message(&walk, rule, 0, contents_of(request), out.limit, false) == FAILED)
         ;
     else if (!has_changes(&walk.edits))
         edited = Py_NewRef(request);

@@ -47,25 +47,6 @@ bool glob_matches(WireReader glob, WireReader text, bool any_case)
     return glob.at == glob.end;
 }
 
-bool find_attribute(WireReader message, uint32_t number, WireReader key, WireReader *value)
-{
-    bool found = false;
-    for (WireField pair; next_numbered(&message, number, &pair);)
-        if (same_text(last_body(pair.body, PAIR_KEY), key)) {
-            *value = last_body(pair.body, PAIR_VALUE);
-            found = true;
-        }
-    return found;
-}
-
-bool find_in_resource(WireReader entry, WireReader key, WireReader *value)
-{
-    bool found = false;
-    for (WireField resource; next_numbered(&entry, ENTRY_RESOURCE, &resource);)
-        found |= find_attribute(resource.body, RESOURCE_ATTRIBUTES, key, value);
-    return found;
-}
-
 static bool text_matches(PyObject *wanted, WireReader text, bool any_case)
 {
     return PyBytes_Check(wanted) && glob_matches(contents_of(wanted), text, any_case);
@@ -101,19 +82,48 @@ static bool double_matches(PyObject *wanted, const uint8_t *little_endian)
     return PyFloat_CheckExact(wanted) && PyFloat_AS_DOUBLE(wanted) == number;
 }
 
-static bool value_matches(PyObject *wanted, WireReader value)
+/* A parser merges repeated values, and keeps the last of their fields. */
+static bool value_matches(PyObject *wanted, WireReader pair)
 {
     bool matches = false;
-    for (WireField field; value.at < value.end && !read_field(&value, &field);)
-        if (field.number == VALUE_TEXT && field.type == READ_DELIMITED)
-            matches = text_matches(wanted, field.body, false);
-        else if (field.number == VALUE_BOOL && field.type == READ_VARINT)
-            matches = wanted == (field.value ? Py_True : Py_False);
-        else if (field.number == VALUE_INT && field.type == READ_VARINT)
-            matches = integer_matches(wanted, (int64_t)field.value);
-        else if (field.number == VALUE_DOUBLE && field.type == READ_FIXED64)
-            matches = double_matches(wanted, field.body.at);
+    for (WireField value, field; next_numbered(&pair, PAIR_VALUE, &value);)
+        while (value.body.at < value.body.end && !read_field(&value.body, &field))
+            if (field.number == VALUE_TEXT && field.type == READ_DELIMITED)
+                matches = text_matches(wanted, field.body, false);
+            else if (field.number == VALUE_BOOL && field.type == READ_VARINT)
+                matches = wanted == (field.value ? Py_True : Py_False);
+            else if (field.number == VALUE_INT && field.type == READ_VARINT)
+                matches = integer_matches(wanted, (int64_t)field.value);
+            else if (field.number == VALUE_DOUBLE && field.type == READ_FIXED64)
+                matches = double_matches(wanted, field.body.at);
+            else if (field.number <= VALUE_BYTES)
+                matches = false;
     return matches;
+}
+
+bool has_attribute(WireReader message, uint32_t number, WireReader key, PyObject *wanted)
+{
+    for (WireField pair; next_numbered(&message, number, &pair);)
+        if (same_text(last_body(pair.body, PAIR_KEY), key) && (!wanted || value_matches(wanted, pair.body)))
+            return true;
+    return false;
+}
+
+bool resource_has(WireReader entry, WireReader key, PyObject *wanted)
+{
+    for (WireField resource; next_numbered(&entry, ENTRY_RESOURCE, &resource);)
+        if (has_attribute(resource.body, RESOURCE_ATTRIBUTES, key, wanted))
+            return true;
+    return false;
+}
+
+static WireReader scope_name(WireReader entry)
+{
+    WireReader name = {entry.end, entry.end};
+    for (WireField scope, field; next_numbered(&entry, SCOPE, &scope);)
+        while (next_numbered(&scope.body, SCOPE_NAME, &field))
+            name = field.body;
+    return name;
 }
 
 /* A glob is tried on the record's own text, and on the name of its number's range. */
@@ -124,7 +134,7 @@ static bool severity_matches(PyObject *wanted, WireReader record)
     WireReader rest = record;
     for (WireField field; rest.at < rest.end && !read_field(&rest, &field);)
         if (field.number == LOG_SEVERITY && field.type == READ_VARINT)
-            number = field.value;
+            number = (uint32_t)field.value;
     if (!PyBytes_Check(wanted))
         return integer_matches(wanted, (int64_t)number);
     return text_matches(wanted, last_body(record, LOG_SEVERITY_TEXT), true)
@@ -133,19 +143,17 @@ static bool severity_matches(PyObject *wanted, WireReader record)
 
 static bool holds(Rule *rule, Condition *condition, const uint8_t *row, WireReader message)
 {
-    WireReader value;
     switch (condition->subject) {
     case ON_RESOURCE:
-        return find_in_resource(message, condition->key, &value) && value_matches(condition->wanted, value);
+        return resource_has(message, condition->key, condition->wanted);
     case ON_SCOPE:
-        return text_matches(condition->wanted, last_body(last_body(message, SCOPE), SCOPE_NAME), false);
+        return text_matches(condition->wanted, scope_name(message), false);
     case ON_NAME:
         return text_matches(condition->wanted, last_body(message, NAME_FIELDS[rule->signal]), false);
     case ON_SEVERITY:
         return severity_matches(condition->wanted, message);
     default:
-        return find_attribute(message, row[AT_ATTRIBUTES], condition->key, &value)
-               && value_matches(condition->wanted, value);
+        return has_attribute(message, row[AT_ATTRIBUTES], condition->key, condition->wanted);
     }
 }
 

@@ -6,10 +6,11 @@ void edits_free(Edits *edits)
         PyMem_Free(edits->items);
 }
 
-/* If memory runs out, the list starts again. Its contents are then nonsense, but every mark stays within it. */
+/* If it cannot grow, the list starts again. Its contents are then nonsense, but every mark stays within it. */
 void edits_grow(Edits *edits)
 {
-    Edit *items = edits->failed ? NULL : PyMem_New(Edit, 2 * edits->capacity);
+    bool allowed = !edits->failed && 2 * edits->capacity * sizeof(Edit) <= 4 * edits->limit + (64 << 10);
+    Edit *items = !allowed ? NULL : PyMem_New(Edit, 2 * edits->capacity);
     if (!items) {
         edits->failed = true;
         edits->count = 0;
@@ -68,11 +69,10 @@ void edits_close_deleted(Edits *edits, Mark mark, const WireField *field)
 
 int edits_apply(Edits *edits, WireReader message, Buffer *out)
 {
-    if (edits->failed) {
-        PyErr_NoMemory();
-        return -1;
-    }
-    uint8_t *at = buffer_reserve(out, (size_t)(message.end - message.at + edits->growth));
+    size_t size = (size_t)(message.end - message.at + edits->growth);
+    if (edits->failed || size > edits->limit)
+        return buffer_overflow(out);
+    uint8_t *at = buffer_reserve(out, size);
     if (!at)
         return -1;
     for (Edit *edit = edits->items; edit < edits->items + edits->count; message.at = edit++->to) {

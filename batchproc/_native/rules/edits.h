@@ -15,8 +15,9 @@ typedef struct {
 typedef struct {
     Edit *items;
     size_t count, capacity;
+    size_t limit;      /* on the bytes of the edited message; the list itself may take four times that */
     Py_ssize_t growth; /* of the whole message, in bytes */
-    bool failed;       /* memory ran out, and edits_apply will say so */
+    bool failed;       /* memory or the limit ran out, and edits_apply will say so */
     Edit first[32];
 } Edits;
 
@@ -26,8 +27,9 @@ typedef struct {
     Py_ssize_t growth;
 } Mark;
 
-static inline void edits_init(Edits *edits)
+static inline void edits_init(Edits *edits, size_t limit)
 {
+    edits->limit = limit;
     edits->items = edits->first;
     edits->count = 0;
     edits->capacity = Py_ARRAY_LENGTH(edits->first);

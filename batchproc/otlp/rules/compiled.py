@@ -2,10 +2,11 @@
 
 import math
 from enum import IntEnum
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from batchproc import _native
+from batchproc.otlp.payloads import UNLIMITED
 from batchproc.otlp.requests import (
     RETIRED_FIELD,
     ValidRequest,
@@ -14,12 +15,13 @@ from batchproc.otlp.requests import (
     message_types,
     request_type,
 )
+from batchproc.otlp.rules import series
 from batchproc.otlp.rules.model import Action, Condition, Pairs, Rule, Rules, Subject
 from batchproc.otlp.rules.patterns import Pattern
-from batchproc.otlp.rules.series import merge_repeated_series
 from batchproc.signals import Signal
 
 MERGED = "merged series"  # counted beside the rules' names
+REMEMBERED_SOURCES = 1024
 RANDOM_BITS, THRESHOLD_DIGITS = 56, 4
 
 # As in _native/rules/rule.h.
@@ -60,21 +62,34 @@ class RuleSet:
         self.signal = signal
         self.compiled = {one.name: _compile(one, signal) for one in rules.rules if signal in one.signals}
         self._merged = _native.Counters()
+        self.for_source = lru_cache(REMEMBERED_SOURCES * bool(self.compiled))(self._for_source)
 
-    def apply(self, request: bytes) -> Applied:
-        """Nothing is counted until `count` is called, since a request may yet be refused and come again."""
-        given, dropped = request, {}
+    def apply(self, request: bytes, limit: int = UNLIMITED) -> Applied:
+        """Raises OverflowError if the result would be over *limit* bytes.
+
+        Nothing is counted until `count` is called, since a request may yet be refused and come again.
+        """
+        result, dropped = self._apply_each(request, limit)
+        if self.signal is Signal.METRICS and result is not request and series.repeats_series(result):
+            copies, several = 0, False
+            if series.repeats_series(request):  # what was repeated before the rules must not be added up
+                request, copies, several = series.without_copies(request)
+                result, dropped = self._apply_each(request, limit) if copies else (result, dropped)
+            result, merged = series.merged(result, by_time=several)
+            dropped[MERGED] = copies + merged
+        return Applied(result, {name: count for name, count in dropped.items() if count})
+
+    def _apply_each(self, request: bytes, limit: int) -> Applied:
+        dropped = {}
         for name, rule in self.compiled.items():
-            request, dropped[name], _ = _native.apply_rule(rule, request)
-        if self.signal is Signal.METRICS and request is not given:
-            request, dropped[MERGED] = merge_repeated_series(request)
-        return Applied(request, {name: count for name, count in dropped.items() if count})
+            request, dropped[name], _ = _native.apply_rule(rule, request, limit)
+        return Applied(request, dropped)
 
-    def apply_to(self, request: ValidRequest) -> tuple[ValidRequest, dict[str, int]]:
+    def apply_to(self, request: ValidRequest, limit: int = UNLIMITED) -> tuple[ValidRequest, dict[str, int]]:
         """As `apply`."""
         if not self.compiled:
             return request, {}
-        payload, dropped = self.apply(request.payload)
+        payload, dropped = self.apply(request.payload, limit)
         if payload is not request.payload:
             request = request._replace(payload=payload, counts=_native.survey(self.signal, payload))
         return request, dropped
@@ -87,7 +102,7 @@ class RuleSet:
         counts = {name: rule.count(0) for name, rule in self.compiled.items()}
         return {name: count for name, count in (counts | {MERGED: self._merged.add(0, 0)}).items() if count}
 
-    def for_source(self, resource: bytes, scope: bytes) -> tuple[bytes, bytes, tuple[_native.Rule, ...]]:
+    def _for_source(self, resource: bytes, scope: bytes) -> tuple[bytes, bytes, tuple[_native.Rule, ...]]:
         """The resource and scope after the rules, and those rules that their records must go through.
 
         Each is encoded as the ring keeps it: the fields of its entry in a request, without the children.
@@ -170,7 +185,7 @@ def _role_of(field: Any, messages: list[Any]) -> int:
     name = f"{field.containing_type.name}.{field.name}"
     if field.message_type is not None:
         return _Role.MESSAGE + messages.index(field.message_type)
-    if field.type == field.TYPE_STRING and name not in _KEYS:
+    if field.type == field.TYPE_STRING and name not in _KEYS and field.name != "schema_url":
         return _Role.TEXT if name in _TRUNCATED else _Role.MASKED_TEXT
     return _Role.BYTES if name == "AnyValue.bytes_value" else _Role.UNTOUCHED
 

@@ -40,5 +40,14 @@ class Rules(NamedTuple):
     """Why an application's rules could not be read. Nothing may then be exported."""
     in_code: bool = False  # they were given to one constructor, which may therefore raise
 
+    def then(self, later: "Rules") -> "Rules":
+        """Both lists, since one source of rules must never switch another off."""
+        rules = list(self.rules)
+        for rule in later.rules:
+            if all(one._replace(name="") != rule._replace(name="") for one in self.rules):
+                taken = any(one.name == rule.name for one in rules)
+                rules.append(rule._replace(name=f"{rule.name} ({len(rules) + 1} of all)") if taken else rule)
+        return Rules(tuple(rules), self.error or later.error, self.in_code or later.in_code)
+
     def concern(self, signal: Signal) -> bool:
         return bool(self.error) or any(signal in rule.signals for rule in self.rules)

@@ -3,13 +3,40 @@
 import os
 import re
 import time
+from _thread import get_ident
 from array import array
 from bisect import bisect_left
+from itertools import chain
+
+from batchproc._native import Notifier, on_own_thread
+from batchproc.host import clock
+from batchproc.host.forks import per_process
+from batchproc.internals import exits
 
 WINDOW_BYTES = 4096
 """One search covers whole texts up to this size, which bounds how often a byte can be read."""
 SEARCHES_PER_CHECK = 32
-FREE_SECONDS, SECONDS_PER_BYTE = 0.002, 5e-6
+FREE_SECONDS, SECONDS_PER_BYTE, MOST_SECONDS = 0.002, 5e-6, 0.25
+
+
+class _Callers:
+    """The threads that are in RE2. One that wanted the GIL back while Python finalized would abort it."""
+
+    def __init__(self) -> None:
+        self.inside: list[None] = []
+        self.last: int | None = (
+            None  # once the process is exiting, the application's one thread that may enter
+        )
+        exits.after_exit_handlers(self._close)
+
+    def _close(self) -> None:
+        if self is _callers():
+            self.last, deadline = get_ident(), clock.monotonic() + 1.0
+            while self.inside and clock.monotonic() < deadline:
+                Notifier().wait(0.001)
+
+
+_callers = per_process(_Callers)
 
 
 class Pattern:
@@ -31,16 +58,33 @@ class Pattern:
             members.Add(b"\n"), members.Add(joined), members.Compile()
         except re2.error as error:
             cause = os.fsdecode(error.args[0]).partition(":")[0]
-            raise ValueError(
-                f"is not valid for RE2, which has no lookaround or backreferences: {cause}"
-            ) from None
-        self._which_match = members.Match
+            hint = "; it has no lookaround or backreferences" * bool(
+                re.search(r"\(\?<?[=!]|\\[1-9]", pattern)
+            )
+            raise ValueError(f"is not valid for RE2 ({cause}){hint}") from None
+        self._which_match, self._callers = members.Match, _callers()
         self.matches_empty_text = bool(self._exact.fullmatch(b""))
 
     def find(self, texts: bytes, ends: bytes) -> bytes:
         """Where the matches start and end, in texts that are joined by line feeds. Offsets are of 64 bits."""
-        if len(texts) <= WINDOW_BYTES and self._which_match(texts) == [0]:
-            return b""
+        callers = self._callers
+        try:
+            callers.inside.append(None)
+            if callers.last is not None and callers.last != get_ident() and not on_own_thread():
+                offsets = memoryview(ends).cast("Q")  # every text is masked whole
+                starts = [0, *(end + 1 for end in offsets)]
+                return array("Q", chain(*zip(starts, offsets, strict=False))).tobytes()
+            if len(texts) <= WINDOW_BYTES and self._which_match(texts) == [0]:
+                return b""
+            return self._find_in_all(texts, ends)
+        finally:
+            del callers.inside[-1:]
+
+    def matches(self, text: str) -> list[tuple[int, int]]:
+        """Where, in bytes."""
+        return [match.span() for match in self._exact.finditer(text.encode(errors="replace"))]
+
+    def _find_in_all(self, texts: bytes, ends: bytes) -> bytes:
         view, offsets, found = memoryview(texts), memoryview(ends).cast("Q"), array("Q")
         index = start = 0
         while index < len(offsets):
@@ -57,11 +101,11 @@ class Pattern:
 
         So once they have cost too much for its size, the rest of the text counts as one match.
         """
-        deadline = None
+        deadline, allowed = None, min(FREE_SECONDS + SECONDS_PER_BYTE * len(text), MOST_SECONDS)
         for count, match in enumerate(self._exact.finditer(text), 1):
             start, end = match.span()
             if count % SEARCHES_PER_CHECK == 0:
-                deadline = deadline or time.thread_time() + FREE_SECONDS + SECONDS_PER_BYTE * len(text)
+                deadline = deadline or time.thread_time() + allowed
                 if time.thread_time() > deadline:
                     found.extend((offset + start, offset + len(text)))
                     return

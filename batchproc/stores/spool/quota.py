@@ -101,13 +101,14 @@ class Quota:
         """Whether a store that has *held* bytes could be given files for so many more, and for all in memory.
 
         A daemon keeps half its room as equal shares for its stores, and they borrow from the other half.
-        Segments may have outgrown their share. Then only the requests in progress can pass the limit.
+        Segments may have outgrown their share. Then only the requests in progress, and one
+        for each empty store, can pass the limit.
         """
         kept, sizes = self.used - self._reclaimable, [sizes() for sizes in self.stores]
         share = self.max_batch_bytes // (2 * len(sizes)) if self.for_daemon and sizes else 0
-        if kept >= self.max_bytes or (share and held + size <= share):
-            return kept < self.max_bytes
-        if held and not may_borrow:
+        if share and (not held or (held < share and kept < self.max_bytes)):
+            return True
+        if kept >= self.max_bytes or not may_borrow:
             return False
         reserved = sum([max(share - total, 0) + unwritten for total, unwritten in sizes]) - max(
             share - held, 0

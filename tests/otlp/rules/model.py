@@ -60,7 +60,7 @@ def keep(items, wanted):
 
 def changed(rule, name, text):
     data = text.encode() if isinstance(text, str) else text
-    if rule["action"] == "mask" and name != "KeyValue.key":
+    if rule["action"] == "mask" and not name.endswith((".key", ".schema_url")):
         data = re.sub(rule["pattern"].encode(), rule.get("replacement", "***").encode(), data)
     elif rule["action"] == "truncate" and name in TRUNCATED.split():
         data = data[: rule["max_bytes"]]

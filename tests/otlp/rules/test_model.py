@@ -9,6 +9,7 @@ import pytest
 from batchproc import _native
 from batchproc.otlp.requests import request_type, validate
 from batchproc.otlp.rules.compiled import RuleSet
+from batchproc.settings.files import SettingsError
 from batchproc.settings.rules import for_daemon
 from batchproc.signals import Signal
 from tests.otlp.rules import model
@@ -99,7 +100,7 @@ class Maker:
     def metric(self):
         kind = self.pick(["sum", "gauge", "histogram", "exponential_histogram", "summary"])
 
-        def point():  # each has its own time, so that none is merged
+        def point():
             exemplars = {} if kind == "summary" else {"exemplars": [{"filtered_attributes": self.pairs()}]}
             return {"attributes": self.pairs(), "time_unix_nano": next(self._times), **exemplars}
 
@@ -139,7 +140,12 @@ class Maker:
             where[path] = self.pick(GLOBS + [True, 1, 503, 2.5] * ("." in path))
         if signal is Signal.LOGS and "resource" not in rule and self.chance.random() < 0.3:
             where["severity"] = self.pick(["info", "DEBUG", "?r*", "x", 9])
-        return rule | {"where": where}
+        rule["where"] = where
+        try:
+            for_daemon([rule])
+        except SettingsError:  # it would make different processes' metrics the same
+            return self.rule(signal)
+        return rule
 
 
 @pytest.mark.parametrize("signal", Signal, ids=lambda signal: signal.label)
@@ -149,13 +155,16 @@ def test_a_request_comes_out_as_the_model_has_it(signal):
         maker = Maker(seed)
         rules, given = [maker.rule(signal) for _ in range(1 + seed % 4)], maker.request(signal)
         given.MergeFromString(UNKNOWN)
-        ours, dropped = apply(rules, signal, given)
+        compiled, data, dropped = RuleSet(for_daemon(rules), signal).compiled, given.SerializeToString(), {}
+        for name, rule in compiled.items():  # one at a time, so that no series is merged
+            data, dropped[name], _ = _native.apply_rule(rule, data)
+        ours = type(given).FromString(data)
         expected = type(given).FromString(given.SerializeToString())
         counts = {f"rule {n}": model.apply(rule, signal, expected) for n, rule in enumerate(rules, 1)}
         assert ours == expected, (seed, rules)
-        assert dropped == {name: count for name, count in counts.items() if count}, (seed, rules)
+        assert dropped == counts, (seed, rules)
         assert UNKNOWN in ours.SerializeToString()
-        changes, drops = changes + (ours != given), drops + bool(dropped)
+        changes, drops = changes + (ours != given), drops + any(dropped.values())
     assert changes > ROUNDS / 3 and drops > ROUNDS / 20
 
 

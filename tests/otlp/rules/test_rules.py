@@ -71,7 +71,20 @@ def test_sums_add_up_and_a_gauge_keeps_the_last():
     assert merged("sum", {"as_int": 2}, {"as_double": 0.5}, {"flags": 1})[0].as_double == 2.5
     assert merged("sum", {"as_int": 1 << 62}, {"as_int": 1 << 62})[0].as_double == 2.0**63
     assert [point.as_int for point in merged("gauge", {"as_int": 2}, {"as_int": 3})] == [3]
-    assert len(merged("sum", {"as_int": 2}, {"as_int": 3, "time_unix_nano": 10})) == 2
+    (total,) = merged("sum", {"as_int": 2}, {"as_int": 3, "time_unix_nano": 10})
+    assert (total.as_int, total.time_unix_nano) == (5, 10)
+
+
+def test_a_retry_within_a_request_is_not_added_up_and_successive_points_stay_apart():
+    def point(user, value, time):
+        return {
+            "attributes": [{"key": "user", "value": {"int_value": user}}],
+            "as_int": value,
+            "time_unix_nano": time,
+        }
+
+    points = point(1, 10, 8), point(2, 5, 8), point(1, 10, 8), point(1, 11, 9), point(2, 6, 9)
+    assert [(one.as_int, one.time_unix_nano) for one in merged("sum", *points)] == [(15, 8), (17, 9)]
 
 
 def test_histograms_add_up_over_the_bounds_that_they_share():
@@ -102,6 +115,8 @@ def test_exponential_histograms_add_up_at_the_coarser_scale():
         for at in (-(10**9), 10**9)
     ]
     (point,) = merged("exponential_histogram", *far)
+    edge = {"count": 1, "positive": {"offset": (1 << 31) - 1, "bucket_counts": [0, 1]}}
+    assert sum(merged("exponential_histogram", edge, edge)[0].positive.bucket_counts) == 2
     assert sum(point.positive.bucket_counts) == 2 and len(point.positive.bucket_counts) <= 320
 
 
@@ -125,6 +140,9 @@ MISTAKES = [
     ({"action": "sample", "percent": 1, "signals": "metrics"}, "metrics have no trace id"),
     pytest.param({"action": "mask", "pattern": "(?<=a)b"}, "no lookaround", marks=needs_re2),
     pytest.param({"action": "mask", "pattern": "a*"}, "use + in place of *", marks=needs_re2),
+    pytest.param({"action": "mask", "pattern": "[0-9a-f-]{36}"}, "would be the same series", marks=needs_re2),
+    ({"action": "remove", "keys": "a, attributes.b"}, 'leave out "attributes."'),
+    ({"action": "drop", "where": {"severity": "<info"}}, "write a rule for each"),
     ({"action": "mask", "pattern": "\bword"}, "single quotes"),
 ]
 

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import os
 import random
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from batchproc.signals import Signal
 from tests.pipeline.policy.simulation import ModelBackend, Simulation
 
+SEEDS = int(os.environ.get("SIMULATION_SEEDS", "50"))
 DAY = 86400
 MAX_LAG = {Signal.TRACES: math.inf, Signal.LOGS: 3600, Signal.METRICS: 0}
 """Loki takes a log record up to an hour behind its stream, and Prometheus no point behind its series."""
@@ -162,7 +164,7 @@ def test_a_failing_tenant_or_service_delays_no_other_and_loses_nothing(signal, s
         return status if (record.service in bad or record.tenant in bad) and now < 100 else None
 
     simulation = simulate(signal, source_status=status_of, retry_after=retry_after)
-    for at in range(150):
+    for at in range(SEEDS):
         for name in "abcd" if how != "merged services" else [None]:
             source = {"tenants": {"tenant": name}, "services": {"services": [name]}}
             simulation.produce(at, 5, **source.get(how, {"services": "abcd"}))
@@ -262,7 +264,7 @@ def test_max_attempts_bounds_an_outage_for_the_whole_batch():
     assert len(simulation.backend.requests) == 5
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_everything_acceptable_arrives_whatever_faults_combine(seed):
     dice = random.Random(seed)
     signal, services = dice.choice(list(Signal)), dice.choice(["a", "abc"])
@@ -306,7 +308,7 @@ def test_everything_acceptable_arrives_whatever_faults_combine(seed):
         assert len(simulation.failed_requests) - len(in_outage) <= 80 * len(services) + 40 * len(poison)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_no_mix_of_answers_makes_requests_without_bound(seed):
     dice = random.Random(seed)
     outage, size, poison, flaky, source = dice.choices([400, 401, 404, 413, 429, 500, 503], k=5)

@@ -93,7 +93,8 @@ def test_ids_never_repeat_after_a_fork(run, fork):
         os.waitpid(child, 0)
     print_id()
     """
-    assert len(set(run(START, program)[0].split())) == 5
+    # A fork that skips Python's hooks can hang if any other thread wants the GIL, so none is started.
+    assert len(set(run(START, program, BATCHPROC_OPEN_SPANS="off")[0].split())) == 5
 
 
 @pytest.mark.parametrize(
