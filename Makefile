@@ -41,7 +41,8 @@ lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest --concise --allowlist .ci/stubtest-allowlist batchproc._native
+	$(BIN)/python -m mypy.stubtest --concise --mypy-config-file pyproject.toml \
+		--allowlist .ci/stubtest-allowlist batchproc._native
 
 lint-platforms: build
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
@@ -87,11 +88,12 @@ test-sanitizers-short: LEFT_OUT = $(WAITING:%=tests/%.py)
 test-sanitizers test-sanitizers-short: $(VENV)/.installed
 	@test -n "$(NATIVE_TESTS)" || { echo "No test is marked native" >&2; exit 1; }
 	@rm -rf $(SANITIZED) && mkdir -p $(SANITIZED)
-	@cp -R batchproc tests pyproject.toml setup.py README.md $(SANITIZED)
+	@cp -R batchproc docs tests pyproject.toml setup.py README.md $(SANITIZED)
 	@cd $(SANITIZED) && CFLAGS="-g -fno-omit-frame-pointer $(SANITIZE)" LDFLAGS="$(SANITIZE)" \
 		$(abspath $(BIN))/python setup.py --quiet build_ext --inplace --force
 	cd $(SANITIZED) && PYTHONPATH=$$PWD PYTHONMALLOC=malloc \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:handle_sigbus=0 UBSAN_OPTIONS=print_stacktrace=1 \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:handle_sigbus=0:handle_segv=0 \
+		UBSAN_OPTIONS=print_stacktrace=1 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		$(PYTEST) --capture=sys $(WITHOUT_PEERS) $(filter-out $(LEFT_OUT),$(NATIVE_TESTS))
 

@@ -74,12 +74,13 @@ def test_a_kill_at_any_instant_loses_no_span(app, backend, seed):
     backend.reply = None
     successor = app(backend.destination(), workers=1)
     successor.end("successor")
-    eventually(successor.flush)
+    eventually(successor.flush)  # which waits for no record of another process
+    eventually(lambda: started <= set(backend.names) and not successor.stats().pending)
     spans = [span for span in backend.spans if span.name != "successor"]
     arrived = collections.Counter(span.name for span in spans)
     interrupted = [span.name for span in spans if is_interrupted(span)]
     whole = {span.name for span in spans if not is_interrupted(span)}
-    assert started <= arrived.keys() and len(arrived) <= len(started) + 2
+    assert len(arrived) <= len(started) + 2
     assert ended <= whole and len(whole) <= len(ended) + 2
     assert whole.isdisjoint(interrupted) and len(set(interrupted)) == len(interrupted)
     for span in spans:

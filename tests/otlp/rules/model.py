@@ -112,7 +112,7 @@ def apply(rule, signal, request):
     subjects, dropped = {path.partition(".")[0] for path in rule.get("where", {})}, []
 
     def record(one):
-        name = getattr(one, "event_name", getattr(one, "name", None))
+        name = getattr(one, "event_name", "") if signal is Signal.LOGS else getattr(one, "name", None)
         if not all([holds(rule, "attributes", one), holds(rule, "severity", one)]):
             return True
         if name is not None and not holds(rule, "name", name):
