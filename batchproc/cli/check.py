@@ -8,7 +8,6 @@ from batchproc.cli import output
 from batchproc.cli.blocking_sender import pipeline_notes
 from batchproc.cli.destinations import application_route, signals_with_endpoints
 from batchproc.cli.output import Exit, fail
-from batchproc.daemon.routes import routes
 from batchproc.otlp import environment
 from batchproc.otlp.sender import Target
 from batchproc.otlp.urls import first_set
@@ -41,12 +40,13 @@ def check(settings: Settings, *, application: bool, signal: str | None, as_json:
             signals = signals if signal else signals_with_endpoints() or signals
             found, shown = [application_route(settings, signals)], _application_settings(signals)
         else:
-            from batchproc.daemon.authenticator import Authenticator
             from batchproc.daemon.listening import Certificates
+            from batchproc.daemon.reloading import checked
+            from batchproc.daemon.stores import try_folder
 
-            found, shown = routes(settings), _daemon_settings(settings)
-            Authenticator(settings)  # built only to raise the errors that `serve` would
-            Certificates.of(settings)
+            found, shown = checked(settings).routes, _daemon_settings(settings)
+            Certificates.of(settings)  # built only to raise the errors that `serve` would
+            try_folder(settings)
     if not as_json:
         _print_settings(shown, application=application)
     targets = [(one, route.targets[one]) for route in found for one in signals if one in route.targets]

@@ -12,6 +12,7 @@ from batchproc.otlp.target import OtlpTarget
 
 PROBE_MILLIS = 2000
 
+_ONE_EMPTY_RESOURCE = b"\x0a\x00"
 _NAMES = {"grpc": "gRPC", "http/protobuf": "HTTP"}
 _PORTS = {"grpc": 4317, "http/protobuf": 4318}
 Cause = tuple[str, str]  # the problem's name, and advice
@@ -60,7 +61,9 @@ def diagnose(target: OtlpTarget, spelling: Spelling) -> Finding:
 
 def _try(target: Target) -> ExportResult:
     with contextlib.closing(target.open()) as sender:
-        return sender.send(b"", ())
+        result = sender.send(b"", ())
+        # MLflow refuses a request that has no resource, though OTLP allows it.
+        return sender.send(_ONE_EMPTY_RESOURCE, ()) if result.outcome is Outcome.REFUSED else result
 
 
 def _evident_cause(target: OtlpTarget, result: ExportResult, spelling: Spelling) -> Cause | None:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -22,8 +23,8 @@ _FORMS: dict[object, str] = {
     values.path: "FILE",
     values.size: "SIZE",
     values.count: "COUNT",
-    values.millis: "MILLIS",
-    values.positive_millis: "MILLIS",
+    values.millis: "DURATION",
+    values.positive_millis: "DURATION",
     values.address: "HOST:PORT",
     values.header: "NAME=VALUE",
     values.pair: "NAME=VALUE",
@@ -57,16 +58,21 @@ def expand_parameter(
     return decorate
 
 
-def with_settings(*names: str) -> Callable[[Command], Command]:
-    """In place of its `settings`, give a command --config and a flag for each named setting, or for all."""
+def with_settings(
+    *names: str, loaded: Callable[[Settings], None] = lambda _: None
+) -> Callable[[Command], Command]:
+    """In place of its `settings`, give a command --config and a flag for each named setting, or for all.
+
+    *loaded* is called before anything is logged.
+    """
+
+    def make(given: dict[str, Any]) -> Settings:
+        loaded(settings := load(given))
+        warn_of_unknown_variables()
+        return settings
+
     flags = ["config", *(name for name in names or DECLARED if name != "config")]
-    return expand_parameter("settings", list(map(_parameter, flags)), _load)
-
-
-def _load(flags: dict[str, Any]) -> Settings:
-    settings = load(flags)
-    warn_of_unknown_variables()
-    return settings
+    return expand_parameter("settings", list(map(_parameter, flags)), make)
 
 
 def _parameter(name: str) -> inspect.Parameter:
@@ -101,10 +107,21 @@ def signal_option(meaning: str, panel: str | None = None) -> Any:
     return typer.Option("--signal", parser=choice(*labels), metavar=form, help=meaning, rich_help_panel=panel)
 
 
+def duration_option(meaning: str, least: float = 0, most: float = math.inf) -> Any:
+    def parse(given: str) -> float:
+        try:
+            millis = values.millis(given)
+        except ValueError as error:
+            raise typer.BadParameter(f"it {error}") from None
+        if not least <= millis <= most:
+            raise typer.BadParameter(f"it must be from {least:,} to {most:,} milliseconds")
+        return millis
+
+    return typer.Option(parser=parse, metavar="DURATION", help=meaning)
+
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 GIVE_UP_MILLIS = 30_000
-GiveUpMillis = Annotated[
-    int, typer.Option(min=0, metavar="MILLIS", help="Give up once the destination has failed for this long.")
-]
+GiveUpMillis = Annotated[float, duration_option("Give up once the destination has failed for this long.")]

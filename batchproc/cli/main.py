@@ -3,20 +3,22 @@
 import logging
 import math
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from batchproc.cli import check as checking
 from batchproc.cli.flags import AsJson, signal_option, with_settings
 from batchproc.cli.listing import list_queues, show
-from batchproc.cli.output import Exit, fail
+from batchproc.cli.output import LONGEST_TEXT, Exit
 from batchproc.cli.purge import purge
 from batchproc.cli.replay import replay
 from batchproc.cli.send import send
 from batchproc.cli.status import status
+from batchproc.daemon import log
 from batchproc.host import diagnostics
 from batchproc.settings.daemon import Settings
+from batchproc.settings.files import SettingsError
 from batchproc.signals import Signal
 from batchproc.stores.shared_server import StoreUnavailable
 
@@ -45,31 +47,35 @@ def _root(
 
 
 @app.command()
-@with_settings()
+@with_settings(loaded=log.configure)
 def serve(settings: Settings) -> None:
     """Receive OTLP, store it, and deliver it in batches.
 
     With no --to, it prints what it receives.
 
     Each flag is also a variable (--max-age-millis is BATCHPROC_MAX_AGE_MILLIS) and a key of the TOML file.
+    A duration is in milliseconds, or has a unit, as in 72h. SIGHUP reloads destinations, rules and tokens.
 
     The exit code is 0 if nothing was lost, 1 if anything was, 2 for a mistake in the settings, and 3 if a
     shared store is unavailable at the start.
     """
     from batchproc.daemon import service
 
-    logging.basicConfig(format="%(message)s")
-    diagnostics.logger.setLevel(logging.INFO)
     try:
         lost = service.serve(settings)
-    except StoreUnavailable as error:
-        fail(error, Exit.UNREACHABLE)
-    diagnostics.wait_until_written(math.inf)
-    spared = settings.best_effort or any(table.get("best_effort") for table in settings.to)
-    aside = ", best-effort destinations aside" * spared
+    except (SettingsError, StoreUnavailable) as error:
+        _end(str(error), Exit.USAGE if isinstance(error, SettingsError) else Exit.UNREACHABLE)
     if lost:
-        fail(f"stopped, having lost {lost} of the records that were accepted")
-    diagnostics.logger.info("batchproc: stopped, and nothing was lost%s", aside)
+        _end(f"stopped, having lost {lost} of the records that were accepted", Exit.FAILED)
+    spared = settings.best_effort or any(table.get("best_effort") for table in settings.to)
+    _end("stopped, and nothing was lost" + ", best-effort destinations aside" * spared, Exit.OK)
+
+
+def _end(line: str, code: Exit) -> NoReturn:
+    diagnostics.wait_until_written(math.inf)
+    level = logging.ERROR if code else logging.INFO
+    diagnostics.logger.log(level, "batchproc: %s", diagnostics.printable(line, LONGEST_TEXT))
+    raise SystemExit(code)
 
 
 app.command()(status)

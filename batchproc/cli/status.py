@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from batchproc.cli import output
-from batchproc.cli.flags import AsJson, with_settings
+from batchproc.cli.flags import AsJson, duration_option, with_settings
 from batchproc.cli.output import Exit, fail
 from batchproc.host.diagnostics import counted
 from batchproc.pipeline.ledger import REASONS, Stats
@@ -37,7 +37,7 @@ def status(
     settings: Settings,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Report again until interrupted.")] = False,
     interval_millis: Annotated[
-        int, typer.Option(min=10, max=3_600_000, metavar="MILLIS", help="The time that rates are taken over.")
+        float, duration_option("The time that rates are taken over.", 10, 3_600_000)
     ] = 1000,
     as_json: AsJson = False,
 ) -> None:
@@ -115,8 +115,9 @@ def _stats(pipeline: Status) -> Stats:
 def _report(before: Status, now: Status) -> Status:
     seconds = now["uptime_seconds"] - before["uptime_seconds"]
     pipelines = []
-    for earlier, pipeline in zip(before["pipelines"], now["pipelines"], strict=True):
-        old, new = _stats(earlier), _stats(pipeline)
+    earlier = {pipeline["id"]: _stats(pipeline) for pipeline in before["pipelines"]}
+    for pipeline in now["pipelines"]:
+        old, new = earlier.get(pipeline["id"], Stats()), _stats(pipeline)  # a reload may have added it
         names = "received", "exported", "retried", "dead_lettered"
         grown = {name: getattr(new, name) - getattr(old, name) for name in names}
         grown["dropped"] = sum(new.dropped.values()) - sum(old.dropped.values())
@@ -126,17 +127,15 @@ def _report(before: Status, now: Status) -> Status:
         failing = bool(pipeline["last_attempt_failed"] or stuck or errors)
         rates = {name: round(count / seconds, 1) for name, count in grown.items()}
         pipelines.append(pipeline | {"per_second": rates, "failing": failing})
-    later, earlier = now["requests"], before["requests"]
-    rates = {name: round((later[name] - earlier[name]) / seconds, 1) for name in ("received", "refused")}
-    return (
-        {"filtered": {}, "stranded": []}
-        | now
-        | {
-            "healthy": now["ready"] and not any(pipeline["failing"] for pipeline in pipelines),
-            "requests": now["requests"] | {"per_second": rates},
-            "pipelines": pipelines,
-        }
-    )
+    requests = now["requests"]
+    grown = {name: requests[name] - before["requests"][name] for name in ("received", "refused")}
+    rates = {name: round(count / seconds, 1) for name, count in grown.items()}
+    refusing = bool(requests["last_refused_as"]) and grown["refused"] == grown["received"]
+    return now | {
+        "healthy": now["ready"] and not refusing and not any(one["failing"] for one in pipelines),
+        "requests": requests | {"per_second": rates, "failing": refusing},
+        "pipelines": pipelines,
+    }
 
 
 def _view(report: Status) -> "Group":
@@ -152,6 +151,8 @@ def _view(report: Status) -> "Group":
     )
     style = "bold green" if report["healthy"] else "bold red"
     parts: list[Any] = [output.text(state, style) + output.text(summary)]
+    if requests["failing"]:
+        parts.append(output.indented(f"requests are being refused: {requests['last_refused_as']}"))
     for reason, count in requests["refused_by_reason"].items():
         parts.append(output.indented(f"refused {counted(count, 'requests')}: {reason}"))
     destinations: dict[str, list[Status]] = {}

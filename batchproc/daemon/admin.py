@@ -1,5 +1,6 @@
 """The admin port: health, readiness, metrics and status."""
 
+import asyncio
 import json
 import os
 from dataclasses import asdict
@@ -12,6 +13,7 @@ from batchproc.daemon.http import TEXT
 from batchproc.daemon.router import Router
 from batchproc.host import clock
 from batchproc.settings.daemon import Settings
+from batchproc.signals import Signal
 from batchproc.stores.spool.stranded import Stranded
 
 MAX_CONNECTIONS, READ_SECONDS = 64, 10.0
@@ -29,6 +31,7 @@ class Admin(http.Server):
         self._admission = admission
         self._started = clock.monotonic()
         self._metrics = metrics
+        self._scrapes: set[asyncio.Future[None]] = set()
 
     def answer(self, request: http.Request) -> None:
         path = request.target.partition(b"?")[0]
@@ -37,14 +40,19 @@ class Admin(http.Server):
         elif request.method not in (b"GET", b"HEAD"):
             request.answer(405, TEXT, b"the method must be GET\n", b"Allow: GET, HEAD\r\n")
         elif path == b"/metrics":
-            text = self._metrics.render(self._router, self._admission)
-            request.answer(200, prometheus.CONTENT_TYPE, text)
+            self._scrapes.add(scrape := asyncio.ensure_future(self._answer_scrape(request)))
+            scrape.add_done_callback(self._scrapes.remove)
         elif path == b"/status":
             request.answer(200, b"application/json", json.dumps(self._status()).encode())
         elif path == b"/readyz" and not self.ready:
             request.answer(503, TEXT, b"not ready\n")
         else:
             request.answer(200, TEXT, b"ok\n")
+
+    async def _answer_scrape(self, request: http.Request) -> None:
+        request.answer(
+            200, prometheus.CONTENT_TYPE, await self._metrics.render(self._router, self._admission)
+        )
 
     def _status(self) -> dict[str, Any]:
         accepted, refused = self._admission.accepted, self._admission.refused
@@ -56,17 +64,19 @@ class Admin(http.Server):
                 "received": accepted + refused.total(),
                 "refused": refused.total(),
                 "refused_by_reason": refused,
+                "last_refused_as": self._admission.refusing(),
             },
-            "filtered": {signal.label: rules.filtered() for signal, rules in self._router.rules.items()},
+            "filtered": {signal.label: self._router.rules(signal).filtered() for signal in Signal},
             "stranded": [backlog._asdict() for backlog in self.stranded],
             "pipelines": [
                 {
+                    "id": id(one),
                     "signal": one.signal.label,
                     "destination": one.target.name,
                     "stats": asdict(one.stats()),
                     "last_attempt_failed": one.status().last_attempt_failed,
                 }
-                for one in self._router.pipelines
+                for one in self._router.queues.pipelines
             ],
         }
 

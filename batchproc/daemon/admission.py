@@ -13,7 +13,8 @@ from batchproc.daemon.decoding import Body, decode, too_large
 from batchproc.daemon.errors import Reason, RequestError
 from batchproc.daemon.router import Router
 from batchproc.daemon.stores import largest_request
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
+from batchproc.host.diagnostics import printable
 from batchproc.otlp.requests import Rejection, TooLargeToRepair
 from batchproc.otlp.sender import Tenant
 from batchproc.settings.daemon import Settings
@@ -28,15 +29,19 @@ QUICK_PROTOBUF, QUICK_REPAIR, QUICK_JSON = 4 << 20, 128 << 10, 32 << 10
 QUICK_RULES, QUICK_MERGE = 512 << 10, 16 << 10
 MIN_JOB_BYTES = 256 << 10
 """A request waiting for the decoder thread counts as at least this many bytes, to keep that queue short."""
+RECENT_SECONDS = 60.0
+_BAD_DATA = (Reason.INVALID, Reason.TOO_LARGE, Reason.UNSUPPORTED, Reason.HEADERS_TOO_LARGE)
+_NOT_EXPORTS = (Reason.NOT_FOUND, Reason.WRONG_METHOD)  # a load balancer's probe, or an unwanted signal
 
 
 class Admission:
     """The event loop's thread owns the counters. Other threads send their results to it."""
 
     def __init__(self, settings: Settings, router: Router, authenticator: Authenticator) -> None:
-        self.authenticator = authenticator
-        self.max_bytes = largest_request(settings)
+        self.configure(settings, authenticator)
+        self.check_signal = router.check_signal
         self.accepted = 0
+        self._accepted_at, self._last_refusal = -math.inf, (Reason.INVALID, -math.inf)
         self.refused: Counter[str] = Counter()
         self.rejected = dict.fromkeys(Signal, 0)  # records that were left out of accepted requests
         self._held = 0  # bytes of requests that are being read, or wait for the decoder
@@ -48,12 +53,18 @@ class Admission:
         self._decoder = ThreadPoolExecutor(1, "batchproc-decode")
         self._log = diagnostics.Throttle()
 
-    def check_signal(self, signal: Signal) -> None:
-        """Refuse a signal that has no destination, as the Collector refuses one that has no pipeline."""
-        if signal not in self._router.signals:
-            raise RequestError(
-                Reason.NOT_FOUND, f"no destination takes {signal.label}; add it to one's signals"
-            )
+    def configure(self, settings: Settings, authenticator: Authenticator) -> None:
+        self.authenticator = authenticator
+        self.max_bytes = largest_request(settings)
+
+    def refusing(self) -> str | None:
+        """Why requests are being refused, if the latest was. One bad request among good ones is no sign."""
+        (reason, refused_at), recent = self._last_refusal, clock.monotonic() - RECENT_SECONDS
+        if refused_at <= max(self._accepted_at, recent) or (
+            self._accepted_at > recent and reason in _BAD_DATA
+        ):
+            return None
+        return reason.value[0]
 
     def check_size(self, signal: Signal, size: int) -> None:
         """Refuse, before it is read or decoded, a request that is too large or has no room."""
@@ -71,17 +82,22 @@ class Admission:
     def release(self, size: int) -> None:
         self._held -= size
 
-    def count(self, result: AdmissionResult) -> None:
+    def count(self, result: AdmissionResult, client: Callable[[], str]) -> None:
+        """*client* gives the sender's address and user agent, for the log."""
         if isinstance(result, RequestError):
             self.refused[result.label] += 1
-            if result.reason is not Reason.STORE_FULL:  # the router logs that, with the store's name
-                self._log.warn(result.label, f"refused a request: {diagnostics.printable(result.message)}")
+            if result.reason not in _NOT_EXPORTS:
+                self._last_refusal = result.reason, clock.monotonic()
+            self._warn(result.label, "refused a request", client, result.message)
             return
         self.accepted += 1
+        self._accepted_at = clock.monotonic()
         if result:
             self.rejected[result.signal] += result.records
-            line = f"rejected part of a request: {diagnostics.printable(result.message, 1000)}"
-            self._log.warn(f"rejected {result.signal.label}", line)
+            self._warn(result.signal.label, "rejected part of a request", client, result.message)
+
+    def _warn(self, kind: str, action: str, client: Callable[[], str], cause: str) -> None:
+        self._log.warn(kind, f"{action} from {printable(client(), 160)}: {printable(cause, 1000)}")
 
     def receive(self, body: Body, tenant: Tenant, done: Done) -> None:
         """Call *done* on the loop, perhaps at once, when the request is stored or refused."""
@@ -107,7 +123,7 @@ class Admission:
     def _take_quickly(self, body: Body, tenant: Tenant, done: Done) -> bool:
         """False if the request is too much work for the event loop."""
         quick = QUICK_JSON if body.is_json else QUICK_PROTOBUF
-        if self._router.rules[body.signal].compiled:
+        if self._router.rules(body.signal).compiled:
             quick = min(quick, QUICK_MERGE if body.signal is Signal.METRICS else QUICK_RULES)
         try:
             self._take(body, tenant, done, min(quick, self.max_bytes), QUICK_REPAIR)

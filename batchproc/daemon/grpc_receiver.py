@@ -3,6 +3,7 @@
 import asyncio
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
@@ -170,7 +171,7 @@ class GrpcReceiver:
         answer: asyncio.Future[AdmissionResult] = self._loop.create_future()
 
         def done(result: AdmissionResult) -> None:
-            admission.count(result)
+            admission.count(result, partial(_client, context))
             if not answer.done():
                 answer.set_result(result)
 
@@ -189,6 +190,12 @@ class GrpcReceiver:
         context.set_details(result.message)
         context.set_trailing_metadata((("grpc-status-details-bin", result.status().SerializeToString()),))
         return b""
+
+
+def _client(context: Any) -> str:
+    host = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")  # from ipv4:HOST:PORT
+    agent = _headers(context).get(b"user-agent", b"").decode()
+    return f"{host} ({agent})" if agent else host
 
 
 def _headers(context: Any) -> dict[bytes, bytes]:

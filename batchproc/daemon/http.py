@@ -58,6 +58,10 @@ class Request:
         self.response = _head(status, kind, len(body), headers) + (b"" if self.method == b"HEAD" else body)
         connection.flush()
 
+    def client(self) -> str:
+        agent = self.headers.get(b"user-agent", b"").decode(errors="replace")
+        return f"{self._connection.peer} ({agent})" if agent else self._connection.peer
+
     def begin(self) -> None:
         """The headers have arrived. It may raise `RequestError`."""
 
@@ -188,6 +192,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self.peer: str = (transport.get_extra_info("peername") or ["a closed connection"])[0]
         server = self.server
         surplus = len(server.connections) - server.max_connections
         evicted = surplus >= 0 and not server.stopping and server.evict_idle()

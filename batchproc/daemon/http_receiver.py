@@ -123,7 +123,7 @@ class _Export(http.Request):
         self._first, self._buffer, self._held = b"", None, 0
 
     def refuse(self, error: RequestError) -> None:
-        self._admission.count(error)
+        self._admission.count(error, self.client)
         status = error.status()
         kind = _media_type(self.headers.get(b"content-type"))
         if kind == PROTOBUF:
@@ -138,7 +138,7 @@ class _Export(http.Request):
         if isinstance(result, RequestError):
             self.refuse(result)
             return
-        self._admission.count(result)
+        self._admission.count(result, self.client)
         if self._is_json:
             body = MessageToJson(partial_success(result), indent=None).encode() if result else b"{}"
         else:

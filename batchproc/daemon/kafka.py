@@ -6,6 +6,8 @@ import math
 import re
 from collections import deque
 from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -13,7 +15,7 @@ from batchproc.daemon.authenticator import Authenticator
 from batchproc.daemon.decoding import Body, decode
 from batchproc.daemon.errors import RequestError
 from batchproc.daemon.router import Router
-from batchproc.daemon.routes import routes
+from batchproc.daemon.routes import Route, routes
 from batchproc.daemon.stores import largest_request
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Latch, spawn
@@ -45,33 +47,16 @@ _FIXED = {"enable.auto.commit": True, "enable.auto.offset.store": False}
 
 
 class KafkaReceiver:
-    """After `start`, its own thread owns all the state, except that `stop` writes `_deadline`."""
+    """After `start`, its own thread owns all the state, but for what `configure` and `stop` set."""
 
     def __init__(self, settings: Settings, router: Router) -> None:
-        try:
-            import confluent_kafka
-        except ImportError:
-            raise SettingsError(f'{settings.source("kafka")} needs the "kafka" extra of batchproc') from None
-        self._kafka: Any = confluent_kafka
+        self._signals, config = subscription(settings)
+        self._kafka: Any = import_module("confluent_kafka")
         self._settings = settings
         self._router = router
-        self._max_bytes = largest_request(settings)
+        self.configure(settings)
         self._authenticator = Authenticator(replace(settings, token=None, token_file=None))
-        named = TOPICS | dict(settings.kafka_topic)
-        topics = {label: name for label, name in named.items() if name != "off"}
-        self._signals = {name: Signal[label.upper()] for label, name in topics.items()}
-        if len(self._signals) < len(topics) or not topics:
-            raise SettingsError(f"{settings.source('kafka_topic')} must leave each signal a topic of its own")
-        self._signals = {name: signal for name, signal in self._signals.items() if signal in router.signals}
-        if not self._signals:
-            raise SettingsError(
-                f"{settings.source('kafka_topic')} has no topic for the destinations' signals"
-            )
-        group = settings.kafka_group or _default_group(settings)
-        fixed = {**_FIXED, "bootstrap.servers": settings.kafka, "group.id": group}
-        if clash := fixed.keys() & dict(settings.kafka_option):
-            raise SettingsError(f"{settings.source('kafka_option')} cannot set {min(clash)}; remove it")
-        self._config = {**_DEFAULTS, **dict(settings.kafka_option), **fixed, "error_cb": self._on_error}
+        self._config = config | {"error_cb": self._on_error}
         self._consumer: Any = None
         self._waiting: dict[str, deque[Any]] = {topic: deque() for topic in self._signals}
         """Messages that were read, for which there has been no room yet."""
@@ -81,6 +66,9 @@ class KafkaReceiver:
         self._deadline = math.inf
         self._ended: Latch | None = None
         self._log = diagnostics.Throttle()
+
+    def configure(self, settings: Settings) -> None:
+        self._max_bytes = largest_request(settings)
 
     async def start(self) -> str:
         try:
@@ -198,13 +186,9 @@ class KafkaReceiver:
         """A store holds only valid requests, so the message is kept as the body of a log record."""
         place = f"{message.topic()}, partition {message.partition()}, offset {message.offset()}"
         reason = diagnostics.printable(f"the Kafka message at {place} {fate}", 1000)
-        if self._settings.rules.concern(
-            self._signals[message.topic()]
-        ):  # they cannot read the message either
-            most_bytes, reason = (
-                0,
-                f"{reason}. Its bytes are not kept, since the rules cannot be applied to them",
-            )
+        if self._router.rules(self._signals[message.topic()]).compiled:
+            most_bytes = 0
+            reason += ". Its bytes are not kept, since the rules cannot be applied to them"
         kept = (message.value() or b"")[: min(most_bytes, self._settings.options.max_spool_bytes // 32)]
         record = {
             "observed_time_unix_nano": (now := clock.time_ns()),
@@ -214,7 +198,9 @@ class KafkaReceiver:
         request: Any = request_type(Signal.LOGS)
         payload = request(resource_logs=[{"scope_logs": [{"log_records": [record]}]}]).SerializeToString()
         batch = Batch(Encoded.of(Signal.LOGS, payload), Priority.NORMAL, now, tenant=tenant)
-        pipeline = next(one for one in self._router.pipelines if one.signal is Signal.LOGS)
+        pipeline = next(
+            one.pipeline for one in self._router.queues.open if one.pipeline.signal is Signal.LOGS
+        )
         try:
             pipeline.submit_dead_letter(batch, reason)
         except StoreError:
@@ -240,7 +226,27 @@ class KafkaReceiver:
                 self._consumer.store_offsets(offsets=offsets)
 
 
-def _default_group(settings: Settings) -> str:
+def subscription(settings: Settings) -> tuple[dict[str, Signal], dict[str, Any]]:
+    """Each topic's signal, and the consumer's properties. Raises `SettingsError`."""
+    if not find_spec("confluent_kafka"):
+        raise SettingsError(f'{settings.source("kafka")} needs the "kafka" extra of batchproc')
+    named, source = TOPICS | dict(settings.kafka_topic), settings.source("kafka_topic")
+    topics = {label: name for label, name in named.items() if name != "off"}
+    signals = {name: Signal[label.upper()] for label, name in topics.items()}
+    if len(signals) < len(topics) or not topics:
+        raise SettingsError(f"{source} must leave each signal a topic of its own")
+    found = routes(settings)
+    signals = {name: one for name, one in signals.items() if any(one in route.targets for route in found)}
+    if not signals:
+        raise SettingsError(f"{source} has no topic for the destinations' signals")
+    group = settings.kafka_group or _default_group(found)
+    fixed = {**_FIXED, "bootstrap.servers": settings.kafka, "group.id": group}
+    if clash := fixed.keys() & dict(settings.kafka_option):
+        raise SettingsError(f"{settings.source('kafka_option')} cannot set {min(clash)}; remove it")
+    return signals, {**_DEFAULTS, **dict(settings.kafka_option), **fixed}
+
+
+def _default_group(found: list[Route]) -> str:
     """Daemons for different destinations must not share a group, or each would get only part of the data."""
-    identities = sorted(route.identity(min(route.targets)).hex() for route in routes(settings))
+    identities = sorted(route.identity(min(route.targets)).hex() for route in found)
     return "batchproc-" + queue_name(Signal.TRACES, " ".join(identities).encode(), "kafka")[-16:]

@@ -1,154 +1,169 @@
-"""The daemon's pipelines, and the routing of requests to them."""
+"""Applies the rules to each request, and queues it for its destinations."""
 
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Collection
+from typing import NamedTuple
 
 from batchproc.daemon.errors import Reason, RequestError
-from batchproc.daemon.routes import Route, options_for
-from batchproc.daemon.stores import storage_maker
+from batchproc.daemon.queues import Queue, Queues
+from batchproc.daemon.routes import Route
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Mutex
-from batchproc.otlp.lines import LineFile, LinesTarget
 from batchproc.otlp.requests import ValidRequest
 from batchproc.otlp.rules.compiled import RuleSet
-from batchproc.otlp.sender import Target, Tenant
-from batchproc.pipeline.pipeline import Pipeline
+from batchproc.otlp.rules.model import Rules
+from batchproc.otlp.sender import Tenant
 from batchproc.pipeline.scheduler import OnStored
-from batchproc.pipeline.wiring import Hooks, build_pipeline
-from batchproc.settings.daemon import Settings
 from batchproc.signals import Signal
+
+ROOM_AGAIN_SECONDS = 2.0  # a store that has refused nothing for this long, and has room, has recovered
+
+
+class _Routing(NamedTuple):
+    """What a reload replaces, for one signal."""
+
+    rules: RuleSet
+    queues: list[Queue]
 
 
 class Router:
-    """One pipeline for each destination and signal. Any thread may call it.
+    """Any thread may call it, but only the event loop's calls `configure`, `maintain` and `close`.
 
-    `_mutex` makes the check for room and the submission one step, and guards `_unsynced`. `_closed` is
-    set under it, and `has_room` may also read it without.
+    `_mutex` makes the check for room and the submission one step, and guards `_unsynced`. `_routing` and
+    `_closed` are set under it, and may be read without. `_full` needs no lock, since it only feeds the log.
     """
 
-    def __init__(
-        self, settings: Settings, routes: list[Route], hooks_for: Callable[[Signal, Target], Hooks]
-    ) -> None:
-        make_storage = storage_maker(settings)
-        self.rules = {signal: RuleSet(settings.rules, signal) for signal in Signal}
-        self._by_signal: dict[Signal, list[Pipeline]] = {signal: [] for signal in Signal}
-        self._best_effort: set[Pipeline] = set()
-
-        def build(route: Route, signal: Signal) -> Pipeline:
-            target = route.targets[signal]
-            options, hooks = options_for(target, settings.options), hooks_for(signal, target)
-            return build_pipeline(signal, target, make_storage(route, signal), options, hooks)
-
-        for route in routes:
-            for signal in route.targets:
-                self._by_signal[signal].append(pipeline := build(route, signal))
-                self._best_effort |= {pipeline} if route.best_effort else set()
-        self.signals = frozenset(signal for signal in Signal if self._by_signal[signal])
-        self.pipelines = [pipeline for pipelines in self._by_signal.values() for pipeline in pipelines]
-        if settings.kafka and Signal.LOGS not in self.signals:  # its dead letters are log records
-            nowhere = LinesTarget(LineFile(os.devnull), Signal.LOGS)
-            self.pipelines.append(build(Route({Signal.LOGS: nowhere}, "Kafka's dead letters"), Signal.LOGS))
-        self._durable = settings.store != "memory"
-        self._waits = self._durable and settings.sync == "always"
+    def __init__(self, queues: Queues, routes: list[Route], rules: Rules) -> None:
+        self.queues = queues
+        self._rules: Rules | None = None
+        self._routing: dict[Signal, _Routing] = {}
         self._unsynced: set[Signal] = set()
+        self._full: dict[Queue, tuple[float, int]] = {}  # when each last refused a request, and of what size
         self._mutex = Mutex()
         self._log = diagnostics.Throttle()
         self._closed = False
+        self.configure(routes, rules)
 
-    def start(self) -> None:
-        for pipeline in self.pipelines:
-            pipeline.start()
+    def configure(self, routes: list[Route], rules: Rules) -> None:
+        """Each request gets the old rules and destinations, or the new ones, and never a mixture."""
+        compiled = [self.rules(one) if rules == self._rules else RuleSet(rules, one) for one in Signal]
+        with self._mutex:
+            queues = self.queues.for_routes(routes)
+            self._routing = {
+                signal: _Routing(compiled[signal], [one for one in queues if one.pipeline.signal is signal])
+                for signal in Signal
+            }
+        self._rules = rules
+
+    def rules(self, signal: Signal) -> RuleSet:
+        return self._routing[signal].rules
+
+    @property
+    def signals(self) -> set[Signal]:
+        return {signal for signal, routing in self._routing.items() if routing.queues}
+
+    def check_signal(self, signal: Signal) -> None:
+        """Refuse a signal that has no destination, as the Collector refuses one that has no pipeline."""
+        if not self._routing[signal].queues:
+            message = f"no destination takes {signal.label}; add it to one's signals"
+            raise RequestError(Reason.NOT_FOUND, message)
 
     def has_room(self, signal: Signal, size: int) -> bool:
-        pipelines = self._by_signal[signal]
-        for pipeline in pipelines:
-            if pipeline not in self._best_effort and not pipeline.has_room(size, len(pipelines)):
-                self._log.warn(
-                    f"full {signal.label}",
-                    f"the store for {pipeline.target.name} is full or cannot be written, "
-                    f"so clients are told to send their {signal.noun} again later",
+        queues = self._routing[signal].queues
+        for queue in queues:
+            if not queue.best_effort and not queue.pipeline.has_room(size, len(queues)):
+                line = (
+                    f"the store for {queue.target.name} is full or cannot be written, "
+                    f"so clients are told to send their {signal.noun} again later"
                 )
+                if self._log.warn(f"full {signal.label}", line) or queue in self._full:
+                    self._full[queue] = clock.monotonic(), size * len(queues)
                 return False
         return not self._closed
 
     def holds_back(self, signal: Signal, request: bytes, tenant: Tenant) -> bool:
         """Whether to refuse the request, because a backend rejects its source and others need the room."""
-        pipelines = self._by_signal[signal]
-        return any(one.holds_back(tenant, request) for one in pipelines if one not in self._best_effort)
+        queues = self._routing[signal].queues
+        return any(one.pipeline.holds_back(tenant, request) for one in queues if not one.best_effort)
 
     def take(self, given: ValidRequest, tenant: Tenant, stored: OnStored, max_bytes: int) -> bool:
         """Apply the rules, and queue the request for its destinations. If False, it is queued for none.
 
         *stored* is then called once, on any thread, with whether to acknowledge it. It must not block.
-        Raises `RequestError` if the rules make the request larger than *max_bytes*.
+        Raises `RequestError` if it has no destination, or the rules make it larger than *max_bytes*.
         """
+        routing = self._routing[given.signal]
         try:
-            (signal, request, counts, _), dropped = self.rules[given.signal].apply_to(given, max_bytes)
+            request, dropped = routing.rules.apply_to(given, max_bytes)
         except (OverflowError, MemoryError, ValueError):
             message = f"with the rules applied, the request is over the limit of {max_bytes} bytes"
             raise RequestError(Reason.TOO_LARGE, message) from None
-        pipelines = self._by_signal[signal] if any(counts) else []
-        awaited = sum(pipeline not in self._best_effort for pipeline in pipelines) * self._waits
+        queues = routing.queues if any(request.counts) else []
+        awaited = sum(not queue.best_effort for queue in queues) * self.queues.waits
         each = _after_all(awaited, stored) if awaited else None
         with self._mutex:
-            if pipelines and not self.has_room(signal, len(request)):
+            reloaded = routing is not self._routing[given.signal]
+            if not reloaded and not self._submit(queues, request, tenant, each):
                 return False
-            for pipeline in pipelines:
-                if pipeline not in self._best_effort:
-                    pipeline.submit(request, counts, tenant, reserved=True, on_stored=each)
-                elif pipeline.has_room(len(request)):
-                    pipeline.submit(request, counts, tenant, reserved=True)
-                else:
-                    pipeline.shed(sum(counts))
-            self._unsynced.add(signal)
-        self.rules[signal].count(dropped)
+        if reloaded:
+            return self.take(given, tenant, stored, max_bytes)
+        routing.rules.count(dropped)
         if not each:
             stored(True)
         return True
 
-    def sync(self, signals: Iterable[Signal], stored: OnStored) -> None:
+    def _submit(
+        self, queues: list[Queue], request: ValidRequest, tenant: Tenant, each: OnStored | None
+    ) -> bool:
+        signal, payload, counts, _ = request
+        self.check_signal(signal)
+        if queues and not self.has_room(signal, len(payload)):
+            return False
+        for queue in queues:
+            if not queue.best_effort:
+                queue.pipeline.submit(payload, counts, tenant, reserved=True, on_stored=each)
+            elif queue.pipeline.has_room(len(payload)):
+                queue.pipeline.submit(payload, counts, tenant, reserved=True)
+            else:
+                queue.pipeline.shed(sum(counts))
+        self._unsynced.add(signal)
+        return True
+
+    def _stored_queues(self, signals: Collection[Signal]) -> list[Queue]:
+        return [one for one in self.queues.open if self.queues.durable and one.pipeline.signal in signals]
+
+    def sync(self, signals: Collection[Signal], stored: OnStored) -> None:
         """Call *stored* once all that was taken for the signals is as safe as the store can make it."""
-        pipelines = [pipeline for signal in signals for pipeline in self._by_signal[signal] if self._durable]
-        pipelines = [pipeline for pipeline in pipelines if pipeline not in self._best_effort]
-        each = _after_all(len(pipelines), stored)
-        for pipeline in pipelines:
-            pipeline.sync(each)
-        if not pipelines:
+        queues = [queue for queue in self._stored_queues(signals) if not queue.best_effort]
+        each = _after_all(len(queues), stored)
+        for queue in queues:
+            queue.pipeline.sync(each)
+        if not queues:
             stored(True)
 
-    def sync_acknowledged(self) -> None:
+    def maintain(self) -> None:
+        """Call it every second."""
+        self._sync_acknowledged()
+        for queue, (refused_at, size) in self._full.copy().items():
+            if queue not in self.queues.open:
+                del self._full[queue]
+            elif clock.monotonic() > refused_at + ROOM_AGAIN_SECONDS and queue.pipeline.has_room(size):
+                del self._full[queue]
+                diagnostics.info(
+                    f"the store for {queue.target.name} takes {queue.pipeline.signal.noun} again"
+                )
+
+    def _sync_acknowledged(self) -> None:
         """Start to sync what was acknowledged unsynced: with `--sync interval`, or for best effort."""
         with self._mutex:
             signals, self._unsynced = self._unsynced, set()
-        for pipeline in (pipeline for signal in signals for pipeline in self._by_signal[signal]):
-            if self._durable and (pipeline in self._best_effort or not self._waits):
-                pipeline.sync(lambda _: None)
+        for queue in self._stored_queues(signals):
+            if queue.best_effort or not self.queues.waits:
+                queue.pipeline.sync(lambda _: None)
 
-    def begin_stop(self, deadline: float) -> None:
-        """A second call can only shorten the deadline."""
-        self.sync_acknowledged()
+    def close(self) -> None:
+        self._sync_acknowledged()
         with self._mutex:
             self._closed = True
-        for pipeline in self.pipelines:
-            pipeline.begin_stop(deadline, shorten=True)
-
-    def wait_stopped(self, deadline: float) -> None:
-        """Past the deadline, a pipeline may still be writing out what it has not delivered."""
-        for pipeline in self.pipelines:
-            pipeline.wait_stopped(max(deadline, clock.monotonic()) + 1.0)
-
-    def lost(self) -> int:
-        """Records that were accepted, and are neither delivered nor in a store that outlives us.
-
-        Those for a best-effort destination do not count.
-        """
-        lost = 0
-        for stats in (pipeline.stats() for pipeline in self.pipelines if pipeline not in self._best_effort):
-            lost += sum(stats.dropped.values())
-            if self._waits:  # what never reached the store was never acknowledged
-                lost -= stats.dropped.get("abandoned", 0)
-            lost += stats.dead_letters_discarded if self._durable else stats.dead_lettered + stats.pending
-        return lost
 
 
 def _after_all(count: int, stored: OnStored) -> OnStored:

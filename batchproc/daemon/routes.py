@@ -3,7 +3,8 @@
 import os
 import re
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
+from urllib.parse import quote
 
 from batchproc.otlp.destination import Destination, resolve
 from batchproc.otlp.lines import STDOUT, LineFile, LinesTarget
@@ -11,6 +12,7 @@ from batchproc.otlp.sender import Target
 from batchproc.settings.daemon import PER_DESTINATION, Settings
 from batchproc.settings.files import SettingsError
 from batchproc.settings.options import Options
+from batchproc.settings.references import Rotating
 from batchproc.settings.values import without_secrets
 from batchproc.signals import Signal
 
@@ -35,6 +37,8 @@ class Route:
         if self.backlog_name:
             return b"named:" + self.backlog_name.encode(errors="replace")
         target = self.targets[signal]
+        if getattr(target, "header_function", None):  # a header from a file counts as the file's name
+            target = replace(cast(Any, target), header_function=None)
         return b"daemon:" + (target.identity() or target.name.encode())
 
 
@@ -103,5 +107,14 @@ def _to_backend(settings: Settings, own: dict[str, Any], signals: tuple[Signal, 
     if clash := headers.keys() & settings.forward_header:
         raise ValueError(f"the header {min(clash)} is both set and forwarded; choose one")
     timeout = settings.options.export_timeout_millis or DEFAULT_TIMEOUT_MILLIS
+    rotating = {name: value for name, value in headers.items() if isinstance(value, Rotating)}
+    headers |= {name: quote(value.written) for name, value in rotating.items()}
     destination = Destination(**own, headers=headers, timeout_millis=timeout)
-    return {signal: resolve(destination, signal) for signal in signals}
+    targets: dict[Signal, Any] = {signal: resolve(destination, signal) for signal in signals}
+
+    def current() -> dict[str, str]:
+        return {name: value.read() for name, value in rotating.items()}
+
+    return {
+        signal: replace(one, header_function=current) if rotating else one for signal, one in targets.items()
+    }

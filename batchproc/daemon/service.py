@@ -3,25 +3,27 @@
 import asyncio
 import contextlib
 import gc
+import os
 import signal
 import sys
-from importlib.util import find_spec
 from typing import Any, Protocol
 
 from batchproc.daemon.admin import Admin
 from batchproc.daemon.admission import Admission
-from batchproc.daemon.authenticator import Authenticator
 from batchproc.daemon.http_receiver import http_receiver
 from batchproc.daemon.kafka import KafkaReceiver
-from batchproc.daemon.listening import Certificates, refuse_loops
+from batchproc.daemon.listening import Certificates
 from batchproc.daemon.prometheus import Exposition
+from batchproc.daemon.queues import Queues
+from batchproc.daemon.reloading import checked, reread
 from batchproc.daemon.router import Router
-from batchproc.daemon.routes import Route, routes
+from batchproc.daemon.routes import Route
 from batchproc.daemon.stores import stranded, warn_of
 from batchproc.host import clock, diagnostics
 from batchproc.settings.daemon import Settings
 from batchproc.settings.files import SettingsError
 from batchproc.signals import Signal
+from batchproc.stores.spool.stranded import Stranded
 
 SYNC_SECONDS = 1.0
 CLOSE_SECONDS = 2.0
@@ -59,82 +61,128 @@ def serve(settings: Settings) -> int:
         return uvloop.run(main())
 
 
+async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)
+    return event.is_set()
+
+
 def _describe(route: Route) -> str:
     name = route.first_target.name.removesuffix(f"/v1/{min(route.targets).label}")
     signals = " and ".join(signal.label for signal in route.targets)
     return name if len(route.targets) == len(Signal) else f"{name} ({signals})"
 
 
+def _describe_rules(settings: Settings) -> str:
+    count = len(settings.rules.rules)
+    return f"; {diagnostics.counted(count, 'rules')} from {settings.source('rules')}" if count else ""
+
+
 class Daemon:
     def __init__(self, settings: Settings) -> None:
         """Every setting is checked before the store is touched."""
-        self._settings = settings
-        self._routes = routes(settings)
-        refuse_loops(settings, self._routes)
-        authenticator, certificates = Authenticator(settings), Certificates.of(settings)
-        metrics = Exposition(settings.options)
-        self._router = router = Router(settings, self._routes, metrics.hooks_for)
+        self._settings, self._routes, authenticator = checked(settings)
+        certificates, metrics = Certificates.of(settings), Exposition(settings.options)
+        self._queues = Queues(settings, metrics.hooks_for)
+        self._router = router = Router(self._queues, self._routes, settings.rules)
         self._admission = admission = Admission(settings, router, authenticator)
         self._admin = Admin(settings, router, admission, metrics) if settings.admin else None
         self._receivers: list[Receiver] = []
         if settings.grpc:
-            if not find_spec("grpc"):
-                raise SettingsError("gRPC needs grpcio, which has no free-threaded build; give --grpc off")
             from batchproc.daemon.grpc_receiver import GrpcReceiver
 
             self._receivers.append(GrpcReceiver(settings, admission, certificates))
         if settings.http:
             self._receivers.append(http_receiver(settings, admission, certificates))
-        if settings.kafka:
-            self._receivers.append(KafkaReceiver(settings, router))
-        self._stop = asyncio.Event()
-        self._hard_stop = asyncio.Event()
+        self._kafka = KafkaReceiver(settings, router) if settings.kafka else None
+        self._receivers += [self._kafka] if self._kafka else []
+        self._had_terminal = os.isatty(2)
+        self._stranded: list[Stranded] = []
+        self._stop, self._hard_stop = asyncio.Event(), asyncio.Event()
+        self._reload_wanted, self._queue_stopped = asyncio.Event(), asyncio.Event()
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            if sys.platform == "win32":
+        if sys.platform == "win32":
+            for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, lambda *_: loop.call_soon_threadsafe(self._on_signal))
-            else:
-                loop.add_signal_handler(number, self._on_signal)
-        drain = 0.0
+        else:
+            loop.add_signal_handler(signal.SIGTERM, self._on_signal)
+            loop.add_signal_handler(signal.SIGINT, self._on_signal)
+            loop.add_signal_handler(signal.SIGHUP, self._on_hangup)
+        drain, tasks = 0.0, []
         try:
             await self._start()
-            drain = self._settings.options.drain_millis / 1000
-            while not self._stop.is_set():
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._stop.wait(), SYNC_SECONDS)
-                self._router.sync_acknowledged()
+            tasks = [loop.create_task(self._reload_on_request()), loop.create_task(self._watch_stranded())]
+            drain = self._queues.drain_seconds
+            while not await _is_set_within(self._stop, SYNC_SECONDS):
+                self._router.maintain()
+                if self._queues.stop_retired():
+                    self._queue_stopped.set()
             diagnostics.logger.info("batchproc: stopping within %g s; a second signal stops at once", drain)
         finally:
-            await self._shut_down(min(drain, 86400.0))
-        return self._router.lost()
+            for task in tasks:
+                task.cancel()
+            await self._shut_down(drain)
+        return self._queues.lost()
 
     def _on_signal(self) -> None:
         (self._hard_stop if self._stop.is_set() else self._stop).set()
 
+    def _on_hangup(self) -> None:
+        """SIGHUP also comes when our terminal is closed, and then nobody could stop us with Ctrl-C."""
+        (self._stop if self._had_terminal and not os.isatty(2) else self._reload_wanted).set()
+
     async def _start(self) -> None:
-        if not self._receivers:
-            raise SettingsError("--grpc and --http are both off, so nothing can be received; turn one on")
-        warn_of(backlogs := stranded(self._settings))
+        self._note_stranded(stranded(self._settings))
         places = [await server.start() for server in (*self._receivers, self._admin) if server]
-        self._router.start()
+        self._queues.start()
         gc.freeze()
         if self._admin:
-            self._admin.ready, self._admin.stranded = True, backlogs
-            self._watcher = asyncio.ensure_future(self._watch_stranded(self._admin))
-        names = list(map(_describe, self._routes))
-        store = self._router.pipelines[0].stats().spool or "memory"
-        line = f"ready: {', '.join(places)}; sending to {', '.join(names)}; storing in {store}"
-        if rules := self._settings.rules.rules:
-            line += f"; {diagnostics.counted(len(rules), 'rules')} from {self._settings.source('rules')}"
+            self._admin.ready = True
+        store = self._queues.pipelines[0].stats().spool or "memory"
+        line = f"ready: {', '.join(places)}; {self._sending()}; storing in {store}"
+        line += _describe_rules(self._settings)
         diagnostics.logger.info("batchproc: %s", diagnostics.printable(line, 2000))
 
-    async def _watch_stranded(self, admin: Admin) -> None:
-        """They expire, and may be replayed or purged."""
-        while admin.stranded:
-            await asyncio.sleep(STRANDED_SECONDS)
-            admin.stranded = await asyncio.to_thread(stranded, self._settings)
+    def _sending(self) -> str:
+        return f"sending to {', '.join(map(_describe, self._routes))}"
+
+    async def _reload_on_request(self) -> None:
+        while await self._reload_wanted.wait():
+            self._reload_wanted.clear()
+            try:
+                new, ignored = await asyncio.to_thread(reread, self._settings)
+                self._router.configure(new.routes, new.settings.rules)
+            except Exception as error:  # whatever the cause, the daemon must go on
+                cause = str(error) if isinstance(error, SettingsError) else repr(error)
+                diagnostics.error(
+                    diagnostics.printable(f"not reloaded, so the old settings stay: {cause}", 2000)
+                )
+                continue
+            self._settings, self._routes, authenticator = new
+            self._queues.start()
+            self._admission.configure(self._settings, authenticator)
+            if self._kafka:
+                self._kafka.configure(self._settings)
+            if ignored:
+                diagnostics.warn(f"only a restart changes {', '.join(ignored)}")
+            line = f"reloaded: {self._sending()}{_describe_rules(self._settings) or '; no rules'}"
+            diagnostics.info(diagnostics.printable(line, 2000))
+
+    async def _watch_stranded(self) -> None:
+        """A reload can strand a backlog or take it up again. Backlogs also expire, and may be replayed."""
+        while True:
+            if await _is_set_within(self._queue_stopped, STRANDED_SECONDS) or self._stranded:
+                self._queue_stopped.clear()
+                self._note_stranded(await asyncio.to_thread(stranded, self._settings))
+
+    def _note_stranded(self, backlogs: list[Stranded]) -> None:
+        known = {backlog.replay for backlog in self._stranded}
+        warn_of([backlog for backlog in backlogs if backlog.replay not in known])
+        self._stranded = backlogs
+        if self._admin:
+            self._admin.stranded = backlogs
 
     async def _shut_down(self, drain: float) -> None:
         """Stop the receivers, then the pipelines, and last the admin port. A second signal skips waits."""
@@ -152,10 +200,11 @@ class Daemon:
         receivers = asyncio.gather(*stops, return_exceptions=True)
         await wait_for(receivers)
         self._admission.close()
-        self._router.begin_stop(deadline)
-        pipelines = asyncio.ensure_future(asyncio.to_thread(self._router.wait_stopped, deadline))
+        self._router.close()
+        self._queues.begin_stop(deadline)
+        pipelines = asyncio.ensure_future(asyncio.to_thread(self._queues.wait_stopped, deadline))
         await wait_for(pipelines)
-        self._router.begin_stop(clock.monotonic())
+        self._queues.begin_stop(clock.monotonic())
         await pipelines
         last = [receiver.stop(0.0) for receiver in self._receivers if not receivers.done()]
         last += [self._admin.stop(0.0)] if self._admin else []

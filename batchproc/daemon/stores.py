@@ -1,6 +1,8 @@
 """Opens the store that the `store` setting names: memory, a folder or a shared server."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 
 from batchproc.daemon.routes import Route
 from batchproc.host import diagnostics, files
@@ -23,7 +25,10 @@ from batchproc.wal.log import spooled
 
 def _quota(settings: Settings) -> Quota | None:
     """The disk store's folder and limits, if that is the store. Nothing is created."""
-    store, options = settings.store or default_folder("store"), settings.options
+    try:
+        store, options = settings.store or default_folder("store"), settings.options
+    except OSError as error:
+        raise SettingsError(f"{error}; set --store to a folder, or to memory") from None
     if store == "memory" or is_url(store):
         return None
     return Quota(store, options.max_spool_bytes, options.max_age_millis / 1000, for_daemon=True)
@@ -38,19 +43,36 @@ def largest_request(settings: Settings) -> int:
     return min(settings.max_request_bytes, room // (2 * max(len(settings.to), 1)))
 
 
+def _make_folder(settings: Settings, path: str) -> None:
+    try:
+        files.make_private(path, formats.VERSION_FOLDER)
+        if not files.can_make_private(path, formats.VERSION_FOLDER):
+            raise OSError("it cannot be written")
+    except OSError as error:  # the store would fall back to memory, and acknowledge nothing
+        raise SettingsError(
+            f"cannot use the folder {path} ({error.strerror or error}); "
+            f"set {settings.source('store')} to a folder that this user can write, or to memory"
+        ) from None
+
+
+def try_folder(settings: Settings) -> None:
+    """Raise what `serve` would for the store's folder, and remove any folder that this makes."""
+    if quota := _quota(settings):
+        root = Path(quota.folder.root)
+        missing = [str(path) for path in (root, *root.parents) if not os.path.lexists(path)]
+        try:
+            _make_folder(settings, quota.folder.path)
+        finally:
+            files.remove_if_empty(*missing)
+
+
 def storage_maker(settings: Settings) -> Callable[[Route, Signal], Storage]:
     """Check or connect to the store. Returns a factory for the storage of one destination and signal."""
     options, max_age = settings.options, settings.options.max_age_millis / 1000
     if settings.store == "memory":
         return lambda route, signal: Storage.without_wal(MemoryStore(options.max_memory_bytes, max_age))
     if quota := _quota(settings):
-        try:
-            files.make_private(quota.folder.path, formats.VERSION_FOLDER)
-        except OSError as error:  # the store would fall back to memory, and acknowledge nothing
-            raise SettingsError(
-                f"cannot use the folder {quota.folder.path} ({error.strerror or error}); "
-                f"set {settings.source('store')} to a folder that this user can write, or to memory"
-            ) from None
+        _make_folder(settings, quota.folder.path)
 
         def on_disk(route: Route, signal: Signal) -> Storage:
             workspace = Workspace(quota, signal, route.identity(signal), _about(route, signal))

@@ -77,6 +77,11 @@ def info(line: str) -> None:
         _reporter().add(logging.INFO, line)
 
 
+def error(line: str) -> None:
+    """As `warn`, at ERROR."""
+    _reporter().add(logging.ERROR, line)
+
+
 @cache
 def warn_once(line: str) -> None:
     """For a warning about configuration, which every processor in a process would otherwise repeat."""
@@ -86,7 +91,7 @@ def warn_once(line: str) -> None:
 @cache
 def error_once(line: str) -> None:
     """As `warn_once`, at ERROR."""
-    _reporter().add(logging.ERROR, line)
+    error(line)
 
 
 def wait_until_written(deadline: float, *, exclusive: bool = False) -> None:
@@ -117,8 +122,10 @@ class Throttle:
     def __init__(self) -> None:
         self._quiet_until: dict[str, float] = {}
 
-    def warn(self, kind: str, line: str) -> None:
+    def warn(self, kind: str, line: str) -> bool:
+        """Whether it was passed on."""
         now = clock.monotonic()
-        if now >= self._quiet_until.get(kind, 0.0):
+        if due := now >= self._quiet_until.get(kind, 0.0):
             self._quiet_until[kind] = now + REPEAT_SECONDS
             warn(line)
+        return due

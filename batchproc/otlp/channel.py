@@ -158,7 +158,7 @@ class _ChannelTransport:
                     if not (reply := stream.makefile("rb").read(4)):
                         raise ConnectionResetError("the connection was closed; is this an HTTP or TLS port?")
                     if reply[3:] != b"\4":  # a server begins with its settings
-                        raise results.ProtocolError("the peer does not speak gRPC; is this an HTTP port?")
+                        raise results.ProtocolError("the peer does not speak gRPC")
             finally:
                 self._raw_stream.disconnect()
         self._reached_at = clock.monotonic()

@@ -62,7 +62,7 @@ class HttpTransport:
             connected = self._connection is not None
             self.close()
             if type(error) is http.client.BadStatusLine:
-                error = results.ProtocolError("the peer does not speak HTTP/1.1; is this a gRPC or TLS port?")
+                error = results.ProtocolError("the peer does not speak HTTP/1.1")
             return results.from_error(error, connected=connected)
         finally:
             self._expiry.used = clock.monotonic()

@@ -9,6 +9,7 @@ from batchproc._native import Ring
 from batchproc.host import clock, diagnostics
 from batchproc.host.lockfree import Once
 from batchproc.host.threads import Mutex
+from batchproc.otlp.sender import Target
 from batchproc.stores.contract import Batch
 
 DEAD_LETTERED, DISCARDED = "dead_lettered", "dead_letters_discarded"
@@ -87,10 +88,10 @@ class Ledger:
     may set a detail or report in one atomic step. It is the `Observer` of the store and the write-ahead log.
     """
 
-    def __init__(self, ring: Ring, noun: str, destination: str) -> None:
+    def __init__(self, ring: Ring, noun: str, target: Target) -> None:
         self._ring = ring
         self._noun = noun
-        self._destination = destination
+        self._target = target
         self._mutex = Mutex()
         self._counts: dict[str, int] = {}
         self._unsettled: dict[int, int] = {}  # by sequence number, oldest first
@@ -195,13 +196,13 @@ class Ledger:
     def report_kept(self, count: int, location: str, why: str) -> None:
         """Log the records that a shutdown has left in the spool."""
         diagnostics.warn(
-            f"kept {diagnostics.counted(count, f'undelivered {self._noun}')} for {self._destination} in "
+            f"kept {diagnostics.counted(count, f'undelivered {self._noun}')} for {self._target.name} in "
             f"{diagnostics.printable(location)}; the next process with this destination sends them"
             + (why and f". {why}")
         )
 
     def _describe(self, fate: str, count: int) -> str:
-        records = f"{diagnostics.counted(count, self._noun)} for {self._destination}"
+        records = f"{diagnostics.counted(count, self._noun)} for {self._target.name}"
         detail = self._details.get(fate)
         if fate == DEAD_LETTERED:
             return f"dead-lettered {records}: {detail}"

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from batchproc.otlp.payloads import UNLIMITED
 from batchproc.otlp.sender import ExportResult, Outcome, Target
-from batchproc.pipeline.ledger import DEAD_LETTERED, Stats
+from batchproc.pipeline.ledger import DEAD_LETTERED, REASONS, Stats
 from batchproc.pipeline.limits import Limits
 from batchproc.signals import Signal
 
@@ -48,11 +48,15 @@ class Metric:
 class Observed(Metric):
     read: Read
 
-    def points(self, stats: Stats, limits: Limits, identity: Identity) -> Iterator[tuple[float, Attributes]]:
+    def points(
+        self, stats: Stats, limits: Limits, identity: Identity, *, zeros: bool = False
+    ) -> Iterator[tuple[float, Attributes]]:
+        """With *zeros*, an error type has a point before it first occurs."""
         attributes, reading = identity[self.component], self.read(stats, limits)
         if isinstance(reading, Mapping):
             for error, value in reading.items():
-                yield value, {**attributes, ERROR_TYPE: error} if error else attributes
+                if value or zeros or not error:
+                    yield value, {**attributes, ERROR_TYPE: error} if error else attributes
         elif reading is not None:
             yield reading, attributes
 
@@ -95,15 +99,18 @@ def attempt_attributes(identity: Identity, result: ExportResult) -> Attributes:
     return attributes
 
 
+def _dropped(stats: Stats, _: Limits) -> dict[str, int]:
+    return {reason: stats.dropped.get(reason, 0) for reason in REASONS}
+
+
 def _exported(stats: Stats, _: Limits) -> dict[str, int]:
     failed = {reason: stats.dropped.get(reason, 0) for reason in _EXPORT_DROPS}
-    failed[DEAD_LETTERED] = stats.dead_lettered
-    return {"": stats.exported, **{reason: count for reason, count in failed.items() if count}}
+    return {"": stats.exported, **failed, DEAD_LETTERED: stats.dead_lettered}
 
 
 def _processed(stats: Stats, limits: Limits) -> dict[str, int]:
     """A batch returns to the queue between attempts, so it counts as processed only after the last."""
-    dropped = {reason: count for reason, count in stats.dropped.items() if reason not in _EXPORT_DROPS}
+    dropped = {reason: n for reason, n in _dropped(stats, limits).items() if reason not in _EXPORT_DROPS}
     return {"": sum(_exported(stats, limits).values()), **dropped}
 
 
@@ -133,7 +140,7 @@ _OWN = (
     _own("recovered", "counter", "Items taken over from another process"),
     _own("handed_over", "counter", "Items left in a store for another process"),
     _own("pending", "up_down_counter", "Items that are queued or in flight"),
-    _own("dropped", "counter", "Items lost, by reason"),
+    _own("dropped", "counter", "Items lost, by reason", _dropped),
     _own("retried", "counter", "Items in failed attempts that are made again"),
     _own("dead_lettered", "counter", "Items set aside as dead letters"),
     _own("dead_letters_discarded", "counter", "Dead letters deleted for space or age"),

@@ -145,6 +145,11 @@ class Pipeline:
 
         return finish
 
+    def retry_soon(self) -> None:
+        """Cut a backoff short, since the destination's settings may have been mended."""
+        if self._handler.status.failing_since is not None:
+            self._request(Flush(clock.monotonic() + BEHIND_SECONDS, GiveUpAfter.ONE_SECOND))
+
     def deliver_or_store(self, deadline: float) -> None:
         """Wait for what was submitted to be delivered or, if the destination is failing or behind, stored."""
         oldest = self._builder.usage.oldest
@@ -223,6 +228,10 @@ class Pipeline:
             signal=self.signal.label,
             destination=self.target.name,
         )
+
+    def survey_store(self) -> tuple[int, int]:
+        """The store's `capacity` and `dead_records`."""
+        return self._storage.store.capacity(), self._storage.store.dead_records()
 
     def lost(self) -> int:
         """How many of this process's own records have been dropped or dead-lettered."""

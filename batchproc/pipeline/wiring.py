@@ -67,7 +67,7 @@ def build_pipeline(
         grow_slots=wal.add_slots,
         start=lambda: thread.start(),
     )
-    ledger = Ledger(ring, signal.noun, name)
+    ledger = Ledger(ring, signal.noun, target)
     inlet = Inlet(ring, ledger, limits, wake := lambda: thread.wake(), stopped)
     policy_type = ExporterPolicy if takes_objects else Policy
     policy = policy_type(signal, target, limits, clock.SYSTEM, diagnostics.warn, seen)

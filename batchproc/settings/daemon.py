@@ -10,10 +10,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from batchproc.otlp.rules.model import Rules
-from batchproc.settings import files, values
+from batchproc.settings import files, references, values
 from batchproc.settings import rules as rule_settings
 from batchproc.settings.files import SettingsError
 from batchproc.settings.options import OPTIONS, Options, declared_in, flag, setting, variable
+from batchproc.settings.references import Rotating
 from batchproc.settings.values import Address, address, count, positive_millis, size
 from batchproc.signals import Signal
 
@@ -27,22 +28,23 @@ _fleet = partial(setting, group=FLEET)
 def _destination(value: object) -> dict[str, Any]:
     """A URL or path, or a TOML table of an `endpoint` and its own `PER_DESTINATION` settings."""
     if not isinstance(value, Mapping):
-        return {"endpoint": values.text(value)}
+        return {"endpoint": values.text(references.expand(value, "a destination"))}
     table = files.known(value, ["endpoint", *PER_DESTINATION], "a [[to]] table")
     if "endpoint" not in table:
         raise SettingsError('a [[to]] table needs an endpoint, such as endpoint = "https://host:4318"')
-    endpoint = values.text(table.pop("endpoint"))
+    endpoint = values.text(references.expand(table.pop("endpoint"), "endpoint in a [[to]] table"))
     own = {name: _parse(name, given, f"{name} in a [[to]] table") for name, given in table.items()}
     return {"endpoint": endpoint, **own}
 
 
-def _name_only(pair: tuple[str, str]) -> str:
+def _name_only(pair: tuple[str, object]) -> str:
     return f"{pair[0]}=***"
 
 
 @dataclass(frozen=True, repr=False)
 class Settings:
     config: str | None = setting(None, values.path, "A TOML file of settings")
+    log_format: str = setting("text", values.one_of("text", "json"), "text or json", form="FORMAT")
 
     to: tuple[dict[str, Any], ...] = _sending(
         (),
@@ -57,10 +59,10 @@ class Settings:
         "grpc or http/protobuf. By default, gRPC for port 4317 and HTTP for any other",
     )
     compression: str = _sending("gzip", values.one_of("gzip", "none"), "gzip or none")
-    header: tuple[tuple[str, str], ...] = _sending(
+    header: tuple[tuple[str, str | Rotating[str]], ...] = _sending(
         (),
         values.header,
-        "A header for the backend. Give a secret one in BATCHPROC_HEADER or the TOML file",
+        "A header for the backend. For a secret one, write ${file:PATH} or ${env:NAME} as the value",
         mask=_name_only,
     )
     certificate_file: str | None = _sending(None, values.path, "Authorities to trust for the backend")
@@ -105,14 +107,14 @@ class Settings:
     tls_client_ca_file: str | None = _receiving(
         None, values.path, "Require a client certificate from these authorities"
     )
-    token: str | None = _receiving(
+    token: str | Rotating[str] | None = _receiving(
         None,
         values.text,
         "Require this bearer token. Prefer BATCHPROC_TOKEN or --token-file",
         form="TEXT",
         mask=lambda _: "***",
     )
-    token_file: str | None = _receiving(None, values.path, "Require the bearer token in this file")
+    token_file: str | None = _receiving(None, values.path, "Require one of the bearer tokens in this file")
     cors_origin: tuple[str, ...] = _receiving(
         (), values.origin, "Let browsers send from pages at this origin, which may have a *", form="ORIGIN"
     )
@@ -165,13 +167,15 @@ class Settings:
     """The options of every pipeline, filled from the settings in `PIPELINE`."""
     sources: Mapping[str, str] = field(default_factory=dict)
     """The flag, variable or file that gave each setting that is not at its default."""
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    """What `load` was given, for a reload."""
+
+    def get(self, name: str) -> Any:
+        return getattr(self.options if name in PIPELINE else self, name)
 
     def shown(self) -> dict[str, str]:
         """Every setting's effective value as text, with secrets masked."""
-        return {
-            name: about.shown(getattr(self.options if name in PIPELINE else self, name))
-            for name, about in DECLARED.items()
-        }
+        return {name: about.shown(self.get(name)) for name, about in DECLARED.items()}
 
     def source(self, name: str) -> str:
         """What to call a setting in a message."""
@@ -181,6 +185,8 @@ class Settings:
 ROUTING = ("signals", "exact_url", "best_effort")
 _TLS_FILES = ("certificate_file", "client_certificate_file", "client_key_file")
 PER_DESTINATION = ("protocol", "compression", "header", *_TLS_FILES, "backlog_name", *ROUTING)
+_UNSAFE_IF_EMPTY = ("to", "token", "token_file")
+"""A variable is often empty by mistake. By default data is only printed, and any client may send."""
 
 PIPELINE = {
     name: about._replace(group=STORING, **about.daemon)
@@ -206,10 +212,14 @@ def load(flags: Mapping[str, Any]) -> Settings:
             given, sources[name] = _entries(name, text) if about.many else text, variable(name)
         elif name in file:
             given, sources[name] = file[name], f"{name} in {found['config']}"
+        elif name in _UNSAFE_IF_EMPTY and name in flags and variable(name) in os.environ:
+            raise SettingsError(f"{variable(name)} is empty; give it a value, or unset it")
         else:
             found[name] = about.default
             continue
         found[name] = _parse(name, given, sources[name])
+        if name == "to" and not found[name]:
+            raise SettingsError(f"{sources[name]} names no destination")
         if name == "config":
             file = files.read(found[name], sources[name], [one for one in DECLARED if one != "config"])
     options = Options(
@@ -217,14 +227,14 @@ def load(flags: Mapping[str, Any]) -> Settings:
         overflow="block",
         spool="off" if found["store"] == "memory" else "on",
     )
-    return Settings(**found, options=options, sources=sources)
+    return Settings(**found, options=options, sources=sources, flags=flags)
 
 
 def _all_rules(flagged: Iterable[str], in_file: object, sources: dict[str, str]) -> Rules:
     """Unlike other settings, every source counts."""
     given: list[tuple[str, object]] = [(flag("rules"), path) for path in flagged]
     given += [(variable("rules"), text)] if (text := os.environ.get(variable("rules"), "").strip()) else []
-    given += [] if in_file is None else [("the TOML file", in_file)]
+    given += [] if in_file is None else [("the TOML file", references.expand(in_file, "the TOML file"))]
     sources |= {"rules": " and ".join(dict(given))} if given else {}
     return reduce(Rules.then, (rule_settings.for_daemon(one) for _, one in given), Rules())
 
@@ -236,15 +246,27 @@ def _entries(name: str, text: str) -> list[str]:
 
 
 def _parse(name: str, given: Any, source: str) -> Any:
+    if not DECLARED[name].many:
+        return _parse_entry(name, given, source)
+    if name == "header" and isinstance(given, Mapping):
+        given = [f"{key}={value}" for key, value in given.items()]
+    return tuple(
+        _parse_entry(name, one, source) for one in (given if isinstance(given, list | tuple) else [given])
+    )
+
+
+def _parse_entry(name: str, given: Any, source: str) -> Any:
     about = DECLARED[name]
-    try:
-        if not about.many:
-            return about.parse(given)
-        if name == "header" and isinstance(given, Mapping):
-            given = [f"{key}={value}" for key, value in given.items()]
-        return tuple(map(about.parse, given if isinstance(given, list | tuple) else [given]))
-    except SettingsError:
-        raise
-    except ValueError as error:
-        quoted = "" if about.mask or about.many or about.parse is values.path else f", not {given!r}"
-        raise SettingsError(f"{source} {error}{quoted}") from None
+
+    def read() -> Any:
+        try:
+            return about.parse(given if name == "to" else references.expand(given, source))
+        except SettingsError:
+            raise
+        except ValueError as error:
+            quoted = "" if about.mask or about.many or about.parse is values.path else f", not {given!r}"
+            raise SettingsError(f"{source} {error}{quoted}") from None
+
+    if name == "header" and references.names_a_file(given):
+        return read()[0], Rotating(given, lambda: read()[1])
+    return Rotating(given, read) if name == "token" and references.names_a_file(given) else read()

@@ -1,7 +1,5 @@
 """Reading a TOML file of settings or rules."""
 
-import os
-import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,7 +24,7 @@ def read(path: str, source: str, names: list[str]) -> dict[str, Any]:
         raise SettingsError(f"{source}: cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise SettingsError(f"{path} is not valid TOML in UTF-8: {error}") from None
-    return known(_expanded(table, path), names, path)
+    return known(table, names, path)
 
 
 def known(table: Mapping[Any, Any], names: list[str], place: str) -> dict[str, Any]:
@@ -44,18 +42,3 @@ def known(table: Mapping[Any, Any], names: list[str], place: str) -> dict[str, A
             raise SettingsError(f"{place} sets {name} twice; remove one")
         found[name] = value
     return found
-
-
-def _expanded(value: Any, path: str) -> Any:
-    """The file's value, with each ${env:NAME} replaced."""
-
-    def lookup(match: re.Match[str]) -> str:
-        if match[1] not in os.environ:
-            raise SettingsError(f"{path} uses the variable {match[1]}, which is not set")
-        return os.environ[match[1]].strip()
-
-    if isinstance(value, dict):
-        return {key: _expanded(inner, path) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_expanded(inner, path) for inner in value]
-    return re.sub(r"\$\{(?:env:)?(\w+)\}", lookup, value) if isinstance(value, str) else value

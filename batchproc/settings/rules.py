@@ -8,7 +8,7 @@ from typing import Any
 
 from batchproc.otlp.rules.model import Action, Condition, Pairs, Rule, Rules, Scalar, Subject
 from batchproc.otlp.rules.patterns import Pattern
-from batchproc.settings import files, values
+from batchproc.settings import files, references, values
 from batchproc.settings.files import SettingsError
 from batchproc.signals import Signal
 
@@ -42,7 +42,7 @@ def for_daemon(given: object) -> Rules:
     if not os.fsdecode(given).strip():
         raise SettingsError("the path of the rules is empty; name a file")
     path = values.path(os.fsdecode(given))
-    table = files.read(path, "rules", ["rules"])
+    table = references.expand(files.read(path, "rules", ["rules"]), path)
     if "rules" not in table:
         raise SettingsError(f"{path} has no [[rules]]; add one, or write rules = [] if you want none")
     return Rules(_rules(table["rules"], f" in {path}"))
@@ -252,7 +252,7 @@ def _replacement(given: object) -> str:
 
 
 def _percent(given: object) -> float:
-    if (number := values.millis(str(given).strip().removesuffix("%"))) > 100:
+    if (number := values.number(str(given).strip().removesuffix("%"))) > 100:
         raise ValueError("must be from 0 to 100")
     return number
 

@@ -11,6 +11,15 @@ from batchproc.otlp.urls import Url
 from batchproc.signals import Signal
 
 _UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
+_TIME_UNITS = {
+    1: "ms millisecond milliseconds",
+    1000: "s sec secs second seconds",
+    60_000: "m min mins minute minutes",
+    3_600_000: "h hr hrs hour hours",
+    86_400_000: "d day days",
+}
+_MILLIS = {unit: length for length, units in _TIME_UNITS.items() for unit in units.split()}
+_DURATION_PART = r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]+)\s*"
 _LARGEST = 1 << 56
 _ON, _OFF = ("on", "true", "yes", "1"), ("off", "false", "no", "none", "0")
 
@@ -23,12 +32,23 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+def number(value: object) -> float:
+    """Not negative."""
+    try:
+        result = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        result = math.nan
+    if not result >= 0:
+        raise ValueError("must be a number, and not negative")
+    return result
+
+
 def count(value: object) -> int:
     """A positive whole number."""
-    number = millis(value)
-    if number < 1 or math.isinf(number) or number != int(number):
+    result = number(value)
+    if result < 1 or math.isinf(result) or result != int(result):
         raise ValueError("must be a positive integer")
-    return min(int(number), _LARGEST)
+    return min(int(result), _LARGEST)
 
 
 def size(value: object) -> int:
@@ -42,19 +62,23 @@ def size(value: object) -> int:
 
 
 def millis(value: object) -> float:
+    """Milliseconds, as a number or as text such as "72h" or "1m 30s"."""
+    if isinstance(value, str) and re.fullmatch(f"(?:{_DURATION_PART})+", word := value.strip().lower()):
+        parts = re.findall(_DURATION_PART, word)
+        if all(unit in _MILLIS for _, unit in parts):
+            return sum(float(amount) * _MILLIS[unit] for amount, unit in parts)
     try:
-        number = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not number >= 0:
-        raise ValueError("must be a number, and not negative")
-    return number
+        return number(value)
+    except ValueError:
+        raise ValueError(
+            'must be a number of milliseconds, not negative, or a duration such as "30s"'
+        ) from None
 
 
 def positive_millis(value: object) -> float:
-    if (number := millis(value)) == 0:
+    if (result := millis(value)) == 0:
         raise ValueError("must be positive")
-    return number
+    return result
 
 
 def overflow(value: object) -> str:

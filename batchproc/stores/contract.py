@@ -170,6 +170,16 @@ class Store(ABC):
         """Where batches outlive the process, or None if they do not."""
         return None
 
+    # For metrics. They may do I/O, and raise StoreError or OSError.
+
+    @abstractmethod
+    def capacity(self) -> int:
+        """The size that it could grow to now."""
+
+    @abstractmethod
+    def dead_records(self) -> int:
+        """How many records its dead letters hold."""
+
     # Lifecycle
 
     def open(self, observer: Observer, ready: Callable[[], None]) -> None:

@@ -38,21 +38,25 @@ class DiskStore(MemoryStore):
         self._quota.add_store(self._sizes)
 
     def _sizes(self) -> StoreSizes:
-        return (
-            self._size,
-            self._memory_size,
-        )  # an estimate for other stores, which must not wait for our mutex
+        """An estimate for other stores, which must not wait for our mutex."""
+        return self._size, self._memory_size
 
     @property
     def location(self) -> str | None:
         return self._quota.folder.path if self._workspace.directory else None
 
     def has_room(self, size: int) -> bool:
-        if not (
-            fits := self._quota.has_room(size, self._size, may_borrow=self._workspace.may_borrow)
-        ):  # someone else may have made room
-            self._quota.sweep_soon()
+        if not (fits := self._quota.has_room(size, self._size, may_borrow=self._workspace.may_borrow)):
+            self._quota.sweep_soon()  # someone else may have made room
         return fits and self._workspace.writable is not None
+
+    def capacity(self) -> int:
+        return self._quota.capacity(self._size, may_borrow=self._workspace.may_borrow)
+
+    def dead_records(self) -> int:
+        directory = self._workspace.directory
+        names = formats.names_in(os.path.join(directory.queue_dir, DEAD)) if directory else []
+        return super().dead_records() + sum(name.records for name in names)
 
     def put(self, batch: Batch, dead_reason: str | None = None) -> None:
         if dead_reason is None:

@@ -86,6 +86,13 @@ class MemoryStore(Store):
         self.acknowledge(batch)
         self._add(batch, reason)
 
+    def capacity(self) -> int:
+        return self._max_bytes
+
+    def dead_records(self) -> int:
+        with self._mutex:
+            return sum(batch.count for batch, _ in self.dead_letters)
+
     def maintain(self) -> float:
         self._expire()
         return math.inf

@@ -233,5 +233,11 @@ class SharedStore(Store):
     def has_room(self, size: int) -> bool:
         return self.server.failure is None and self._usage.size + size <= self._max_bytes
 
+    def capacity(self) -> int:
+        return self._max_bytes
+
+    def dead_records(self) -> int:
+        return sum(meta["count"] for meta in self.server.metas(self.queue) if meta.get("reason"))
+
     def close(self) -> None:
         self.server.forget(self)

@@ -14,7 +14,7 @@ from batchproc.pipeline.policy.control import EmptyControl
 from batchproc.pipeline.policy.dequeue import DequeuePolicy
 from batchproc.pipeline.policy.failures import Failures
 from batchproc.pipeline.policy.history import History
-from batchproc.pipeline.policy.outages import OutageLog, likely_cause
+from batchproc.pipeline.policy.outages import OutageLog, explain
 from batchproc.pipeline.policy.preparing import Attempt, GiveUp, Preparer, Requeue, Step
 from batchproc.pipeline.policy.sizes import SizeLimits
 from batchproc.pipeline.policy.sources import SeenSources, Source, Sources, governing
@@ -58,7 +58,7 @@ class Policy:
         self.sizes = SizeLimits(self._limits.batch_bytes, self._limits.batch_items)
         self.order = DequeuePolicy(self._signal, self._clock, oldest_first=self._limits.oldest_first)
         self._blame = Blame(self.sizes, self._clock)
-        self._log = OutageLog(self._target.name, self._clock, self._warn)
+        self._log = OutageLog(self._target, self._clock, self._warn)
         self._empty = EmptyControl(self._clock)
         self._preparer = Preparer(
             self._signal, self._clock, self.sources, self.sizes, self._blame, self._empty
@@ -85,7 +85,7 @@ class Policy:
         )
 
     def describe_failure(self) -> str:
-        return f"{self.last_failure.detail}. {likely_cause(self.last_failure)}"
+        return explain(self.last_failure)
 
     # When and what to lease
 

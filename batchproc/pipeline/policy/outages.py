@@ -1,12 +1,13 @@
 """Telling the log when a failure began, what it probably means, and when it ended."""
 
 import math
+import re
 import time
 from collections.abc import Callable
 
 from batchproc.host.clock import Clock
 from batchproc.otlp.requests import service_name
-from batchproc.otlp.sender import ExportResult, Outcome
+from batchproc.otlp.sender import ExportResult, Outcome, Target
 from batchproc.pipeline.policy.breaker import CircuitBreaker
 from batchproc.pipeline.policy.sources import SourceBreaker
 
@@ -14,15 +15,46 @@ from batchproc.pipeline.policy.sources import SourceBreaker
 PAUSES_TO_WARN = 4
 FIRST_REPEAT, LONGEST_REPEAT = 30.0, 3600.0
 
-_CAUSES = (
-    ("401 403 UNAUTHENTICATED PERMISSION_DENIED", "The key is probably wrong or expired"),
-    ("402", "The account's plan or quota has probably run out"),
-    ("404 405 410 NOT_FOUND", "The endpoint's path or port is probably wrong, or the backend is redeploying"),
-    ("UNIMPLEMENTED", "The server probably does not take this signal, or not on this port"),
-    ("301 302 303 307 308 NotOTLP", "The endpoint is probably wrong, or a login page stands before it"),
-    ("407", "The proxy's login is probably wrong"),
-    ("260", "The backend has probably blocked ingestion for this tenant"),
+_MISTAKES = (
+    (
+        "(401|403|UNAUTHENTICATED|PERMISSION_DENIED) ",
+        "The key is probably wrong or expired; check the header that carries it",
+    ),
+    (
+        "(404|405|410|NOT_FOUND) ",
+        "The endpoint's path or port is probably wrong, or the backend is redeploying; "
+        "OTLP over HTTP is usually at port 4318, under /v1/traces, /v1/logs and /v1/metrics",
+    ),
+    ("UNIMPLEMENTED ", "The server probably does not take this signal; check the port, or stop sending it"),
+    ("(30[12378]|NotOTLP) ", "The endpoint is probably wrong, or a login page stands before it"),
+    ("407 ", "The proxy's login is probably wrong"),
+    ("gaierror ", "The host's name does not resolve; check its spelling"),
+    (
+        "ConnectionRefusedError ",
+        "Nothing listens there; start the backend, or check the port: usually 4317 for gRPC, 4318 for HTTP",
+    ),
+    (
+        "ProtocolError .*not speak gRPC",
+        "Set the protocol to http/protobuf, or use the gRPC port, usually 4317",
+    ),
+    (
+        "ProtocolError .*not speak HTTP",
+        "Set the protocol to grpc, or use the HTTP port, usually 4318. If the port has TLS, use https://",
+    ),
+    (
+        "SSLError .*(WRONG_VERSION_NUMBER|record layer failure)",
+        "The port probably has no TLS; start the endpoint with http://",
+    ),
+    (
+        "SSLCertVerificationError ",
+        "Check the host's name, or give the certificate's authority as the certificate file",
+    ),
 )
+"""A wrong setting's likely fix, by a pattern for the result's code and detail."""
+_CAUSES = {
+    "402": "The account's plan or quota has probably run out",
+    "260": "The backend has probably blocked ingestion for this tenant",
+}
 _GENERAL_CAUSES = {
     Outcome.UNREACHABLE: "The destination is probably down, or its address is wrong",
     Outcome.THROTTLED: "A rate limit or quota has probably been reached",
@@ -31,16 +63,20 @@ _GENERAL_CAUSES = {
 }
 
 
-def likely_cause(result: ExportResult) -> str:
+def _likely_fix(result: ExportResult) -> str | None:
+    return next((fix for sign, fix in _MISTAKES if re.match(sign, f"{result.code} {result.detail}")), None)
+
+
+def explain(result: ExportResult) -> str:
     general = _GENERAL_CAUSES.get(result.outcome, "The backend, or a gateway before it, is probably down")
-    return next((cause for codes, cause in _CAUSES if result.code in codes.split()), general)
+    return f"{result.detail}. {_likely_fix(result) or _CAUSES.get(result.code, general)}"
 
 
 class OutageLog:
     """Reminders of a long failure grow rarer, and so do reports of one that comes and goes."""
 
-    def __init__(self, name: str, clock: Clock, warn: Callable[[str], None]) -> None:
-        self._name = name
+    def __init__(self, target: Target, clock: Clock, warn: Callable[[str], None]) -> None:
+        self._target = target
         self._clock = clock
         self._warn = warn
         self._reported: dict[CircuitBreaker, float] = {}
@@ -49,14 +85,15 @@ class OutageLog:
 
     def failed(self, breaker: CircuitBreaker) -> None:
         now, result = self._clock.monotonic(), breaker.result
-        if breaker.pauses < (2 if result.outcome is Outcome.DENIED else PAUSES_TO_WARN):
+        misconfigured = breaker.accepted_at == -math.inf and _likely_fix(result)
+        if not misconfigured and breaker.pauses < (2 if result.outcome is Outcome.DENIED else PAUSES_TO_WARN):
             return
         if now < self._reported.get(breaker, self._quiet_until):
             return
         self._reported[breaker] = now + min(max(now - breaker.failing_since, FIRST_REPEAT), LONGEST_REPEAT)
         self._warn(
-            f"{self._subject(breaker)} is failing, and will be retried: {result.detail}. "
-            f"{likely_cause(result)}. The failure began at {self._time_of(breaker.failing_since)}"
+            f"{self._subject(breaker)} is failing, and will be retried: {explain(result)}. "
+            f"The failure began at {self._time_of(breaker.failing_since)}"
         )
 
     def recovered(self, breaker: CircuitBreaker) -> None:
@@ -72,10 +109,10 @@ class OutageLog:
 
     def _subject(self, breaker: CircuitBreaker) -> str:
         if not isinstance(breaker, SourceBreaker) or not breaker.fails_alone:
-            return self._name
+            return self._target.name
         if (resource := breaker.source.resource) is None:  # a header's value never reaches the log
-            return f"{self._name}, for one forwarded tenant,"
-        return f'{self._name}, for the service "{service_name(resource)}",'
+            return f"{self._target.name}, for one forwarded tenant,"
+        return f'{self._target.name}, for the service "{service_name(resource)}",'
 
     def _time_of(self, moment: float) -> str:
         seconds = self._clock.time_ns() / 1e9 + moment - self._clock.monotonic()

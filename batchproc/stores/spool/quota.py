@@ -104,16 +104,26 @@ class Quota:
         Segments may have outgrown their share. Then only the requests in progress, and one
         for each empty store, can pass the limit.
         """
-        kept, sizes = self.used - self._reclaimable, [sizes() for sizes in self.stores]
-        share = self.max_batch_bytes // (2 * len(sizes)) if self.for_daemon and sizes else 0
+        kept, share = self.used - self._reclaimable, self._share
         if share and (not held or (held < share and kept < self.max_bytes)):
             return True
-        if kept >= self.max_bytes or not may_borrow:
-            return False
-        reserved = sum([max(share - total, 0) + unwritten for total, unwritten in sizes]) - max(
-            share - held, 0
-        )
-        return kept - self._segment_bytes.add(0, 0) + reserved + size <= self.max_batch_bytes
+        return kept < self.max_bytes and may_borrow and size <= self._unreserved(held)
+
+    def capacity(self, held: int, *, may_borrow: bool) -> int:
+        """The size that a store with *held* bytes could grow to, on this disk. Raises OSError."""
+        room = max(self._share - held, self._unreserved(held) if may_borrow else 0)
+        return held + int(max(min(room, self._disk_room() + self._reclaimable), 0))
+
+    @property
+    def _share(self) -> int:
+        return self.max_batch_bytes // (2 * max(len(self.stores), 1)) if self.for_daemon else 0
+
+    def _unreserved(self, held: int) -> int:
+        """The room that is neither used, nor needed for what is in memory, nor another store's share."""
+        share, sizes = self._share, [sizes() for sizes in self.stores]
+        reserved = sum([max(share - total, 0) + unwritten for total, unwritten in sizes])
+        batch_files = self.used - self._reclaimable - self._segment_bytes.add(0, 0)
+        return self.max_batch_bytes - batch_files - reserved + max(share - held, 0)
 
     def take_for_segment(self, size: int) -> bool:
         """Segments leave room for a batch's file, or they could never be emptied."""
@@ -132,8 +142,11 @@ class Quota:
         return taken
 
     def _disk_lacks(self, size: int) -> bool:
+        return size > self._disk_room()
+
+    def _disk_room(self) -> float:
         free, total = host.free_and_total(self.folder.root)
-        return bool(total) and free - size < min(total // 20, MAX_DISK_RESERVE)
+        return free - min(total // 20, MAX_DISK_RESERVE) if total else math.inf
 
     def give_back(self, name: Name) -> None:
         """Return the room that was taken for a file that could not be made."""

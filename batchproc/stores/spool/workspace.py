@@ -28,6 +28,7 @@ class Workspace:
         self._identity = identity
         self._path_synced = False
         self._retry_at = 0.0
+        self._log = diagnostics.Throttle()
 
     @property
     def may_retry(self) -> bool:
@@ -64,6 +65,10 @@ class Workspace:
 
     def fail(self, error: OSError) -> None:
         self._retry_at = clock.monotonic() + RETRY_SECONDS
+        if self.quota.for_daemon:
+            line = f"cannot write {self.signal.noun} to the store in {self.folder.path}: {error}"
+            self._log.warn("unusable", diagnostics.printable(line, 1000))
+            return
         self.warn_once(
             "unusable",
             f"cannot use the spool in {self.folder.path} ({error}); {self.signal.noun} stay in memory "

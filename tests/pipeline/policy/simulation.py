@@ -158,7 +158,7 @@ class Simulation:
         clock = Clock(lambda: self.now, self._wall_ns, self.random.random)
         self.store = MemoryStore(1 << 40, time=clock)
         self._limits, self._seen = Limits.of(Options(**options), signal, TARGET), SeenSources()
-        self._ledger = Ledger(None, signal.noun, TARGET.name)
+        self._ledger = Ledger(None, signal.noun, TARGET)
         policy = Policy(signal, TARGET, self._limits, clock, self.log.append, self._seen)
         self._handler = ResultHandler(TARGET, self.store, self._ledger, policy, clock)
         self.store.open(self._ledger, lambda: None)
