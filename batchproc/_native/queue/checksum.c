@@ -14,7 +14,11 @@ uint32_t (*crc32c)(uint32_t, const uint8_t *, size_t) = by_table;
 
 #if defined(__GNUC__) && defined(__x86_64__)
 #include <nmmintrin.h>
+#if defined(__clang__) && __clang_major__ >= 16 /* zig's clang turns crc32 off by name, which sse4.2 does not undo */
+#define HARDWARE __attribute__((target("sse4.2,crc32")))
+#else
 #define HARDWARE __attribute__((target("sse4.2")))
+#endif
 #define HAS_HARDWARE __builtin_cpu_supports("sse4.2")
 #define STEP_WORD _mm_crc32_u64
 #define STEP_BYTE _mm_crc32_u8
