@@ -149,6 +149,47 @@ build/matrix/%: $(VENV)/.installed setup.py $(NATIVE)
 	@mkdir -p $(@D) && touch $@
 
 
+# ---- Other platforms
+
+.PHONY: test-windows test-arm test-unmapped wheel
+
+# zig compiles for any platform, and for an old glibc.
+TOOLS := build/tools
+WITH_TOOLS := PATH="$(abspath $(BIN)):$(abspath $(TOOLS))/bin:$$PATH"
+
+$(TOOLS)/.installed: pyproject.toml | $(VENV)/.installed
+	@echo "Installing zig and the wheel tools into $(@D)"
+	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	@$(BIN)/uv pip install --quiet --python $(@D) --group platforms
+	@touch $@
+
+PORTABLE_TESTS ?= tests/native tests/otlp/rules tests/sdk/test_rules.py $(wildcard tests/pipeline/test_*.py) \
+	tests/wal tests/stores tests/sdk/exit_hooks/test_exit.py tests/sdk/installed
+PORTABLE = -m pytest -q -n $(JOBS) --dist worksteal $(WITHOUT_PEERS) $(PORTABLE_TESTS)
+
+test-windows: $(TOOLS)/.installed
+	$(WITH_TOOLS) .ci/cross win-64 $(CACHE) build/windows $(PORTABLE)
+
+test-arm: $(TOOLS)/.installed
+	$(WITH_TOOLS) .ci/cross linux-aarch64 $(CACHE) build/arm $(PORTABLE)
+
+# Linux on the paths that macOS takes, in a copy of the tree. tests/wal/test_unmapped.py fails on any other build.
+UNMAPPED_TREE := build/unmapped
+UNMAPPED_FLAGS ?= -DBATCHPROC_UNMAPPED
+UNMAPPED_TESTS ?= tests/wal tests/stores/spool/test_shared_files.py tests/stores/spool/test_limit.py \
+	tests/pipeline/test_delivery.py tests/sdk/exit_hooks/test_exit.py tests/sdk/exit_hooks/test_forks.py
+
+test-unmapped: $(VENV)/.installed
+	@rm -rf $(UNMAPPED_TREE) && mkdir -p $(UNMAPPED_TREE)
+	@cp -R batchproc tests pyproject.toml setup.py README.md docs $(UNMAPPED_TREE)
+	@cd $(UNMAPPED_TREE) && CPPFLAGS="$(CPPFLAGS) $(WARNINGS) $(UNMAPPED_FLAGS)" \
+		$(abspath $(BIN))/python setup.py --quiet build_ext --inplace --force
+	cd $(UNMAPPED_TREE) && UNMAPPED=1 PYTHONPATH=$$PWD $(PYTEST) $(WITHOUT_PEERS) $(UNMAPPED_TESTS)
+
+wheel: $(TOOLS)/.installed
+	$(WITH_TOOLS) .ci/wheel $(BIN)/python dist
+
+
 # ---- Benchmarks
 
 .PHONY: bench bench-grid bench-short bench-canary bench-soak soak

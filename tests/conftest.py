@@ -10,6 +10,15 @@ from batchproc.host import diagnostics  # noqa: E402
 from tests.support.app import App, assert_balanced  # noqa: E402
 from tests.support.backend import PROTOCOLS, Backend  # noqa: E402
 from tests.support.daemon import Daemon  # noqa: E402
+from tests.support.platforms import LACKS  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker in item.iter_markers():
+            if LACKS.get(marker.name):
+                item.add_marker(pytest.mark.skip(reason=f"this platform lacks `{marker.name}`"))
+                break
 
 
 @pytest.fixture(autouse=True)

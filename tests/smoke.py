@@ -1,6 +1,6 @@
 """Checks an installed wheel on any platform: a span and its flush reach a loopback server, through the spool.
 
-It needs nothing but the package, since the test suite's own servers and processes need POSIX.
+It needs nothing but the package, so it can run where the test suite's dependencies are not installed.
 """
 
 import tempfile
@@ -35,6 +35,7 @@ with HTTPServer(("127.0.0.1", 0), Handler) as server, tempfile.TemporaryDirector
     provider.get_tracer("smoke").start_span("installed").end()
     flushed, stats = processor.force_flush(), processor.stats()
     provider.shutdown()
+    server.shutdown()
 
 assert (flushed, names, stats.path) == (True, ["installed"], "native"), stats
 print(f"delivered by {batchproc.__file__}")

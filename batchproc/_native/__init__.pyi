@@ -9,6 +9,9 @@ from typing_extensions import disjoint_base
 
 # os/threads.c
 
+USES_LINUX: bool
+"""Whether files may be mapped and /proc read: on Linux, unless the build defined BATCHPROC_UNMAPPED."""
+
 @final
 class Notifier:
     """Wakes one waiter. A notification that nobody is waiting for is kept for the next wait."""
@@ -442,10 +445,13 @@ class Claim:
 
     def release(self) -> None: ...
 
-if sys.platform != "win32":
-    def open_file(path: str, flags: int, /) -> int:
-        """`os.open` with mode 0600, on a descriptor that the application is unlikely to be given next."""
+def open_file(path: str, flags: int, /) -> int:
+    """`os.open` with mode 0600, on a descriptor that the application is unlikely to be given next.
 
+    On Windows it is binary instead, and others may rename or delete the file while it is open.
+    """
+
+if sys.platform != "win32":
     def list_folder(path: str, /) -> str:
         """A folder's names, each followed by a slash, read through such a descriptor."""
 

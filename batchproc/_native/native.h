@@ -7,6 +7,14 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Whether to use what only Linux has: mapped files, /proc and thread names. Defining BATCHPROC_UNMAPPED makes a Linux
+ * build take the paths that macOS takes, so that they can be tested. */
+#if defined(__linux__) && !defined(BATCHPROC_UNMAPPED)
+#define USES_LINUX 1
+#else
+#define USES_LINUX 0
+#endif
+
 /* Before 3.13 the GIL is the only lock, and these are plain braces. Code between them
  * runs no Python code and never releases the GIL, so both builds see it as atomic. */
 #if PY_VERSION_HEX < 0x030D0000

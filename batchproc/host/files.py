@@ -10,10 +10,6 @@ from collections.abc import Iterator
 from batchproc import _native
 
 if sys.platform == "win32":
-
-    def _open(path: str, flags: int, /) -> int:
-        return os.open(path, flags | os.O_BINARY, 0o600)
-
     names_in = os.listdir
 
     def file_size_limit() -> int:
@@ -21,8 +17,6 @@ if sys.platform == "win32":
 
 else:
     import resource
-
-    _open = _native.open_file
 
     def names_in(folder: str, /) -> list[str]:
         """Raises OSError if *folder* is a link."""
@@ -53,7 +47,7 @@ def _closing(fd: int) -> Iterator[int]:
 
 def opened(path: str, flags: int = os.O_RDONLY) -> contextlib.AbstractContextManager[int]:
     """A descriptor. If the file is created, only this user can read it."""
-    return _closing(_open(path, flags))
+    return _closing(_native.open_file(path, flags))
 
 
 def create(path: str) -> contextlib.AbstractContextManager[int]:
@@ -80,17 +74,24 @@ def write_durably(path: str, data: bytes) -> None:
             while rest:
                 rest = rest[os.write(fd, rest) :]
             os.fsync(fd)
-        os.rename(draft, path)
+        os.replace(draft, path)
     except OSError:
         remove(draft)
         raise
     sync(os.path.dirname(path))
 
 
+def read_proc(name: str) -> bytes:
+    """A file under /proc. Raises OSError, as it always does away from Linux."""
+    if not _native.USES_LINUX:
+        raise FileNotFoundError(errno.ENOENT, "only Linux has /proc", name)
+    return read(f"/proc/{name}")
+
+
 def is_mapped_by(pid: str, path: str) -> bool:
     """Whether that process has the file mapped, even if it has been deleted. False if we may not look."""
     with contextlib.suppress(OSError):
-        return read(f"/proc/{pid}/maps").find(os.fsencode(os.path.realpath(path))) >= 0
+        return read_proc(f"{pid}/maps").find(os.fsencode(os.path.realpath(path))) >= 0
     return False
 
 
@@ -108,6 +109,14 @@ def remove(path: str) -> bool:
     except OSError:
         return False
     return True
+
+
+def remove_lock(path: str, claim: _native.Claim) -> None:
+    """Remove a lock's file, and release it. Another process's lock is never removed."""
+    if sys.platform == "win32":
+        claim.release()  # first, since nobody can remove a file that is claimed
+    remove(path)
+    claim.release()
 
 
 def remove_if_empty(*folders: str) -> None:

@@ -30,7 +30,7 @@ _CORE_SECONDS = 1.0  # if the core still idles this long after our channels clos
 _LONGEST_SECONDS = 5.0  # for any step on an overloaded machine
 _SETTLE_SECONDS = 0.01  # for a core that we cannot watch, or that will not stop
 _LEASE_SECONDS = 0.25  # the gate reopens if a forking thread stalls this long, as in a signal handler
-_TASKS = "/proc/self/task"
+_TASKS = "/proc/self/task" if _native.USES_LINUX else ""  # no folder has the empty name
 
 _Wait = Callable[[Callable[[], bool], float], bool]
 

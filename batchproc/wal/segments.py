@@ -3,9 +3,8 @@
 import contextlib
 import errno
 import os
-import sys
 
-from batchproc._native import Ring
+from batchproc._native import USES_LINUX, Ring
 from batchproc.host import clock
 from batchproc.host import files as host
 from batchproc.stores.spool import formats, open_files
@@ -79,7 +78,7 @@ class Segments:
 
     def _stop_mapping(self) -> None:
         self._can_map, workspace, noun = False, self._workspace, self._workspace.signal.noun
-        if sys.platform == "linux" and not self._quota.for_daemon:  # the daemon syncs before it answers
+        if USES_LINUX and not self._quota.for_daemon:  # the daemon syncs before it answers
             workspace.warn_once(
                 "unmapped",
                 f"the filesystem of {workspace.folder.path} cannot hold a mapped queue, so a crash can lose "

@@ -94,7 +94,7 @@ def test_racing_producers_and_shutdowns_lose_nothing_uncounted(frequent_switches
                 assert (len(exporter.names), exporter.calls.count("shutdown")) == (stats.exported, 1)
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux")
+@pytest.mark.proc
 def test_threads_and_descriptors_come_with_the_first_span_and_go_with_shutdown(app, backend):
     before = our_threads()
     one = app(backend.destination(), max_export_batch_size=1)
@@ -315,7 +315,7 @@ def test_any_timeout_is_tolerated(app, timeout):
     eventually(lambda: "shutdown" in exporter.calls)
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux")
+@pytest.mark.proc
 def test_an_idle_processor_does_not_poll(app, backend):
     def wake_ups():
         lines = [Path(f"/proc/self/task/{task}/status").read_text().splitlines() for task in threads]

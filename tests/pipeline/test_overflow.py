@@ -236,6 +236,7 @@ def interrupt_while_blocked(produce, *arguments):
 
 
 @pytest.mark.parametrize("after", [[], [SpanProcessor()]], ids=["last", "followed"])
+@pytest.mark.signals
 def test_what_a_signal_handler_raises_reaches_a_blocked_producer(app, after):
     one, exporter = gated(app, overflow="block", max_queue_size=1, after=after)
     one.end("fills the queue")
@@ -245,6 +246,7 @@ def test_what_a_signal_handler_raises_reaches_a_blocked_producer(app, after):
 
 
 @pytest.mark.parametrize("flushes", [False, True])
+@pytest.mark.signals
 def test_an_interrupted_wait_after_the_chain_costs_no_other_record_uncounted(app, flushes):
     class Last(SpanProcessor):
         def on_end(self, span):
@@ -267,6 +269,7 @@ def test_an_interrupted_wait_after_the_chain_costs_no_other_record_uncounted(app
 
 
 @pytest.mark.parametrize("spool", ["on", "off"])
+@pytest.mark.signals
 def test_finalizers_and_signal_handlers_may_end_spans_anywhere(app, backend, spool):
     one = app(backend.destination(), spool=spool, max_export_batch_size=50)
     template = Recorder()

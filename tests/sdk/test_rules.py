@@ -99,6 +99,7 @@ def test_series_that_a_rule_makes_identical_are_merged(closing, backend):
     provider.shutdown()
 
 
+@pytest.mark.mapped
 def test_an_open_span_is_stored_after_the_rules_and_redacted_in_case_it_comes_to_match(
     app, backend, default_spool
 ):

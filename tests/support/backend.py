@@ -13,6 +13,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
 from batchproc.otlp.destination import Destination
 from batchproc.otlp.requests import request_type
 from batchproc.signals import Signal
+from tests.support.platforms import WINDOWS
 from tests.support.servers import GrpcServer, HttpServer, Tls
 from tests.support.service import reserve_port
 
@@ -124,8 +125,10 @@ class Backend:
         self._held = False
         self._changed = threading.Condition()
         self._server = None
-        self._reservation = reserve_port(socket.SO_REUSEPORT)
+        self._reservation = reserve_port(socket.SO_REUSEADDR if WINDOWS else socket.SO_REUSEPORT)
         self.host, self.port = self._reservation.getsockname()
+        if WINDOWS:  # where gRPC cannot share a port, so a stopped backend's may be given to another test
+            self._reservation.close()
 
     def __enter__(self):
         self.start()

@@ -19,13 +19,13 @@ _claimed = set()
 
 def blocks(page, language):
     """The text of each fenced block. *language* is a pattern."""
-    return re.findall(rf"^```(?:{language})\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", PAGES[page].read_text("utf-8"), re.S | re.M)
 
 
 def commands(page):
     """Each line of the shell blocks, and any command that has a prompt or is merely indented."""
     lines = "".join(blocks(page, "sh|bash|shell")).splitlines()
-    lines += re.findall(r"^(?:\$ |    (?=batchproc ))(.*)", PAGES[page].read_text(), re.M)
+    lines += re.findall(r"^(?:\$ |    (?=batchproc ))(.*)", PAGES[page].read_text("utf-8"), re.M)
     return [command for line in lines if (command := re.sub(r"(^|\s+)#.*", "", line))]
 
 

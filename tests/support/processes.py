@@ -8,6 +8,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+from tests.support.platforms import WINDOWS
+
 TIMEOUT = 60
 
 
@@ -38,6 +40,8 @@ class Child(subprocess.Popen):
         return self.returncode, self.stdout.read(), self.log
 
     def kill_group(self):
+        if WINDOWS:
+            return self.kill()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
 

@@ -8,18 +8,23 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler
+from typing import TYPE_CHECKING
 
 import pytest
-import trustme
 from google.rpc import error_details_pb2, status_pb2
+
+from tests.support.platforms import WINDOWS
+
+if TYPE_CHECKING:  # it needs cryptography, which does not load under Wine 8
+    import trustme
 
 
 @dataclass
 class Tls:
     """Serve a certificate from *ca*; with *client_ca*, demand a client certificate from that one."""
 
-    ca: trustme.CA
-    client_ca: trustme.CA | None = None
+    ca: "trustme.CA"
+    client_ca: "trustme.CA | None" = None
     names: tuple = ("127.0.0.1", "localhost")
 
 
@@ -29,9 +34,9 @@ class Listener:
     def __init__(self, serve, port=0, host="127.0.0.1"):
         self._serve = serve
         self._connections = set()
-        self._socket = socket.create_server((host, port), reuse_port=port != 0, backlog=128)
+        self._socket = socket.create_server((host, port), reuse_port=port != 0 and not WINDOWS, backlog=128)
         self.port = self._socket.getsockname()[1]
-        self._stopping = False
+        self.stopping = False
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
 
@@ -42,7 +47,7 @@ class Listener:
         self.stop()
 
     def stop(self):
-        self._stopping = True
+        self.stopping = True
         with contextlib.suppress(OSError):
             socket.create_connection(self._socket.getsockname(), 5).close()
         self._acceptor.join()
@@ -54,7 +59,7 @@ class Listener:
     def _accept(self):
         while True:
             connection, address = self._socket.accept()
-            if self._stopping:
+            if self.stopping:
                 return connection.close()
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._connections.add(connection)
@@ -76,7 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
         length = int(headers["content-length"])
         body = self.rfile.read(length)
         reply = None
-        if len(body) == length:
+        if len(body) == length and not self.server.stopping:  # under Wine, a read outlasts `stop`
             if (encoding := headers.get("content-encoding")) == "zstd":
                 from batchproc.cli.inputs import zstd
 

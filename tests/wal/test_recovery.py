@@ -48,6 +48,7 @@ produce("a")
 @pytest.mark.parametrize(
     "ending", ["os.kill(os.getpid(), 9)", "os._exit(0)", "import ctypes; ctypes.string_at(0)"]
 )
+@pytest.mark.mapped
 def test_ended_spans_outlive_the_process_with_no_set_up(app, each_backend, default_spool, ending):
     run(each_backend, f"app.burst(100); {ending}", schedule_delay_millis=3_600_000)
     assert each_backend.requests == []
@@ -61,6 +62,7 @@ def test_ended_spans_outlive_the_process_with_no_set_up(app, each_backend, defau
 
 
 @pytest.mark.parametrize("seed", range(CRASHES))
+@pytest.mark.mapped
 def test_a_kill_at_any_instant_loses_no_span(app, backend, seed):
     chance = random.Random(seed)
     backend.reply = chance.choice([None, None, lambda request: Reply.unavailable()])
@@ -100,6 +102,7 @@ def test_a_kill_at_any_instant_loses_no_span(app, backend, seed):
     assert not successor.stats().dropped
 
 
+@pytest.mark.mapped
 def test_a_burst_that_outgrows_the_ring_outlives_the_process_too(app, backend):
     backend.stop()
     run(
@@ -122,6 +125,7 @@ def test_a_burst_within_the_budget_is_kept_however_slow_the_disk(app, backend, t
     assert one.stats().dropped == {}
 
 
+@pytest.mark.mapped
 def test_delivered_spans_are_not_sent_again(app, backend):
     run(backend, "app.burst(5, 'sent'); app.flush(); app.burst(2, 'left'); os._exit(0)")
     successor = app(backend.destination())
@@ -130,6 +134,7 @@ def test_delivered_spans_are_not_sent_again(app, backend):
     assert (successor.stats().recovered, len(backend.names)) == (2, 8)
 
 
+@pytest.mark.mapped
 def test_recovered_spans_keep_their_resource_and_scope(app, backend):
     program = """
 for name in [f"scope-{number % 7}" for number in range(600)]:
@@ -151,6 +156,7 @@ def test_an_unreadable_ring_does_not_hide_the_files_beside_it(app, backend, tmp_
     eventually(lambda: set(names) <= set(backend.names), 10)
 
 
+@pytest.mark.mapped
 def test_racing_processes_recover_each_span_exactly_once(app, backend):
     dead = [
         start(
@@ -174,6 +180,7 @@ def test_racing_processes_recover_each_span_exactly_once(app, backend):
     assert len(backend.names) == 154
 
 
+@pytest.mark.mapped
 def test_a_living_process_keeps_its_spans_and_a_sibling_takes_them_when_it_dies(app, backend):
     with start(
         backend, "app.burst(10); print(flush=True); input()", schedule_delay_millis=3_600_000
@@ -190,6 +197,7 @@ def test_a_living_process_keeps_its_spans_and_a_sibling_takes_them_when_it_dies(
     assert backend.wait_for(11)
 
 
+@pytest.mark.mapped
 def test_a_forked_child_does_not_keep_its_dead_parent_s_claim(app, backend):
     program = """
 app.burst(10)
@@ -206,6 +214,7 @@ os._exit(0)
         assert backend.wait_for(10)
 
 
+@pytest.mark.fork
 def test_a_child_forked_in_the_middle_of_on_end_does_not_crash(backend):
     program = f"""
 pids = []
@@ -318,10 +327,13 @@ def test_a_spooled_batch_can_be_split_and_its_parts_survive(app, tmp_path):
         backend.reply = None
         third = app(backend.destination(), spool=tmp_path)
         third.end("third")
+        # A flush waits only briefly for recovered data.
+        eventually(lambda: len(set(backend.names) - {"third"}) == 41)
         eventually(third.flush)
         assert len(backend.names) == len(set(backend.names)) == 42
 
 
+@pytest.mark.mapped
 def test_the_spool_may_be_deleted_under_a_running_process(app, backend, tmp_path):
     one = app(backend.destination(), spool=tmp_path / "spool")
     one.end("a")
@@ -334,6 +346,7 @@ def test_the_spool_may_be_deleted_under_a_running_process(app, backend, tmp_path
     eventually(lambda: (one.end(), data_files(tmp_path, "ring"))[1])
 
 
+@pytest.mark.mapped
 def test_reused_ring_files_are_recovered_in_the_order_of_their_records(app, backend, tmp_path):
     program = """
 app.burst(200, "sent", size=10_000)

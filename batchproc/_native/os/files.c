@@ -17,6 +17,38 @@ typedef struct Claim {
 #ifdef _WIN32
 #include <io.h>
 #include <share.h>
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+
+/* The C library's `open` would keep other processes from renaming or deleting the file, and its O_APPEND is a seek
+ * and then a write, which two processes can interleave. Of the flags, O_TRUNC is not supported. */
+static PyObject *open_file(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *path;
+    int flags;
+    wchar_t *name;
+    if (!PyArg_ParseTuple(args, "Ui", &path, &flags) || !(name = PyUnicode_AsWideCharString(path, NULL)))
+        return NULL;
+    DWORD access = flags & _O_WRONLY ? FILE_READ_ATTRIBUTES : FILE_GENERIC_READ;
+    if (flags & (_O_WRONLY | _O_RDWR))
+        access |= flags & _O_APPEND ? FILE_GENERIC_WRITE & ~FILE_WRITE_DATA : FILE_GENERIC_WRITE;
+    DWORD creation = !(flags & _O_CREAT) ? OPEN_EXISTING : flags & _O_EXCL ? CREATE_NEW : OPEN_ALWAYS;
+    DWORD sharing = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, error;
+    HANDLE handle;
+    Py_BEGIN_ALLOW_THREADS
+    handle = CreateFileW(name, access, sharing, NULL, creation, FILE_ATTRIBUTE_NORMAL, NULL);
+    error = GetLastError();
+    Py_END_ALLOW_THREADS
+    PyMem_Free(name);
+    if (handle == INVALID_HANDLE_VALUE)
+        return PyErr_SetExcFromWindowsErrWithFilenameObject(PyExc_OSError, (int)error, path);
+    int fd = _open_osfhandle((intptr_t)handle, _O_NOINHERIT); /* binary, since _O_TEXT is not given */
+    if (fd >= 0)
+        return PyLong_FromLong(fd);
+    PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, path);
+    CloseHandle(handle);
+    return NULL;
+}
 
 static int claim_take(Claim *claim, PyObject *path, bool create, bool Py_UNUSED(lasting))
 {
@@ -26,7 +58,7 @@ static int claim_take(Claim *claim, PyObject *path, bool create, bool Py_UNUSED(
     int flags = _O_RDWR | _O_NOINHERIT | (create ? _O_CREAT : 0);
     errno = _wsopen_s(&claim->fd, name, flags, _SH_DENYRW, _S_IREAD | _S_IWRITE);
     if (errno == EACCES)
-        errno = EWOULDBLOCK;
+        errno = EAGAIN; /* Python makes no BlockingIOError of this C library's EWOULDBLOCK */
     if (errno)
         PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, path);
     PyMem_Free(name);
@@ -277,14 +309,13 @@ int files_init(PyObject *module)
         return -1;
     }
     registered = true;
+#endif
     static PyMethodDef functions[] = {
         {"open_file", open_file, METH_VARARGS, NULL},
+#ifndef _WIN32
         {"list_folder", list_folder, METH_O, NULL},
+#endif
         {0},
     };
     return PyModule_AddFunctions(module, functions);
-#else
-    (void)module;
-    return 0;
-#endif
 }

@@ -3,7 +3,7 @@
 
 #include <errno.h>
 
-#ifdef __linux__
+#if USES_LINUX
 #include <fcntl.h>
 #include <stdatomic.h>
 #include <sys/mman.h>

@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 #include <time.h>
 #endif
-#ifdef __linux__
+#if USES_LINUX
 #include <sys/prctl.h>
 #endif
 
@@ -125,7 +125,7 @@ bool on_own_thread(void)
 
 void name_thread(const char *name)
 {
-#ifdef __linux__
+#if USES_LINUX
     prctl(PR_SET_NAME, name);
 #else
     (void)name;
@@ -308,6 +308,8 @@ int threads_init(PyObject *module)
 #endif
     gil_queue = NULL; /* a thread of an earlier interpreter may have exited while it held the lock */
     if (!own_greenlet && !(own_greenlet = PyContextVar_New("batchproc.own_greenlet", NULL)))
+        return -1;
+    if (PyModule_AddObjectRef(module, "USES_LINUX", USES_LINUX ? Py_True : Py_False) < 0)
         return -1;
     if (PyModule_AddObjectRef(module, "own_greenlet", own_greenlet) < 0)
         return -1;

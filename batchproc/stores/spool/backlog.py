@@ -122,8 +122,7 @@ class FolderBacklog:
         while self._queue_dirs:
             queue_dir, claim = self._queue_dirs.popitem()
             host.remove_if_empty(os.path.join(queue_dir, DEAD), os.path.join(queue_dir, DAMAGED), queue_dir)
-            host.remove(f"{queue_dir}.{LOCK}")
-            claim.release()
+            host.remove_lock(f"{queue_dir}.{LOCK}", claim)
 
     def _close_idle_directories(self) -> None:
         for folder in self._process_dirs.keys() - {entry.folder for entry in self._taken}:

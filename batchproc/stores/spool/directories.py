@@ -70,7 +70,7 @@ class ProcessDirectory:
             for draft in drafts:
                 host.remove(os.path.join(self.path, draft))
             if {*names} <= {LOCK, *drafts}:
-                host.remove(self._lock)
+                host.remove_lock(self._lock, self._claim)
                 host.remove_if_empty(self.path, self.queue_dir)
         self._claim.release()
 

@@ -16,7 +16,7 @@ TAKEN, FREED, BOOT, *OFFSETS = range(6)
 @cache
 def _boot_id() -> int:
     with contextlib.suppress(OSError, ValueError):
-        return int(host.read("/proc/sys/kernel/random/boot_id")[:8], 16)
+        return int(host.read_proc("sys/kernel/random/boot_id")[:8], 16)
     return 1
 
 

@@ -1,7 +1,6 @@
 """What the tests of endings share."""
 
 import signal
-import sys
 
 import pytest
 
@@ -9,7 +8,7 @@ KILLED = -signal.SIGTERM
 BRIEF = {"BATCHPROC_DRAIN_MILLIS": "2000"}
 
 each_setup = pytest.mark.parametrize(("protocol", "spool"), [("http/protobuf", "off"), ("grpc", "on")])
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+on_linux = pytest.mark.proc
 
 
 def assert_arrived(backend, count, prefixes=("span",)):

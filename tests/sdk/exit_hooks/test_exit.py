@@ -5,7 +5,9 @@ import signal
 import pytest
 
 from tests.sdk.exit_hooks.cases import BRIEF, KILLED, assert_arrived, each_setup
+from tests.support.platforms import WINDOWS
 
+INTERRUPTED = 0xC000013A if WINDOWS else -signal.SIGINT  # STATUS_CONTROL_C_EXIT
 UNMANAGED = "app = Traced(provider=TracerProvider(shutdown_on_exit=False))"
 
 
@@ -18,7 +20,7 @@ def test_an_exit_delivers_quietly_and_keeps_its_status(run, backend, setup):
 
 @pytest.mark.parametrize(
     ("ending", "status"),
-    [("1 / 0", 1), ("raise KeyboardInterrupt", -signal.SIGINT), ("del app; import gc; gc.collect()", 0)],
+    [("1 / 0", 1), ("raise KeyboardInterrupt", INTERRUPTED), ("del app; import gc; gc.collect()", 0)],
 )
 def test_it_drains_however_the_script_ends(run, backend, ending, status):
     assert run(UNMANAGED, "app.end(5)", ending).finish()[0] == status
@@ -120,6 +122,7 @@ def test_daemon_threads_that_go_on_ending_spans_do_not_crash_the_exit(run, backe
     assert "span-4" in backend.names
 
 
+@pytest.mark.signals
 def test_a_signal_during_the_exit_drain_still_delivers_and_kills(run, backend):
     backend.hold()
     child = run(UNMANAGED, "app.end(5)")

@@ -49,6 +49,7 @@ def test_an_outage_is_ours_to_retry_and_the_flush_tells_of_it(start, backend, de
     assert (child.finish()[:2], sorted(backend.names)) == ((0, "True\n"), ["a", "b"])
 
 
+@pytest.mark.mapped
 def test_what_an_export_accepted_survives_a_kill(start, run, backend):
     program = "end = traced(SimpleSpanProcessor(Withholding(stock_exporter())))\nend(os.environ['NAME'])\n"
     backend.stop()
@@ -60,7 +61,11 @@ def test_what_an_export_accepted_survives_a_kill(start, run, backend):
 
 
 @pytest.mark.parametrize(
-    "ending", ["signal.raise_signal(signal.SIGTERM)", "provider.shutdown(); os._exit(0)"]
+    "ending",
+    [
+        pytest.param("signal.raise_signal(signal.SIGTERM)", marks=pytest.mark.signals),
+        "provider.shutdown(); os._exit(0)",
+    ],
 )
 @pytest.mark.parametrize("wrapper", ["Withholding", "Closing", "Hidden"])
 def test_both_queues_are_drained_in_order(start, each_backend, ending, wrapper):
@@ -145,6 +150,7 @@ def test_a_patch_beneath_export_is_honoured_while_it_lasts(run, backend):
     assert (run(START, program)[0], backend.names) == ("2", ["a", "b"])
 
 
+@pytest.mark.fork
 def test_a_forked_child_exports_through_a_pipeline_of_its_own(run, backend):
     program = """
     import multiprocessing

@@ -58,6 +58,7 @@ def test_an_earlier_processor_is_left_alone_and_named(run, backend):
     assert errors.count("\n") == 1 and "NOT in use for __main__.Early(Withholding)" in errors
 
 
+@pytest.mark.mapped
 def test_a_subclass_filters_and_a_later_processor_scrubs_before_the_disk(start, backend, default_spool):
     program = """
     from opentelemetry.sdk.trace import SpanProcessor
@@ -188,6 +189,7 @@ def test_each_pipeline_logs_one_line_as_it_starts(run, backend, default_spool):
 
 
 @logs.needs_logs
+@pytest.mark.signals
 def test_logs_and_metrics_are_drained_on_sigterm(start, backend):
     program = f"""
     from {logs.sdk.__name__} import LoggerProvider
@@ -219,6 +221,7 @@ def test_the_first_of_two_processors_to_shut_down_leaves_their_exporter_to_the_o
 
 
 @pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.signals
 def test_a_processor_that_feeds_another_is_drained_first(start, backend, warm):
     program = f"""
     last = BatchSpanProcessor(stock_exporter())

@@ -10,13 +10,15 @@ import pytest
 
 from tests.support.app import Recorder, eventually
 from tests.support.backend import Backend, Reply, refusing
+from tests.support.platforms import WINDOWS
 from tests.support.spools import data_files, leave_backlog, run, size_of, start
 
 pytestmark = pytest.mark.native
 
-as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+as_root = pytest.mark.skipif(WINDOWS or os.geteuid() != 0, reason="needs root")
 
 
+@pytest.mark.mapped
 def test_the_default_folder_is_private_and_holds_no_secret(app, backend, default_spool):
     umask = os.umask(0)
     try:
@@ -80,6 +82,7 @@ def test_a_header_function_spools_only_into_a_named_folder(app, backend, default
     assert backend.wait_for(3)
 
 
+@pytest.mark.mapped
 def test_with_no_usable_folder_it_carries_on_warns_once_and_recovers(app, backend, tmp_path, caplog):
     (tmp_path / "in-the-way").touch()
     one = app(backend.destination(), spool=tmp_path / "in-the-way" / "spool")
@@ -152,6 +155,7 @@ def test_live_data_displaces_dead_letters_and_then_abandoned_destinations(app, b
     assert stats.dropped == {"spool_full": stats.recovered} and stats.recovered > 100
 
 
+@pytest.mark.signals
 def test_live_data_does_not_displace_what_a_living_process_is_to_recover(app, backend, tmp_path):
     options = {"spool": str(tmp_path), "max_spool_bytes": 4 << 20}
     with start(
@@ -193,6 +197,7 @@ def test_dead_letters_keep_their_reason_and_give_way_only_when_the_folder_is_ful
 
 
 @pytest.mark.parametrize("service", ["test", "abandoned"])
+@pytest.mark.mapped
 def test_the_age_limit_holds_over_the_whole_folder(app, backend, tmp_path, service):
     leave_backlog(app, backend, 3, service=service, spool=tmp_path)
     run(backend, "app.burst(4); os._exit(0)", service="crashed", spool=str(tmp_path))
@@ -206,6 +211,7 @@ def test_the_age_limit_holds_over_the_whole_folder(app, backend, tmp_path, servi
     assert (backend.names, data_files(tmp_path)) == (["new"], [])
 
 
+@pytest.mark.mapped
 def test_a_ring_that_is_in_use_does_not_age(app, backend, tmp_path):
     one = app(backend.destination(), spool=tmp_path, max_age_millis=8000)
     one.end()
@@ -256,6 +262,7 @@ def test_a_really_full_disk_costs_nothing_and_the_spool_resumes(app, backend, mo
 
 
 @as_root
+@pytest.mark.mapped
 def test_a_filesystem_that_cannot_reserve_room_is_never_mapped(app, backend, mount, caplog):
     folder = mount("-t", "ramfs", "ramfs")
     backend.hold()
@@ -267,6 +274,7 @@ def test_a_filesystem_that_cannot_reserve_room_is_never_mapped(app, backend, mou
 
 
 @as_root
+@pytest.mark.mapped
 def test_a_container_s_overlay_filesystem_is_mapped(app, backend, mount, tmp_path):
     for name in ("lower", "upper", "work"):
         (tmp_path / name).mkdir()

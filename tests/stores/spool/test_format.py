@@ -44,6 +44,7 @@ def frames_by_the_manual(data):
         offset += (16 + length + 7) // 8 * 8
 
 
+@pytest.mark.mapped
 def test_files_are_as_the_manual_describes(app, backend, tmp_path):
     leave_backlog(app, backend, 3, spool=tmp_path)
     run(backend, "app.burst(2); os._exit(0)", spool=str(tmp_path), service="other")
@@ -126,6 +127,7 @@ def test_damage_to_a_batch_costs_one_frame_and_is_set_aside_and_reported(app, ba
 @pytest.mark.parametrize(
     ("marker", "most_lost"), [(b"\x08span-150", 1), (b"service.name", 64), (b"batchproc", 0)]
 )
+@pytest.mark.mapped
 def test_damage_to_a_ring_costs_only_what_depends_on_it(app, backend, tmp_path, caplog, marker, most_lost):
     run(backend, "app.burst(200, size=1000); os._exit(0)", spool=str(tmp_path))
     flip(data_files(tmp_path)[-1], marker)

@@ -26,6 +26,7 @@ os._exit(0)
 OPEN = [f"!open-{n}" for n in range(6)]
 
 
+@pytest.mark.mapped
 def test_the_file_is_as_the_manual_describes(backend, default_spool):
     run(backend, "a = app.tracer.start_span('open'); app.end(); os._exit(0)")
     (path,) = data_files(default_spool, "open")
@@ -49,12 +50,14 @@ def test_a_stored_file_of_version_2_is_delivered(tmp_path):
     assert (span.name, attributes_of(span)) == ("open", {"answer": 42, "batchproc.interrupted": True})
 
 
+@pytest.mark.mapped
 def test_a_file_of_a_later_version_is_left_alone(app, backend, default_spool, monkeypatch):
     run(backend, "import batchproc.stores.spool.open_files as later; later.VERSION = 3" + DYING)
     before = data_files(default_spool, "open")
     assert recover(app, backend) == ["ended"] and data_files(default_spool) == before
 
 
+@pytest.mark.mapped
 def test_a_span_that_is_in_a_ring_too_is_sent_only_as_ended(app, backend, default_spool):
     """A process can die between writing the one and settling the other."""
     before_the_end = """
@@ -71,6 +74,7 @@ print(flush=True), input(), span.end(), os._exit(0)
     assert recover(app, backend) == [*OPEN, "ended"]
 
 
+@pytest.mark.mapped
 def test_a_conversion_that_is_cut_short_repeats_nothing(app, backend, default_spool, monkeypatch):
     run(backend, DYING)
     first, second = data_files(default_spool, "open")
@@ -80,6 +84,7 @@ def test_a_conversion_that_is_cut_short_repeats_nothing(app, backend, default_sp
     assert recover(app, backend) == [*OPEN, "ended"] and data_files(default_spool) == []
 
 
+@pytest.mark.mapped
 def test_a_draft_from_a_killed_conversion_and_an_unreadable_file_cost_nothing(app, backend, default_spool):
     run(backend, DYING)
     folder = data_files(default_spool, "open")[0].parent
@@ -88,6 +93,7 @@ def test_a_draft_from_a_killed_conversion_and_an_unreadable_file_cost_nothing(ap
     assert recover(app, backend) == [*OPEN, "ended"]
 
 
+@pytest.mark.mapped
 def test_a_full_disk_costs_the_open_spans_and_nothing_else(app, backend, monkeypatch, logged):
     def refuse(path, data):
         raise OSError(28, "No space left on device")
@@ -98,6 +104,7 @@ def test_a_full_disk_costs_the_open_spans_and_nothing_else(app, backend, monkeyp
     assert "lost 6 open spans" in logged()
 
 
+@pytest.mark.mapped
 def test_damage_never_raises_or_invents_a_span(backend, default_spool):
     run(backend, DYING)
     path, chance = data_files(default_spool, "open")[0], random.Random(0)
@@ -111,6 +118,7 @@ def test_damage_never_raises_or_invents_a_span(backend, default_spool):
 
 
 @pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 0)], ids=["deleted", "truncated"])
+@pytest.mark.mapped
 def test_a_file_that_is_harmed_while_in_use_is_replaced(app, backend, default_spool, harm):
     program = """
 span = app.tracer.start_span("open")

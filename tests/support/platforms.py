@@ -1,0 +1,10 @@
+"""What this platform lacks. A test that needs one of these things has its marker, and is then skipped."""
+
+import os
+import sys
+
+WINDOWS = sys.platform == "win32"
+# `make test-unmapped` sets the variable. The build is not asked, so that a wrong build fails tests.
+UNMAPPED = sys.platform != "linux" or "UNMAPPED" in os.environ
+
+LACKS = {"fork": WINDOWS, "signals": WINDOWS, "posix_files": WINDOWS, "mapped": UNMAPPED, "proc": UNMAPPED}
