@@ -87,7 +87,7 @@ test-sanitizers-short: LEFT_OUT = $(WAITING:%=tests/%.py)
 test-sanitizers test-sanitizers-short: $(VENV)/.installed
 	@test -n "$(NATIVE_TESTS)" || { echo "No test is marked native" >&2; exit 1; }
 	@rm -rf $(SANITIZED) && mkdir -p $(SANITIZED)
-	@cp -R batchproc tests pyproject.toml setup.py README.md $(SANITIZED)
+	@cp -R batchproc tests pyproject.toml setup.py README.md docs $(SANITIZED)
 	@cd $(SANITIZED) && CFLAGS="-g -fno-omit-frame-pointer $(SANITIZE)" LDFLAGS="$(SANITIZE)" \
 		$(abspath $(BIN))/python setup.py --quiet build_ext --inplace --force
 	cd $(SANITIZED) && PYTHONPATH=$$PWD PYTHONMALLOC=malloc \

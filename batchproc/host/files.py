@@ -40,7 +40,8 @@ def _closing(fd: int) -> Iterator[int]:
     try:
         yield fd
     finally:
-        if not os.path.samestat(ours, os.fstat(fd)):
+        # On Windows a file's identity can change when another process moves or deletes it.
+        if sys.platform != "win32" and not os.path.samestat(ours, os.fstat(fd)):
             raise OSError(errno.EBADF, "the application closed our descriptor")
         os.close(fd)
 

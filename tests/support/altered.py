@@ -1,5 +1,6 @@
 """Copies of the installed SDK, changed as a later release might change it."""
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -25,4 +26,4 @@ def altered_sdk(folder, edits):
                 file.write_text(text, "utf-8")
             count += found
         assert count or (not logs.SUPPORTED and LOGS_PACKAGE in files), pattern
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}

@@ -28,4 +28,5 @@ def recover(app, backend, **options):
 
 
 def stored_bytes(folder):
-    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    """Empty files are passed over, since Windows lets nobody open a lock that is held."""
+    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.stat().st_size)

@@ -7,4 +7,4 @@ WINDOWS = sys.platform == "win32"
 # `make test-unmapped` sets the variable. The build is not asked, so that a wrong build fails tests.
 UNMAPPED = sys.platform != "linux" or "UNMAPPED" in os.environ
 
-LACKS = {"fork": WINDOWS, "signals": WINDOWS, "posix_files": WINDOWS, "mapped": UNMAPPED, "proc": UNMAPPED}
+LACKS = {"fork": WINDOWS, "signals": WINDOWS, "mapped": UNMAPPED, "proc": UNMAPPED}

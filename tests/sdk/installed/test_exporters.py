@@ -15,7 +15,8 @@ either_processor = pytest.mark.parametrize("processor", ["BatchSpanProcessor", "
 
 
 def stored_in(spool):
-    return b"".join(file.read_bytes() for file in spool.rglob("*") if file.is_file())
+    # Windows lets nobody open a lock that is held, and a lock is empty.
+    return b"".join(file.read_bytes() for file in spool.rglob("*") if file.is_file() and file.stat().st_size)
 
 
 @either_processor

@@ -1,5 +1,6 @@
 """After `install`, the stock batch processors run on our pipeline."""
 
+import os
 import signal
 
 import pytest
@@ -293,4 +294,4 @@ def test_a_stock_processor_can_be_mocked_and_copied(run):
 def test_a_warning_at_import_still_points_at_the_importer(run, altered):
     warns = [("sdk/trace/sampling.py", r"\Z", "import warnings; warnings.warn('old', stacklevel=2)")]
     _, errors = run("batchproc.install(); import opentelemetry.sdk.trace", **altered(warns))
-    assert "trace/__init__.py" in errors.partition("UserWarning: old")[0]
+    assert os.path.join("trace", "__init__.py") in errors.partition("UserWarning: old")[0]
