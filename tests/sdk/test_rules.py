@@ -33,6 +33,7 @@ def sent_bytes(backend):
 
 @needs_re2
 @pytest.mark.parametrize("after", [(), [SpanProcessor()]], ids=["alone", "followed"])
+@pytest.mark.mapped
 def test_the_manual_s_rules_hold_before_the_disk(app, backend, default_spool, tmp_path, env, after):
     env("BATCHPROC_", RULES=write_example(tmp_path, 100))
     one = app(backend.destination(), after=after)
@@ -204,6 +205,7 @@ def test_a_processor_that_goes_back_to_stock_code_stays_refused(run):  # noqa: F
     assert run(quiet, program, touch, "end('login', password='secret')")[0] == ""
 
 
+@pytest.mark.mapped
 def test_a_service_name_that_a_rule_hides_is_not_in_the_spool_s_headers(app, backend, default_spool):
     rules = [{"action": "remove", "keys": "service.name"}]
     app(backend.destination(), service="secret", rules=rules).end()

@@ -246,7 +246,13 @@ static PyObject *descriptor_identity(PyObject *Py_UNUSED(module), PyObject *numb
 
 /* The clocks of the time module, read where freezegun and time-machine cannot replace them. */
 #if PY_VERSION_HEX < 0x030D0000
+#ifdef _WIN32
+/* The monotonic clock ticks only every 16 ms there, so a failure could seem to follow a flush that it came before.
+ * Python 3.13 changed to this counter too. */
+#define PyTime_MonotonicRaw(nanoseconds) (*(nanoseconds) = _PyTime_GetPerfCounter())
+#else
 #define PyTime_MonotonicRaw(nanoseconds) (*(nanoseconds) = _PyTime_GetMonotonicClock())
+#endif
 #define PyTime_TimeRaw(nanoseconds) (*(nanoseconds) = _PyTime_GetSystemClock())
 #endif
 
