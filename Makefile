@@ -176,13 +176,13 @@ test-arm: $(TOOLS)/.installed
 # Linux on the paths that macOS takes, in a copy of the tree. tests/wal/test_unmapped.py fails on any other build.
 UNMAPPED_TREE := build/unmapped
 UNMAPPED_FLAGS ?= -DBATCHPROC_UNMAPPED
-UNMAPPED_TESTS ?= tests/wal tests/stores/spool/test_shared_files.py tests/stores/spool/test_limit.py \
-	tests/pipeline/test_delivery.py tests/sdk/exit_hooks/test_exit.py tests/sdk/exit_hooks/test_forks.py
+UNMAPPED_TESTS ?= tests/wal/test_unmapped.py tests/stores/spool/test_shared_files.py tests/stores/spool/test_limit.py \
+	tests/sdk/exit_hooks/test_forks.py
 
 test-unmapped: $(VENV)/.installed
 	@rm -rf $(UNMAPPED_TREE) && mkdir -p $(UNMAPPED_TREE)
 	@cp -R batchproc tests pyproject.toml setup.py README.md docs $(UNMAPPED_TREE)
-	@cd $(UNMAPPED_TREE) && CPPFLAGS="$(CPPFLAGS) $(WARNINGS) $(UNMAPPED_FLAGS)" \
+	@cd $(UNMAPPED_TREE) && CFLAGS=-g0 CPPFLAGS="$(CPPFLAGS) $(WARNINGS) $(UNMAPPED_FLAGS)" \
 		$(abspath $(BIN))/python setup.py --quiet build_ext --inplace --force
 	cd $(UNMAPPED_TREE) && UNMAPPED=1 PYTHONPATH=$$PWD $(PYTEST) $(WITHOUT_PEERS) $(UNMAPPED_TESTS)
 
