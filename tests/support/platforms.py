@@ -7,4 +7,6 @@ WINDOWS = sys.platform == "win32"
 # `make test-unmapped` sets the variable. The build is not asked, so that a wrong build fails tests.
 UNMAPPED = sys.platform != "linux" or "UNMAPPED" in os.environ
 
-LACKS = {"fork": WINDOWS, "signals": WINDOWS, "mapped": UNMAPPED, "proc": UNMAPPED}
+EMULATED = "EMULATED" in os.environ  # `make test-arm` sets it
+
+LACKS = {"full_speed": EMULATED, "fork": WINDOWS, "signals": WINDOWS, "mapped": UNMAPPED, "proc": UNMAPPED}

@@ -46,6 +46,7 @@ def test_no_text_stalls_a_pattern():
 
 
 @needs_re2
+@pytest.mark.full_speed
 def test_a_long_text_with_many_matches_keeps_the_rest():
     assert masked(r"\d{4}", "the card 1234 was used " * 20_000) == ["the card *** was used " * 20_000]
 
