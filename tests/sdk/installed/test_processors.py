@@ -1,5 +1,6 @@
 """After `install`, the stock batch processors run on our pipeline."""
 
+import os
 import signal
 
 import pytest
@@ -58,6 +59,7 @@ def test_an_earlier_processor_is_left_alone_and_named(run, backend):
     assert errors.count("\n") == 1 and "NOT in use for __main__.Early(Withholding)" in errors
 
 
+@pytest.mark.mapped
 def test_a_subclass_filters_and_a_later_processor_scrubs_before_the_disk(start, backend, default_spool):
     program = """
     from opentelemetry.sdk.trace import SpanProcessor
@@ -188,6 +190,7 @@ def test_each_pipeline_logs_one_line_as_it_starts(run, backend, default_spool):
 
 
 @logs.needs_logs
+@pytest.mark.signals
 def test_logs_and_metrics_are_drained_on_sigterm(start, backend):
     program = f"""
     from {logs.sdk.__name__} import LoggerProvider
@@ -219,6 +222,7 @@ def test_the_first_of_two_processors_to_shut_down_leaves_their_exporter_to_the_o
 
 
 @pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.signals
 def test_a_processor_that_feeds_another_is_drained_first(start, backend, warm):
     program = f"""
     last = BatchSpanProcessor(stock_exporter())
@@ -290,4 +294,4 @@ def test_a_stock_processor_can_be_mocked_and_copied(run):
 def test_a_warning_at_import_still_points_at_the_importer(run, altered):
     warns = [("sdk/trace/sampling.py", r"\Z", "import warnings; warnings.warn('old', stacklevel=2)")]
     _, errors = run("batchproc.install(); import opentelemetry.sdk.trace", **altered(warns))
-    assert "trace/__init__.py" in errors.partition("UserWarning: old")[0]
+    assert os.path.join("trace", "__init__.py") in errors.partition("UserWarning: old")[0]
