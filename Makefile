@@ -51,7 +51,7 @@ lint-platforms: build
 
 # ---- Tests
 
-.PHONY: test test-collector test-fleet test-backends test-libraries test-crashes test-sanitizers test-sanitizers-short test-tsan test-mutants
+.PHONY: test test-alerts test-collector test-fleet test-backends test-libraries test-crashes test-sanitizers test-sanitizers-short test-tsan test-mutants
 
 test: build
 	$(PYTEST) $(WITHOUT_PEERS)
@@ -69,6 +69,10 @@ test-backends: nginx build backends
 LIBRARIES ?= langfuse phoenix traceloop mlflow sentry logfire
 test-libraries: build $(LIBRARIES:%=build/libraries/%/.installed)
 	LIBRARIES="$(LIBRARIES)" $(PYTEST) -m libraries tests/libraries
+
+# Each alerting rule must stay quiet and then fire.
+test-alerts:
+	promtool test rules deploy/alerts_test.yml
 
 test-crashes: export CRASHES ?= 1000
 test-crashes: build
@@ -88,7 +92,7 @@ test-sanitizers-short: LEFT_OUT = $(WAITING:%=tests/%.py)
 test-sanitizers test-sanitizers-short: $(VENV)/.installed
 	@test -n "$(NATIVE_TESTS)" || { echo "No test is marked native" >&2; exit 1; }
 	@rm -rf $(SANITIZED) && mkdir -p $(SANITIZED)
-	@cp -R batchproc docs tests pyproject.toml setup.py README.md $(SANITIZED)
+	@cp -R batchproc deploy docs tests pyproject.toml setup.py README.md $(SANITIZED)
 	@cd $(SANITIZED) && CFLAGS="-g -fno-omit-frame-pointer $(SANITIZE)" LDFLAGS="$(SANITIZE)" \
 		$(abspath $(BIN))/python setup.py --quiet build_ext --inplace --force
 	cd $(SANITIZED) && PYTHONPATH=$$PWD PYTHONMALLOC=malloc \

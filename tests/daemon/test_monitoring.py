@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from batchproc.signals import Signal
-from tests.cli.running import run, to
+from tests.cli.running import finish, run, start, to
 from tests.daemon.test_routing import LIMITS, fill
 from tests.support.app import eventually
 from tests.support.backend import Reply
@@ -76,10 +76,10 @@ def test_refusing_every_request_is_failing_and_the_log_names_the_client(tmp_path
     with Daemon(tmp_path, *to(backend), "--token=right") as daemon:
         daemon.call("http", "GET", "/", headers={"Authorization": "Bearer right"})
         assert status(daemon).code == 0
-        getattr(daemon, way)(request_of("a"), headers={"user-agent": "shop/1\x1b"} if way == "post" else {})
+        getattr(daemon, way)(request_of("a"), headers={"user-agent": "shop/1\x9b"} if way == "post" else {})
         result = status(daemon)
         assert result.code == 1 and result.words.startswith("failing")
-        agent = "shop/1\\x1b" if way == "post" else "grpc-python"
+        agent = "shop/1\ufffd" if way == "post" else "grpc-python"
         assert f"refused a request from 127.0.0.1 ({agent}" in daemon.wait_for_log("bearer token")
         daemon.post(request_of("a"), headers={"Authorization": "Bearer right"})
         assert status(daemon).code == 0
@@ -105,7 +105,9 @@ def test_every_line_has_its_time_and_level_as_text_or_json(tmp_path):
 def test_check_refuses_the_store_folders_that_serve_does_and_leaves_none_behind(tmp_path, backend):
     (tmp_path / "file").touch()
     for folder in (tmp_path / "file" / "store", "/proc/store"):
-        checked, served = (run(verb, *to(backend), "--store", folder) for verb in ("check", "serve"))
+        checked, served = (
+            finish(start(verb, *to(backend), "--store", folder)) for verb in ("check", "serve")
+        )
         assert (checked.code, served.code) == (2, 2)
         assert "cannot use the folder" in checked.words and "cannot use the folder" in served.words
     assert run("check", *to(backend), "--store", tmp_path / "new" / "store").code == 0

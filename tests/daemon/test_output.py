@@ -63,7 +63,12 @@ def test_the_admin_port_reports_the_ledger_the_backlog_and_the_requests(serve, b
     daemon.wait_for_stats(lambda stats: stats["exported"])
     daemon.wait_for_stats(lambda stats: stats["retried"] > 1 and stats["backlog_bytes"], Signal.LOGS)
     status = json.loads(daemon.get("/status").body)
-    assert status["requests"] == {"received": 3, "refused": 1, "refused_by_reason": {"invalid": 1}}
+    assert status["requests"] == {
+        "received": 3,
+        "refused": 1,
+        "refused_by_reason": {"invalid": 1},
+        "last_refused_as": None,
+    }
     assert status["pipelines"][1]["destination"] == f"{backend.url}/v1/logs"
     assert "HTTP 503" in status["pipelines"][1]["stats"]["last_error"]
 
@@ -75,7 +80,7 @@ def test_the_admin_port_reports_the_ledger_the_backlog_and_the_requests(serve, b
         return found
 
     assert value("batchproc_received_total", signal="traces") == 3
-    assert value("batchproc_dropped_total", error_type="rejected") == 1
+    assert value("batchproc_dropped_total", signal="traces", error_type="rejected") == 1
     assert value("batchproc_pending", signal="logs") == 1
     assert value("batchproc_backlog_size_bytes", signal="logs") > 0
     assert value("batchproc_backlog_age_seconds", signal="traces") == 0

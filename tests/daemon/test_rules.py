@@ -5,7 +5,7 @@ import pytest
 from batchproc.otlp.requests import parse
 from batchproc.otlp.to_json import to_json
 from batchproc.signals import Signal
-from tests.cli.running import HOSTILE, assert_plain, run, to
+from tests.cli.running import HOSTILE, assert_plain, finish, run, start, to
 from tests.support.backend import Reply
 from tests.support.daemon import Daemon, request_of
 from tests.support.interrupted import stored_bytes
@@ -53,7 +53,7 @@ def test_a_request_that_is_dropped_whole_is_acknowledged(tmp_path, backend):
 
 def test_a_mistake_stops_the_daemon_before_it_touches_its_store(tmp_path):
     (path := tmp_path / "config.toml").write_text("[[rules]]\naction = 'mask'\npattern = '('")
-    result = run("serve", "--config", path, "--store", tmp_path / "store")
+    result = finish(start("serve", "--config", path, "--store", tmp_path / "store"))
     assert result.code == 2 and "rule 1: pattern is not valid for RE2 (missing" in result.words
     assert not (tmp_path / "store").exists()
 

@@ -90,7 +90,7 @@ def test_secrets_are_masked_when_shown_and_left_out_of_errors():
         ("--forward-header uptrace-dsn", "looks like a credential"),
         ("--tls-key-file key.pem", "needs --tls-certificate-file"),
         ("--tls-certificate-file /dev/null", "do not load"),
-        ("--token-file /dev/null", "must hold the token"),
+        ("--token-file /dev/null", "is empty"),
     ],
 )
 def test_check_finds_the_mistakes_that_would_stop_a_start(flags, message):

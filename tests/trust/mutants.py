@@ -19,7 +19,7 @@ MUTANTS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 
 @pytest.fixture
 def tree(tmp_path):
-    for name in ("batchproc", "tests"):
+    for name in ("batchproc", "docs", "tests"):
         shutil.copytree(ROOT / name, tmp_path / name)
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, tmp_path)

@@ -1,7 +1,7 @@
 """Backlogs that no running process will send."""
 
 import os
-import shlex
+import sys
 from collections.abc import Callable, Container, Iterator
 from itertools import groupby
 from typing import NamedTuple
@@ -11,6 +11,11 @@ from batchproc.stores.spool import formats
 from batchproc.stores.spool.directories import Entry, has_live_owner, is_process_dir
 from batchproc.stores.spool.folder import SpoolFolder
 from batchproc.stores.spool.workspace import Workspace
+
+if sys.platform == "win32":
+    from subprocess import list2cmdline as _join
+else:
+    from shlex import join as _join
 
 
 class Stranded(NamedTuple):
@@ -32,7 +37,7 @@ def find_stranded(
         if stranded and (records := sum(map(Entry.records, entries))):
             replay = ["batchproc", "spool", "replay", spool.path, "--queue", os.path.basename(queue_dir)]
             endpoint = about.get("endpoint", "an unknown destination")
-            command = f"{shlex.join(replay)} --redirect --to URL"
+            command = f"{_join(replay)} --redirect --to URL"
             yield Stranded(records, entries[0].signal.noun, endpoint, command)
 
 
