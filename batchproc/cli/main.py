@@ -15,6 +15,7 @@ from batchproc.cli.purge import purge
 from batchproc.cli.replay import replay
 from batchproc.cli.send import send
 from batchproc.cli.status import status
+from batchproc.cli.view import view
 from batchproc.host import diagnostics
 from batchproc.settings.daemon import Settings
 from batchproc.signals import Signal
@@ -49,7 +50,7 @@ def _root(
 def serve(settings: Settings) -> None:
     """Receive OTLP, store it, and deliver it in batches.
 
-    With no --to, it prints what it receives.
+    With no --to, it draws what it receives on a terminal, and otherwise prints it as JSON lines.
 
     Each flag is also a variable (--max-age-millis is BATCHPROC_MAX_AGE_MILLIS) and a key of the TOML file.
 
@@ -94,6 +95,7 @@ def check(
 
 
 app.command()(send)
+app.command()(view)
 
 spool = typer.Typer(no_args_is_help=True, help="Look at, send or delete stored data, dead letters included.")
 spool.command("list")(list_queues)

@@ -40,6 +40,10 @@ class Route:
 
 def routes(settings: Settings) -> list[Route]:
     """One for each destination, or one to standard output if there is none. No connection is made."""
+    if not settings.to and os.isatty(1):
+        from batchproc.view.terminal import terminal_targets
+
+        return [Route(terminal_targets(settings.signals or tuple(Signal)))]
     tables = settings.to or ({"endpoint": STDOUT},)
     backends = [table for table in tables if not _is_file(table["endpoint"])]
     for name in _FOR_ONE_DESTINATION:
@@ -67,8 +71,8 @@ def routes(settings: Settings) -> list[Route]:
 
 
 def options_for(target: Target, options: Options) -> Options:
-    """A file has one worker, so that its lines are in order."""
-    return replace(options, workers=1) if isinstance(target, LinesTarget) else options
+    """A file or terminal has one worker, so that its lines are in order."""
+    return replace(options, workers=1) if target.protocol == LinesTarget.protocol else options
 
 
 def _is_file(endpoint: str) -> bool:
