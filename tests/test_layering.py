@@ -10,7 +10,7 @@ import pytest
 
 PACKAGE = Path(__file__).parent.parent / "batchproc"
 NATIVE = PACKAGE / "_native"
-LAYERS = "cli daemon sdk pipeline wal stores settings otlp host internals signals _native".split()
+LAYERS = "cli daemon view sdk pipeline wal stores settings otlp host internals signals _native".split()
 
 
 def module_of(path):

@@ -1,8 +1,10 @@
 """Reading OTLP files a request at a time. The contents tell the format, since a pipe has no name."""
 
 import codecs
+import contextlib
 import gzip
 import io
+import os
 import re
 import sys
 import zlib
@@ -10,6 +12,8 @@ from collections.abc import Callable, Iterator
 from json import JSONDecodeError
 from typing import Any, NamedTuple
 
+from batchproc.cli.output import Exit, fail
+from batchproc.otlp import saved_traces
 from batchproc.otlp.from_json import from_json
 from batchproc.otlp.json_text import is_json
 from batchproc.otlp.requests import ValidRequest, repair
@@ -20,6 +24,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+STDIN = "-"
 MAX_BYTES = 64 << 20  # the largest request, as in the OTLP specification
 
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
@@ -27,7 +32,11 @@ _TOO_LARGE = f"the request is larger than {MAX_BYTES >> 20} MiB"
 _UNREADABLE = (OSError, EOFError, zlib.error, zstd.ZstdError)
 
 # These keys occur only at the top of a request, so they show where the next begins after a broken one.
-_TOP_KEY = rb'\s*"resource(?:Spans|Logs|Metrics|_spans|_logs|_metrics)"\s*:'
+# The exception is a request inside the wrapper of a saved trace.
+_WRAPPER = "|".join(saved_traces.WRAPPERS).encode()
+_REQUEST_KEY = b"resource(?:Spans|Logs|Metrics|_spans|_logs|_metrics)|" + saved_traces.BATCHES.encode()
+_TOP_KEY = rb'\s*"(?:%b|%b)"\s*:' % (_REQUEST_KEY, _WRAPPER)
+_ENDS_IN_WRAPPER = re.compile(rb'"(?:%b)"\s*:\s*(?:\{\s*)?\Z' % _WRAPPER).search
 _STARTS_WITH_KEY = re.compile(_TOP_KEY).match
 _OPENING = re.compile(rb"(?=\{" + _TOP_KEY + b")")
 _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
@@ -41,6 +50,11 @@ class Request(NamedTuple):
 class Fault(NamedTuple):
     place: str  # Such as "line 3". Empty for the file as a whole.
     cause: str
+
+    def in_file(self, path: str) -> str:
+        return (
+            f"{name_of(path)}, {self.place}: {self.cause}" if self.place else f"{name_of(path)}: {self.cause}"
+        )
 
 
 Entries = Iterator[Request | Fault]
@@ -60,6 +74,27 @@ class _Source(io.RawIOBase):
         buffer[: len(data)] = data
         self._advance(len(data))
         return len(data)
+
+
+def name_of(path: str) -> str:
+    return "standard input" if path == STDIN else path
+
+
+def status_of(path: str) -> os.stat_result:
+    """Ends the command if there is no such file."""
+    try:
+        return os.fstat(0) if path == STDIN else os.stat(path)
+    except OSError as error:
+        fail(f"cannot read {path}: {error.strerror}", Exit.USAGE)
+
+
+def read_file(path: str, signal: Signal | None, advance: Callable[[int], None]) -> Entries:
+    """As `read`, for a file or `STDIN`."""
+    try:
+        with contextlib.nullcontext(sys.stdin.buffer) if path == STDIN else open(path, "rb") as stream:
+            yield from read(stream, signal, advance)
+    except OSError as error:
+        yield Fault("", f"cannot read it: {error.strerror}")
 
 
 def read(stream: Any, signal: Signal | None, advance: Callable[[int], None]) -> Entries:
@@ -167,11 +202,26 @@ def _from_protobuf(place: str, data: bytes, signal: Signal | None) -> Entries:
 # JSON
 
 
+def _request_in(data: bytes, signal: Signal | None) -> ValidRequest:
+    """Only JSON that is not valid OTLP pays for a second reading, as a saved trace."""
+    try:
+        request = from_json(data, signal)
+    except JSONDecodeError:
+        raise
+    except ValueError:
+        if converted := saved_traces.as_otlp(data):
+            return from_json(converted, signal)
+        raise
+    if request.rejection and request.signal is Signal.TRACES and (converted := saved_traces.as_otlp(data)):
+        return from_json(converted, signal)
+    return request
+
+
 def _from_json(place: str, data: bytes, signal: Signal | None, first_line: int | None = None) -> Entries:
     if data.strip() == b"{}":  # how an empty request is written
         return
     try:
-        request = from_json(data, signal)
+        request = _request_in(data, signal)
     except ValueError as error:
         if first_line and isinstance(error, JSONDecodeError):
             yield Fault(f"line {first_line + error.lineno - 1}, column {error.colno}", error.msg)
@@ -190,9 +240,14 @@ class _Document:
         self._first = self._last = self._depth = 0
 
     def add(self, number: int, piece: bytes) -> Entries:
-        if _OPENING.match(piece):
+        if _OPENING.match(piece) and not self._in_wrapper():
             yield from self.end()
-        elif _STARTS_WITH_KEY(piece) and (before := self.text.rstrip()).endswith(b"{") and len(before) > 1:
+        elif (
+            _STARTS_WITH_KEY(piece)
+            and not self._in_wrapper()
+            and (before := self.text.rstrip()).endswith(b"{")
+            and len(before) > 1
+        ):
             self.text = before[:-1]
             yield from self.end()
             self.text, self._first, self._depth = bytearray(b"{\n"), number - 1, 1
@@ -205,6 +260,9 @@ class _Document:
         self._depth += bare.count(b"{") - bare.count(b"}")
         if self._depth <= 0 or not self.text.startswith(b"{"):
             yield from self.end()
+
+    def _in_wrapper(self) -> bool:
+        return bool(_ENDS_IN_WRAPPER(self.text[-100:]))
 
     def end(self) -> Entries:
         text, self.text, self._depth = self.text, bytearray(), 0

@@ -21,7 +21,6 @@ from batchproc.otlp.rules.compiled import RuleSet
 from batchproc.settings.daemon import Settings
 from batchproc.signals import Signal
 
-STDIN = "-"
 MAX_LISTED_FAULTS = 1000
 
 
@@ -40,28 +39,26 @@ class _Sending:
     def send_file(self, path: str, signal: Signal | None, advance: output.Advance) -> None:
         from batchproc.cli import inputs  # it loads protobuf and zstd
 
-        name = "standard input" if path == STDIN else path
-        with contextlib.nullcontext(sys.stdin.buffer) if path == STDIN else open(path, "rb") as stream:
-            for found in inputs.read(stream, signal, advance):
-                if isinstance(found, inputs.Fault):
-                    self.fault(name, *found)
-                    continue
-                request = found.valid
-                if request.signal in self._route.targets:
-                    self.reached = f"{name}, {found.place}"
-                    request, dropped = self.rules[request.signal].apply_to(request)
-                    self.rules[request.signal].count(dropped)
-                    self._sender(request.signal).submit(request.payload, request.counts)
-                else:
-                    self.fault(name, found.place, f"no endpoint is set for {request.signal.label}")
-                if request.rejection:
-                    self.fault(name, found.place, request.rejection.message)
+        def fault(place: str, cause: str) -> None:
+            output.note(inputs.Fault(place, cause).in_file(path))
+            self.fault_count += 1
+            if len(self.faults) < MAX_LISTED_FAULTS:
+                self.faults.append({"file": inputs.name_of(path), "place": place, "cause": cause})
 
-    def fault(self, name: str, place: str, cause: str) -> None:
-        output.note(f"{name}, {place}: {cause}" if place else f"{name}: {cause}")
-        self.fault_count += 1
-        if len(self.faults) < MAX_LISTED_FAULTS:
-            self.faults.append({"file": name, "place": place, "cause": cause})
+        for found in inputs.read_file(path, signal, advance):
+            if isinstance(found, inputs.Fault):
+                fault(*found)
+                continue
+            request = found.valid
+            if request.signal in self._route.targets:
+                self.reached = f"{inputs.name_of(path)}, {found.place}"
+                request, dropped = self.rules[request.signal].apply_to(request)
+                self.rules[request.signal].count(dropped)
+                self._sender(request.signal).submit(request.payload, request.counts)
+            else:
+                fault(found.place, f"no endpoint is set for {request.signal.label}")
+            if request.rejection:
+                fault(found.place, request.rejection.message)
 
     def _sender(self, signal: Signal) -> BlockingSender:
         if signal not in self.senders:
@@ -80,21 +77,21 @@ def send(
     patience_millis: GiveUpMillis = GIVE_UP_MILLIS,
     as_json: AsJson = False,
 ) -> None:
-    """Send OTLP files: JSON, JSON lines or protobuf. A bad line is named, and the rest is sent."""
+    """Send OTLP files (JSON, JSON lines or protobuf), or traces saved from Tempo or Jaeger.
+
+    A bad line is named, and the rest is sent.
+    """
     route = one_route(settings)
     if not files and sys.stdin.isatty():
         fail("name the files to send, or pipe one in", Exit.USAGE)
-    paths = files or [STDIN]
+    paths = files or ["-"]
     sizes = [_size_of(path, route) for path in paths]
     sending, code, error = _Sending(route, settings, patience_millis), Exit.OK, None
     with pipeline_notes():
         try:
             with output.progress("Sending", sum(sizes) if all(sizes) else None) as advance:
                 for path in paths:
-                    try:
-                        sending.send_file(path, Signal[signal.upper()] if signal else None, advance)
-                    except OSError as cause:
-                        sending.fault(path, "", f"cannot read it: {cause.strerror}")
+                    sending.send_file(path, Signal[signal.upper()] if signal else None, advance)
             sending.reached = None
             with output.progress("Waiting for the destination", None):
                 for sender in sending.senders.values():
@@ -113,10 +110,9 @@ def send(
 
 def _size_of(path: str, route: Route) -> int:
     """Zero for a pipe. A mistaken name stops the command before anything is sent."""
-    try:
-        status = os.fstat(0) if path == STDIN else os.stat(path)
-    except OSError as error:
-        fail(f"cannot read {path}: {error.strerror}", Exit.USAGE)
+    from batchproc.cli import inputs
+
+    status = inputs.status_of(path)
     if stat.S_ISDIR(status.st_mode):
         fail(f"{path} is a folder; name the files in it, or use `batchproc spool replay`", Exit.USAGE)
     if not stat.S_ISREG(status.st_mode):

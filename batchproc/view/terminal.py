@@ -1,0 +1,76 @@
+"""The daemon's destination when it has no other, and standard output is a terminal."""
+
+import atexit
+import contextlib
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from batchproc.host import clock
+from batchproc.host.diagnostics import printable
+from batchproc.host.threads import Mutex, OnDemandThread
+from batchproc.otlp.lines import STDOUT, LineFile, LinesTarget
+from batchproc.otlp.sender import ExportResult, Outcome, Target, Tenant
+from batchproc.signals import Signal
+from batchproc.view.choice import Choice
+from batchproc.view.screen import Screen
+from batchproc.view.viewer import TICK_SECONDS, Viewer
+
+MAX_HELD_BYTES = 32 << 20
+
+
+class _Terminal:
+    """The signals' targets share one, so that logs meet their spans. `_mutex` guards the viewer."""
+
+    def __init__(self) -> None:
+        self.file, screen = LineFile(STDOUT), Screen()
+
+        def write(text: str) -> None:
+            self.file.append([text.encode(screen.encoding, "backslashreplace")])
+
+        self._viewer = Viewer(screen, write, Choice(), MAX_HELD_BYTES, spills=False)
+        self._mutex = Mutex()
+        self._timer = OnDemandThread("batchproc-draw", self._tick, lambda: self._viewer.is_waiting)
+
+    def take(self, signal: Signal, payload: bytes) -> None:
+        """It draws first, so that a terminal that is stopped or gone leaves the request in the store."""
+        with self._mutex:
+            self._viewer.tick(clock.monotonic())
+            self._viewer.add(signal, payload, clock.monotonic())
+        self._timer.start()
+
+    def finish(self) -> None:
+        with self._mutex, contextlib.suppress(OSError):
+            self._viewer.finish()
+
+    def _tick(self) -> None:
+        with self._mutex, contextlib.suppress(OSError):  # the next `take` reports it
+            self._viewer.tick(clock.monotonic())
+        time.sleep(TICK_SECONDS)
+
+
+class TerminalTarget(LinesTarget):
+    """It has the name and identity of JSON lines on standard output, so either takes the other's backlog."""
+
+    def __init__(self, terminal: _Terminal, signal: Signal) -> None:
+        super().__init__(terminal.file, signal)
+        self._terminal = terminal
+
+    def send(self, payload: Any, tenant: Tenant = (), /) -> ExportResult:
+        try:
+            self._terminal.take(self._signal, payload)
+        except ValueError as error:
+            return ExportResult(Outcome.REFUSED, printable(str(error)), "ValueError")
+        except OSError as error:
+            return ExportResult(Outcome.UNREACHABLE, f"cannot draw: {error.strerror}", type(error).__name__)
+        return ExportResult(Outcome.DELIVERED)
+
+    def finish(self) -> None:
+        """Draw what is held, once every signal's pipeline has stopped. The process's exit does it too."""
+        self._terminal.finish()
+
+
+def terminal_targets(signals: Iterable[Signal]) -> dict[Signal, Target]:
+    terminal = _Terminal()
+    atexit.register(terminal.finish)
+    return {signal: TerminalTarget(terminal, signal) for signal in signals}
