@@ -17,7 +17,7 @@ def message(screen: Screen, guide: str, label: str, style: str, text: str, origi
     room, guide = screen.width - len(guide), screen.paint(guide, DIM)
     indent = width_of(label) + 1
     head = screen.paint(label, style) + " "
-    if room - indent < min(_LEAST_ROOM, width_of(text) or 1):
+    if room - indent < min(_LEAST_ROOM, width_of(text + origin) or 1):
         yield from (guide + screen.paint(line, style) for line in screen.wrap(label, room, MOST_LINES))
         head, indent = " ", 1
     for line in screen.wrap(text, room - indent, MOST_LINES):

@@ -81,6 +81,8 @@ class Screen:
 
     def wrap(self, text: str, width: int, most: int) -> list[str]:
         """Any *text* as safe lines, broken at spaces where possible. Those after the *most* are cut."""
+        if text.isascii() and text.isprintable() and len(text) <= width:
+            return [text]
         lines: list[str] = []
         for line in text.replace("\r\n", "\n").split("\n"):
             line = self.safe(line.expandtabs(4))
@@ -98,8 +100,13 @@ class Screen:
 
     def flow(self, phrases: Iterable[tuple[str, str]]) -> Iterator[str]:
         """Lines of phrases, each a text and its style. A phrase is broken only if no line could hold it."""
+        listed = list(phrases)
+        plain = "  ".join([phrase for phrase, _ in listed])
+        if self.safe(plain) == plain and width_of(plain) <= self.width:
+            yield "  ".join([self.paint(*phrase) for phrase in listed]) if self._colors else plain
+            return
         line, used = "", 0
-        for phrase, style in phrases:
+        for phrase, style in listed:
             for text in self.wrap(phrase, self.width, 5):
                 width = width_of(text)
                 if used and used + 2 + width > self.width:

@@ -56,8 +56,9 @@ class Viewer:
             self.tick(now)
 
     def finish(self) -> None:
-        """Draw all that is held."""
-        self.tick(math.inf)
+        """Draw all that is held. Later calls do nothing."""
+        if self._next_tick != math.inf:
+            self.tick(math.inf)
 
     def close(self) -> None:
         self._held.close()

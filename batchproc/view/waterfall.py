@@ -105,7 +105,7 @@ class Waterfall:
             label = f"{label} [{screen.safe(span.service)}]"
         if span.error is not None and not span.interrupted:
             label = f"{screen.glyphs.error} {label}"
-        if self._part.late and span not in self._earlier:
+        if self._earlier and span not in self._earlier:
             label = f"+ {label}"
         return f"{row.depth}> {label}" if row.depth > self._deepest else label
 

@@ -1,0 +1,69 @@
+"""`batchproc serve` and `batchproc view` on a terminal."""
+
+import json
+
+import pytest
+
+from tests.support.daemon import Daemon
+from tests.view.samples import log, logs, metrics, outline, span, spans
+from tests.view.terminals import STYLE, Terminal
+
+NEVER = "--schedule-delay-millis", 600_000
+
+
+def post(daemon, signal, body):
+    assert (
+        daemon.call("http", "POST", f"/v1/{signal}", body, {"Content-Type": "application/json"}).status == 200
+    )
+
+
+def test_the_daemon_draws_as_it_goes_and_follows_the_terminals_size(tmp_path):
+    with Terminal(120) as terminal, terminal.serve(tmp_path, "--grpc=off") as daemon:
+        post(daemon, "traces", spans(span("child", 2, 1)))
+        post(daemon, "logs", logs(log("hello", 2)))
+        post(daemon, "metrics", metrics({"name": "orders", "sum": {"dataPoints": [{"asInt": 3}]}}))
+        terminal.wait_for("orders  3")
+        terminal.resize(90)
+        post(daemon, "traces", spans(span("root")))
+        terminal.wait_for("hello")
+        assert daemon.stop() == 0
+    lines = terminal.text.splitlines()
+    assert outline(lines)[-3:] == ["root", "└─ child", "      INFO hello"]
+    assert max(map(len, lines)) == 90
+    assert STYLE.search(terminal.shown)
+
+
+def test_a_backlog_of_json_lines_and_all_that_is_held_are_drawn_by_the_stop(tmp_path):
+    with Daemon(tmp_path, "--grpc=off", *NEVER) as piped:
+        post(piped, "traces", spans(span("stored", 2, 1)))
+    with Terminal() as terminal, terminal.serve(tmp_path, "--grpc=off", *NEVER) as daemon:
+        daemon.wait_for_stats(lambda stats: stats["exported"])
+        post(daemon, "logs", logs(log("last", 3)))
+        post(daemon, "traces", spans(span("held", 3, 1)))
+        assert daemon.stop() == 0
+    assert outline(terminal.text.splitlines())[1:] == ["├─ stored", "└─ held", "      INFO last"]
+
+
+def test_standard_output_by_name_is_json_lines_even_on_a_terminal(tmp_path):
+    with Terminal() as terminal, terminal.serve(tmp_path, "--grpc=off", "--to", "-") as daemon:
+        post(daemon, "traces", spans(span("a")))
+        assert daemon.stop() == 0
+    assert list(json.loads(terminal.shown)) == ["resourceSpans"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "colored", "row"),
+    [
+        ({}, True, "└─ 注文"),
+        ({"NO_COLOR": 1}, False, "└─ 注文"),
+        ({"TERM": "dumb"}, False, "`- 注文"),
+        ({"PYTHONIOENCODING": "ascii"}, True, r"`- \u6ce8\u6587"),
+    ],
+)
+def test_it_uses_only_what_the_terminal_can_show(tmp_path, variables, colored, row):
+    (tmp_path / "a").write_bytes(spans(span("root", end=0.5), span("注文", 2, 1, end=0.5)))
+    with Terminal() as terminal:
+        assert terminal.run("view", tmp_path / "a", **variables) == 0
+    assert ("\x1b" in terminal.shown) == colored
+    assert terminal.text.splitlines()[-1].startswith(row)
+    assert ("500 us ====" if row.startswith("`") else "500 µs ━━━━") in terminal.text
