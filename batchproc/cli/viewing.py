@@ -112,7 +112,7 @@ def draw(
         return Exit.INTERRUPTED
     if choice.trace and not choice.found:
         fail(f"no trace id starts with {choice.trace}")
-    if not viewer.has_drawn:
+    if not viewer.has_drawn and viewing.code is Exit.OK:
         output.note(
             "nothing matches" if viewing.has_read and choice != Choice() else "there are no records to draw"
         )

@@ -35,17 +35,19 @@ CREATE TABLE traces (
     has_error, quiet,                   -- quiet: the seconds to wait after the latest piece
     waiting_since, waiting_position,    -- of the oldest piece that has not been released, or NULL
     latest_at, latest_position,
-    drawn_position DEFAULT 0            -- the pieces before it have been drawn
+    drawn_position                      -- the pieces before it have been drawn
 ) WITHOUT ROWID;
 CREATE INDEX waiting ON traces (waiting_position) WHERE waiting_position IS NOT NULL;
 BEGIN;
 """
 _ADD = """
-INSERT INTO traces VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?7, ?8, 0) ON CONFLICT (id) DO UPDATE SET
-    first_time = min(first_time, ?2), start = min(start, ?3), finish = max(finish, ?4),
-    has_error = max(has_error, ?5), quiet = min(quiet, ?6),
-    waiting_since = coalesce(waiting_since, ?7), waiting_position = coalesce(waiting_position, ?8),
-    latest_at = ?7, latest_position = ?8
+INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0) ON CONFLICT (id) DO UPDATE SET
+    first_time = min(first_time, excluded.first_time),
+    start = min(start, excluded.start), finish = max(finish, excluded.finish),
+    has_error = max(has_error, excluded.has_error), quiet = min(quiet, excluded.quiet),
+    waiting_since = coalesce(waiting_since, excluded.waiting_since),
+    waiting_position = coalesce(waiting_position, excluded.waiting_position),
+    latest_at = excluded.latest_at, latest_position = excluded.latest_position
 """
 _DUE = f"""waiting_position IS NOT NULL
     AND (latest_at + quiet <= :now OR waiting_since + {LONGEST_SECONDS} <= :now
@@ -98,7 +100,8 @@ class Held:
                 key = trace_id
                 quiet = ROOTLESS_SECONDS if all(span.parent_id for span in records.spans) else QUIET_SECONDS
             pieces.append((self._position, key, data))
-            traces.append((key, *_times(records), records.has_error(), quiet, now, self._position))
+            arrival = now, self._position
+            traces.append((key, *_times(records), records.has_error(), quiet, *arrival, *arrival))
             self._position += len(data) + _ROW_BYTES
             self.is_waiting = True
         self._db.executemany("INSERT INTO pieces VALUES (?, ?, ?)", pieces)
