@@ -129,7 +129,7 @@ pair_python = $(firstword $(subst -, ,$*))
 pair_sdk = $(patsubst %,==%.*,$(filter-out newest,$(lastword $(subst -, ,$*))))
 free_threaded = $(filter %t,$(pair_python))
 # None of gevent, RE2 and grpcio has a free-threaded build, and the tests in these folders need grpcio.
-WITHOUT_GIL := -k "not grpc and not gevent and not the_daemon" $(addprefix --ignore=tests/,cli daemon otlp peers settings sdk/test_stock_exporters.py)
+WITHOUT_GIL := -k "not grpc and not gevent and not the_daemon" $(addprefix --ignore=tests/,cli daemon otlp peers settings view pipeline/test_first_failure.py sdk/test_stock_exporters.py)
 
 matrix: $(addprefix matrix-,$(PAIRS))
 

@@ -1,4 +1,4 @@
-"""The commands' output and exit codes. Rich is imported on first use, so `serve` never loads it."""
+"""The commands' output and exit codes. Rich is imported on first use, so a relay never loads it."""
 
 import contextlib
 import json

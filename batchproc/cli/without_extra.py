@@ -7,7 +7,9 @@ from importlib import metadata
 from batchproc.signals import Signal
 
 INSTALL = "pip install 'batchproc[daemon]'"
-OTHERS = f"`serve`, `status`, `send`, `spool` and the rest of `check` need the daemon extra: {INSTALL}"
+OTHERS = (
+    f"`serve`, `status`, `send`, `view`, `spool` and the rest of `check` need the daemon extra: {INSTALL}"
+)
 
 
 def main(argv: list[str], missing: str) -> int:
@@ -24,7 +26,7 @@ def main(argv: list[str], missing: str) -> int:
     check.add_argument("--signal", type=str.lower, choices=labels, help="try only this")
     check.add_argument("--json", action="store_true", help="print JSON")
     others: list[str] = []
-    if argv[:1] not in (["serve"], ["status"], ["send"], ["spool"]):
+    if argv[:1] not in (["serve"], ["status"], ["send"], ["view"], ["spool"]):
         given, others = parser.parse_known_args(argv)
         from batchproc.cli.destinations import signals_with_endpoints
 

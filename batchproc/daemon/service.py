@@ -96,6 +96,7 @@ class Daemon:
             self._receivers.append(http_receiver(settings, admission, certificates))
         self._kafka = KafkaReceiver(settings, router) if settings.kafka else None
         self._receivers += [self._kafka] if self._kafka else []
+        self._draw_held = getattr(self._routes[0].first_target, "finish", None)  # a terminal holds traces
         self._had_terminal = os.isatty(2)
         self._stranded: list[Stranded] = []
         self._stop, self._hard_stop = asyncio.Event(), asyncio.Event()
@@ -206,6 +207,8 @@ class Daemon:
         await wait_for(pipelines)
         self._queues.begin_stop(clock.monotonic())
         await pipelines
+        if self._draw_held:
+            self._draw_held()
         last = [receiver.stop(0.0) for receiver in self._receivers if not receivers.done()]
         last += [self._admin.stop(0.0)] if self._admin else []
         await asyncio.wait([asyncio.gather(*last, return_exceptions=True)], timeout=CLOSE_SECONDS)
