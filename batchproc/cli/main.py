@@ -63,13 +63,14 @@ def serve(settings: Settings) -> None:
     from batchproc.daemon import service
 
     try:
-        lost = service.serve(settings)
+        queues = service.serve(settings)
     except (SettingsError, StoreUnavailable) as error:
         _end(str(error), Exit.USAGE if isinstance(error, SettingsError) else Exit.UNREACHABLE)
-    if lost:
+    if lost := queues.lost():
         _end(f"stopped, having lost {lost} of the records that were accepted", Exit.FAILED)
-    spared = settings.best_effort or any(table.get("best_effort") for table in settings.to)
-    _end("stopped, and nothing was lost" + ", best-effort destinations aside" * spared, Exit.OK)
+    _end(
+        "stopped, and nothing was lost" + ", best-effort destinations aside" * queues.had_best_effort, Exit.OK
+    )
 
 
 def _end(line: str, code: Exit) -> NoReturn:

@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from types import SimpleNamespace
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import prometheus_client
 from prometheus_client.metrics_core import Metric as Family
 
 from batchproc.daemon.admission import Admission
+from batchproc.daemon.background import in_background
 from batchproc.daemon.errors import Reason
 from batchproc.daemon.router import Router
 from batchproc.host import clock
@@ -55,22 +57,23 @@ def _filtered(router: Router) -> Family:
     return family
 
 
+class _Timing(NamedTuple):
+    number: int  # among the pipelines of its signal
+    durations: prometheus_client.Histogram
+
+
 class Exposition:
-    """It belongs to the event loop. Workers write only the histogram, which locks."""
+    """The event loop renders. A reload's thread adds to `_timings`, and a survey's sets its two fields.
+
+    Workers write only the histograms, which lock.
+    """
 
     def __init__(self, options: Options) -> None:
         self._options = options
         self._registry = registry = prometheus_client.CollectorRegistry()
-        self._durations = prometheus_client.Histogram(
-            _name(metrics.DURATION),
-            metrics.DURATION.description,
-            _ATTEMPT_LABELS,
-            buckets=metrics.DURATION_BOUNDS,
-            registry=registry,
-        )
-        self._numbers: WeakKeyDictionary[Target, int] = WeakKeyDictionary()
+        self._timings: WeakKeyDictionary[Target, _Timing] = WeakKeyDictionary()
         self._counts: Counter[Signal] = Counter()
-        self._surveys: dict[Pipeline, tuple[int, int]] = {}  # a survey replaces it, from its own thread
+        self._surveys: dict[Pipeline, tuple[int, int]] = {}
         self._surveying: asyncio.Future[None] | None = None
         self._survey_at = 0.0
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -78,14 +81,21 @@ class Exposition:
 
     def hooks_for(self, signal: Signal, target: Target) -> Hooks:
         """Register a pipeline that is about to be built, and return the hooks that time its attempts."""
-        self._numbers[target] = number = self._counts[signal]
+        durations = prometheus_client.Histogram(
+            _name(metrics.DURATION),
+            metrics.DURATION.description,
+            _ATTEMPT_LABELS,
+            buckets=metrics.DURATION_BOUNDS,
+            registry=None,
+        )
+        self._timings[target] = timing = _Timing(self._counts[signal], durations)
         self._counts[signal] += 1
-        return Hooks(on_attempt=partial(self._on_attempt, signal, target, number))
+        return Hooks(on_attempt=partial(_on_attempt, signal, target, timing))
 
     async def render(self, router: Router, admission: Admission) -> bytes:
         """A store that is slow to answer is shown as it last was."""
         if (self._surveying is None or self._surveying.done()) and clock.monotonic() >= self._survey_at:
-            self._surveying = asyncio.ensure_future(asyncio.to_thread(self._survey, router.queues.pipelines))
+            self._surveying = in_background(partial(self._survey, router.queues.pipelines))
         await asyncio.wait(filter(None, [self._surveying]), timeout=SURVEY_WAIT_SECONDS)
         own = self._collect(router.queues.pipelines, admission)
         families = [*self._registry.collect(), *own, _filtered(router)]
@@ -113,7 +123,11 @@ class Exposition:
         for pipeline in pipelines:
             signal, target, stats = pipeline.signal, pipeline.target, pipeline.stats()
             limits = Limits.of(self._options, signal, target)
-            identity = metrics.identify(signal, target, self._numbers[target])
+            identity = metrics.identify(signal, target, self._timings[target].number)
+            for timed in self._timings[target].durations.collect():
+                families.setdefault(
+                    timed.name, Family(timed.name, timed.documentation, timed.type)
+                ).samples += timed.samples
             for metric in metrics.observed(signal):
                 name, counts = _name(metric), metric.kind == "counter"
                 empty = Family(name, metric.description, "counter" if counts else "gauge")
@@ -134,9 +148,10 @@ class Exposition:
             rejected.add_sample("batchproc_rejected_records_total", {"signal": signal.label}, count)
         yield rejected
 
-    def _on_attempt(
-        self, signal: Signal, target: Target, number: int, seconds: float, result: ExportResult
-    ) -> None:
-        identity = metrics.identify(signal, target, number)
-        labels = _labels(signal, target, metrics.attempt_attributes(identity, result))
-        self._durations.labels(*(labels.get(name, "") for name in _ATTEMPT_LABELS)).observe(seconds)
+
+def _on_attempt(
+    signal: Signal, target: Target, timing: _Timing, seconds: float, result: ExportResult
+) -> None:
+    attributes = metrics.attempt_attributes(metrics.identify(signal, target, timing.number), result)
+    labels = _labels(signal, target, attributes)
+    timing.durations.labels(*(labels.get(name, "") for name in _ATTEMPT_LABELS)).observe(seconds)

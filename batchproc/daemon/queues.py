@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from batchproc.daemon.replaceable import ReplaceableTarget
 from batchproc.daemon.routes import Route, options_for
@@ -17,6 +16,11 @@ from batchproc.settings.daemon import Settings
 from batchproc.signals import Signal
 
 LONGEST_DRAIN_SECONDS = 86400.0
+LAST_ANSWER_SECONDS = 1.0  # for the attempts that a retired queue has in flight as it stops
+KAFKA_DEAD_LETTERS = Route(
+    {Signal.LOGS: LinesTarget(LineFile(os.devnull), Signal.LOGS)}, "Kafka's dead letters"
+)
+"""They are log records, so they need a queue even if no destination takes logs."""
 
 
 @dataclass(eq=False)
@@ -27,13 +31,26 @@ class Queue:
     target: ReplaceableTarget
     key: object  # a reload keeps the queue if this is unchanged
     best_effort: bool
-    synced: object = None  # the retirement for which all its data was found safe in the store
+
+
+@dataclass(eq=False)
+class _Retirement:
+    drain_until: float
+    synced: bool = False  # the builder thread sets it, once all the queue's data is safe in the store
+
+    def note_sync(self, safe: bool) -> None:
+        self.synced |= safe
+
+
+Plan = dict[Queue, Target]
+"""The queues that some routes need, and the target that each is to have."""
 
 
 class Queues:
-    """Only the event loop's thread changes it. Other threads may read `open`, which is replaced whole.
+    """Only the event loop's thread changes it, and not while `plan` or `wait_stopped` runs on another.
 
-    A queue whose destination has gone is retired: it gets no more data, and stops once that loses nothing.
+    Any thread may read `open`, which is replaced whole. A queue whose destination has gone is retired: it
+    gets no more data, and stops once that loses nothing.
     """
 
     def __init__(self, settings: Settings, hooks_for: Callable[[Signal, Target], Hooks]) -> None:
@@ -45,39 +62,52 @@ class Queues:
         self.drain_seconds = min(settings.options.drain_millis / 1000, LONGEST_DRAIN_SECONDS)
         self.open: tuple[Queue, ...] = ()
         """Those in use, and then the retired ones that have not begun to stop."""
-        self._retired: dict[Queue, object] = {}
+        self._retired: dict[Queue, _Retirement] = {}
         self._stopping: list[Queue] = []
         self._lost_by_stopped = 0
+        self.had_best_effort = False
 
     @property
     def pipelines(self) -> list[Pipeline]:
         return [queue.pipeline for queue in (*self.open, *self._stopping)]
 
-    def for_routes(self, routes: list[Route]) -> list[Queue]:
-        """The routes' queues. Those that they had before are kept, and take on the new targets."""
-        queues = [
-            self._queue(route, signal) for signal in Signal for route in routes if signal in route.targets
-        ]
-        in_use = list(queues)
+    def plan(self, routes: list[Route]) -> Plan:
+        """Open the queues that are new, which may block. Nothing else changes until `apply`."""
         if self._settings.kafka and not any(Signal.LOGS in route.targets for route in routes):
-            nowhere = LinesTarget(LineFile(os.devnull), Signal.LOGS)  # Kafka's dead letters are log records
-            in_use.append(self._queue(Route({Signal.LOGS: nowhere}, "Kafka's dead letters"), Signal.LOGS))
-        self._retired = {queue: object() for queue in self.open if queue not in in_use}
-        self.open = (*in_use, *self._retired)
-        return queues
+            routes = [*routes, KAFKA_DEAD_LETTERS]
+        plan: Plan = {}
+        try:
+            for signal in Signal:
+                for route in (route for route in routes if signal in route.targets):
+                    plan[self._queue(route, signal)] = route.targets[signal]
+        except BaseException:
+            for queue in plan.keys() - self.open:
+                queue.pipeline.begin_stop(0.0)
+            raise
+        return plan
 
     def _queue(self, route: Route, signal: Signal) -> Queue:
-        given = route.targets[signal]
-        options = options_for(given, self._settings.options)
+        target = ReplaceableTarget(route.targets[signal])
+        options = options_for(target, self._settings.options)
         key = signal, route.identity(signal), route.best_effort, options.workers
         for queue in self.open:
             if queue.key == key:
-                queue.target.current = given
-                queue.pipeline.retry_soon()
                 return queue
-        target, storage = ReplaceableTarget(given), self._make_storage(route, signal)
-        pipeline = build_pipeline(signal, target, storage, options, self._hooks_for(signal, target))
-        return Queue(pipeline, target, key, route.best_effort)
+        storage, hooks = self._make_storage(route, signal), self._hooks_for(signal, target)
+        return Queue(build_pipeline(signal, target, storage, options, hooks), target, key, route.best_effort)
+
+    def apply(self, plan: Plan) -> list[Queue]:
+        """Returns the queues that are to get clients' data."""
+        for queue in plan.keys() & self.open:
+            queue.target.current = plan[queue]
+            queue.pipeline.retry_now()
+        until = clock.monotonic() + self.drain_seconds
+        self._retired = {
+            one: self._retired.get(one, _Retirement(until)) for one in self.open if one not in plan
+        }
+        self.open = (*plan, *self._retired)
+        self.had_best_effort |= any(queue.best_effort for queue in plan)
+        return [queue for queue, target in plan.items() if target is not KAFKA_DEAD_LETTERS.first_target]
 
     def start(self) -> None:
         for queue in self.open:
@@ -86,18 +116,25 @@ class Queues:
     def stop_retired(self) -> bool:
         """Call it every second. True if one has stopped, which may have left a backlog in the store."""
         for queue, retirement in list(self._retired.items()):
-            if queue.synced is retirement or not queue.pipeline.stats().pending:
+            stats, now = queue.pipeline.stats(), clock.monotonic()
+            if not (stats.pending or stats.backlog_bytes) or (
+                retirement.synced and now >= retirement.drain_until
+            ):
                 del self._retired[queue]
                 self.open = tuple(one for one in self.open if one is not queue)
                 self._stopping.append(queue)
-                queue.pipeline.begin_stop(clock.monotonic() + self.drain_seconds)
-            elif self.durable:
-                queue.pipeline.sync(partial(_note_synced, queue, retirement))
+                queue.pipeline.begin_stop(now + LAST_ANSWER_SECONDS)
+                line = f"no longer sending {queue.pipeline.signal.label} to {queue.target.name}"
+                if stats.backlog_bytes:
+                    diagnostics.warn(f"{line}; its backlog stays in the store, for `batchproc spool replay`")
+                else:
+                    diagnostics.info(line)
+            elif self.durable and not retirement.synced:
+                queue.pipeline.sync(retirement.note_sync)
         stopped = [queue for queue in self._stopping if queue.pipeline.wait_stopped(0.0)]
         for queue in stopped:
             self._stopping.remove(queue)
             self._lost_by_stopped += self._lost_by(queue)
-            diagnostics.info(f"no longer sending {queue.pipeline.signal.label} to {queue.target.name}")
         return bool(stopped)
 
     def begin_stop(self, deadline: float) -> None:
@@ -125,8 +162,3 @@ class Queues:
         if self.waits:  # what never reached the store was never acknowledged
             lost -= stats.dropped.get("abandoned", 0)
         return lost + (stats.dead_letters_discarded if self.durable else stats.dead_lettered + stats.pending)
-
-
-def _note_synced(queue: Queue, retirement: object, safe: bool) -> None:
-    if safe:
-        queue.synced = retirement

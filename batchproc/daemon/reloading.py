@@ -12,12 +12,18 @@ from batchproc.settings.daemon import DECLARED, PER_DESTINATION, Settings, load
 from batchproc.settings.files import SettingsError
 
 RELOADED = ("to", *PER_DESTINATION, "rules", "token", "token_file")
+_NEVER_DROPPED = {
+    ("to",): 'a destination; to print the data, write to = "-"',
+    ("rules",): "rules; to have none, write rules = []",
+    ("token", "token_file"): "a token; only a restart lets every client send",
+}
 
 
 class Checked(NamedTuple):
     settings: Settings
     routes: list[Route]
     authenticator: Authenticator
+    subscription: object  # Kafka's topics and properties
 
 
 def checked(settings: Settings) -> Checked:
@@ -28,20 +34,19 @@ def checked(settings: Settings) -> Checked:
         raise SettingsError("--grpc and --http are both off, so nothing can be received; turn one on")
     if settings.grpc and not find_spec("grpc"):
         raise SettingsError("gRPC needs grpcio, which has no free-threaded build; give --grpc off")
-    if settings.kafka:
-        subscription(settings)
-    return Checked(settings, found, Authenticator(settings))
+    return Checked(settings, found, Authenticator(settings), settings.kafka and subscription(settings))
 
 
-def reread(running: Settings) -> tuple[Checked, list[str]]:
+def reread(before: Checked) -> tuple[Checked, list[str]]:
     """The running settings with those of `RELOADED` read again, and the names of others that have changed."""
-    read = load(running.flags)
-    if running.to and not read.to:  # the data would be acknowledged and printed
-        raise SettingsError(f"{read.config} no longer names a destination")
+    read = load((running := before.settings).flags)
+    for names, advice in _NEVER_DROPPED.items():  # the file may have been caught while it was being written
+        if running.sources.keys() & names and not read.sources.keys() & names:
+            raise SettingsError(f"{read.config} no longer has {advice}")
     sources = {name: source for name, source in running.sources.items() if name not in RELOADED}
     sources |= {name: source for name, source in read.sources.items() if name in RELOADED}
     result = checked(replace(running, sources=sources, **{name: getattr(read, name) for name in RELOADED}))
-    if running.kafka and subscription(result.settings) != subscription(running):
+    if result.subscription != before.subscription:
         raise SettingsError(
             "these destinations would change Kafka's topics or its consumer group, which takes a restart; "
             "with kafka_group set, the group stays the same"

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from batchproc.daemon.errors import Reason, RequestError
-from batchproc.daemon.queues import Queue, Queues
+from batchproc.daemon.queues import Plan, Queue, Queues
 from batchproc.daemon.routes import Route
 from batchproc.host import clock, diagnostics
 from batchproc.host.threads import Mutex
@@ -25,8 +25,14 @@ class _Routing(NamedTuple):
     queues: list[Queue]
 
 
+class Change(NamedTuple):
+    rules: Rules
+    compiled: list[RuleSet]  # by signal
+    plan: Plan
+
+
 class Router:
-    """Any thread may call it, but only the event loop's calls `configure`, `maintain` and `close`.
+    """Any thread may call it, but only the event loop's calls `apply`, `maintain` and `close`.
 
     `_mutex` makes the check for room and the submission one step, and guards `_unsynced`. `_routing` and
     `_closed` are set under it, and may be read without. `_full` needs no lock, since it only feeds the log.
@@ -41,25 +47,27 @@ class Router:
         self._mutex = Mutex()
         self._log = diagnostics.Throttle()
         self._closed = False
-        self.configure(routes, rules)
+        self.apply(self.prepare(routes, rules))
 
-    def configure(self, routes: list[Route], rules: Rules) -> None:
-        """Each request gets the old rules and destinations, or the new ones, and never a mixture."""
+    def prepare(self, routes: list[Route], rules: Rules) -> Change:
+        """All of a reload that can block or fail."""
         compiled = [self.rules(one) if rules == self._rules else RuleSet(rules, one) for one in Signal]
+        return Change(rules, compiled, self.queues.plan(routes))
+
+    def apply(self, change: Change) -> None:
+        """Each request gets the old rules and queues, or the new ones, and never a mixture."""
         with self._mutex:
-            queues = self.queues.for_routes(routes)
+            queues = self.queues.apply(change.plan)
             self._routing = {
-                signal: _Routing(compiled[signal], [one for one in queues if one.pipeline.signal is signal])
-                for signal in Signal
+                one: _Routing(
+                    change.compiled[one], [queue for queue in queues if queue.pipeline.signal is one]
+                )
+                for one in Signal
             }
-        self._rules = rules
+        self._rules = change.rules
 
     def rules(self, signal: Signal) -> RuleSet:
         return self._routing[signal].rules
-
-    @property
-    def signals(self) -> set[Signal]:
-        return {signal for signal, routing in self._routing.items() if routing.queues}
 
     def check_signal(self, signal: Signal) -> None:
         """Refuse a signal that has no destination, as the Collector refuses one that has no pipeline."""

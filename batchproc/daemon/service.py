@@ -6,10 +6,12 @@ import gc
 import os
 import signal
 import sys
+from functools import partial
 from typing import Any, Protocol
 
 from batchproc.daemon.admin import Admin
 from batchproc.daemon.admission import Admission
+from batchproc.daemon.background import in_background
 from batchproc.daemon.http_receiver import http_receiver
 from batchproc.daemon.kafka import KafkaReceiver
 from batchproc.daemon.listening import Certificates
@@ -40,10 +42,10 @@ class Receiver(Protocol):
         """Take no more, and finish the rest by *deadline*. It may be called twice, or before a start."""
 
 
-def serve(settings: Settings) -> int:
-    """Run until a signal, and return how many records were lost. Raises SettingsError or StoreUnavailable."""
+def serve(settings: Settings) -> Queues:
+    """Run until a signal, and return the stopped queues. Raises SettingsError or StoreUnavailable."""
 
-    async def main() -> int:
+    async def main() -> Queues:
         return await Daemon(settings).run()
 
     sys.setswitchinterval(0.001)  # or each of the loop's system calls could wait 5 ms for a thread doing JSON
@@ -58,7 +60,11 @@ def serve(settings: Settings) -> int:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
-        return uvloop.run(main())
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+        try:
+            return uvloop.run(main())
+        finally:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
@@ -81,11 +87,11 @@ def _describe_rules(settings: Settings) -> str:
 class Daemon:
     def __init__(self, settings: Settings) -> None:
         """Every setting is checked before the store is touched."""
-        self._settings, self._routes, authenticator = checked(settings)
+        self._checked = checked(settings)
         certificates, metrics = Certificates.of(settings), Exposition(settings.options)
         self._queues = Queues(settings, metrics.hooks_for)
-        self._router = router = Router(self._queues, self._routes, settings.rules)
-        self._admission = admission = Admission(settings, router, authenticator)
+        self._router = router = Router(self._queues, self._checked.routes, settings.rules)
+        self._admission = admission = Admission(settings, router, self._checked.authenticator)
         self._admin = Admin(settings, router, admission, metrics) if settings.admin else None
         self._receivers: list[Receiver] = []
         if settings.grpc:
@@ -96,13 +102,15 @@ class Daemon:
             self._receivers.append(http_receiver(settings, admission, certificates))
         self._kafka = KafkaReceiver(settings, router) if settings.kafka else None
         self._receivers += [self._kafka] if self._kafka else []
-        self._draw_held = getattr(self._routes[0].first_target, "finish", None)  # a terminal holds traces
+        # A terminal holds traces until they are whole.
+        self._draw_held = getattr(self._checked.routes[0].first_target, "finish", None)
+        self._reloading = False
         self._had_terminal = os.isatty(2)
         self._stranded: list[Stranded] = []
         self._stop, self._hard_stop = asyncio.Event(), asyncio.Event()
         self._reload_wanted, self._queue_stopped = asyncio.Event(), asyncio.Event()
 
-    async def run(self) -> int:
+    async def run(self) -> Queues:
         loop = asyncio.get_running_loop()
         if sys.platform == "win32":
             for number in (signal.SIGTERM, signal.SIGINT):
@@ -110,7 +118,10 @@ class Daemon:
         else:
             loop.add_signal_handler(signal.SIGTERM, self._on_signal)
             loop.add_signal_handler(signal.SIGINT, self._on_signal)
-            loop.add_signal_handler(signal.SIGHUP, self._on_hangup)
+            # The loop's own handlers end with it, and SIGHUP would then kill us.
+            signal.signal(
+                signal.SIGHUP, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(self._on_hangup)
+            )
         drain, tasks = 0.0, []
         try:
             await self._start()
@@ -118,14 +129,14 @@ class Daemon:
             drain = self._queues.drain_seconds
             while not await _is_set_within(self._stop, SYNC_SECONDS):
                 self._router.maintain()
-                if self._queues.stop_retired():
+                if not self._reloading and self._queues.stop_retired():
                     self._queue_stopped.set()
             diagnostics.logger.info("batchproc: stopping within %g s; a second signal stops at once", drain)
         finally:
             for task in tasks:
                 task.cancel()
             await self._shut_down(drain)
-        return self._queues.lost()
+        return self._queues
 
     def _on_signal(self) -> None:
         (self._hard_stop if self._stop.is_set() else self._stop).set()
@@ -135,7 +146,7 @@ class Daemon:
         (self._stop if self._had_terminal and not os.isatty(2) else self._reload_wanted).set()
 
     async def _start(self) -> None:
-        self._note_stranded(stranded(self._settings))
+        self._note_stranded(stranded(self._checked.settings))
         places = [await server.start() for server in (*self._receivers, self._admin) if server]
         self._queues.start()
         gc.freeze()
@@ -143,40 +154,44 @@ class Daemon:
             self._admin.ready = True
         store = self._queues.pipelines[0].stats().spool or "memory"
         line = f"ready: {', '.join(places)}; {self._sending()}; storing in {store}"
-        line += _describe_rules(self._settings)
+        line += _describe_rules(self._checked.settings)
         diagnostics.logger.info("batchproc: %s", diagnostics.printable(line, 2000))
 
     def _sending(self) -> str:
-        return f"sending to {', '.join(map(_describe, self._routes))}"
+        return f"sending to {', '.join(map(_describe, self._checked.routes))}"
 
     async def _reload_on_request(self) -> None:
         while await self._reload_wanted.wait():
             self._reload_wanted.clear()
+            self._reloading = True
             try:
-                new, ignored = await asyncio.to_thread(reread, self._settings)
-                self._router.configure(new.routes, new.settings.rules)
+                await self._reload()
             except Exception as error:  # whatever the cause, the daemon must go on
                 cause = str(error) if isinstance(error, SettingsError) else repr(error)
                 diagnostics.error(
-                    diagnostics.printable(f"not reloaded, so the old settings stay: {cause}", 2000)
+                    f"not reloaded, so the old settings stay: {diagnostics.printable(cause, 2000)}"
                 )
-                continue
-            self._settings, self._routes, authenticator = new
-            self._queues.start()
-            self._admission.configure(self._settings, authenticator)
-            if self._kafka:
-                self._kafka.configure(self._settings)
-            if ignored:
-                diagnostics.warn(f"only a restart changes {', '.join(ignored)}")
-            line = f"reloaded: {self._sending()}{_describe_rules(self._settings) or '; no rules'}"
-            diagnostics.info(diagnostics.printable(line, 2000))
+            self._reloading = False
+
+    async def _reload(self) -> None:
+        new, ignored = await in_background(partial(reread, self._checked))
+        self._router.apply(await in_background(partial(self._router.prepare, new.routes, new.settings.rules)))
+        self._checked = new
+        self._admission.configure(new.settings, new.authenticator)
+        if self._kafka:
+            self._kafka.configure(new.settings)
+        self._queues.start()
+        if ignored:
+            diagnostics.warn(f"only a restart changes {', '.join(ignored)}")
+        line = f"reloaded: {self._sending()}{_describe_rules(new.settings) or '; no rules'}"
+        diagnostics.info(diagnostics.printable(line, 2000))
 
     async def _watch_stranded(self) -> None:
         """A reload can strand a backlog or take it up again. Backlogs also expire, and may be replayed."""
         while True:
             if await _is_set_within(self._queue_stopped, STRANDED_SECONDS) or self._stranded:
                 self._queue_stopped.clear()
-                self._note_stranded(await asyncio.to_thread(stranded, self._settings))
+                self._note_stranded(await in_background(partial(stranded, self._checked.settings)))
 
     def _note_stranded(self, backlogs: list[Stranded]) -> None:
         known = {backlog.replay for backlog in self._stranded}

@@ -17,13 +17,15 @@ STDOUT = "-"
 LINE_BYTES = 256 << 10
 """The most protobuf to put in one line. Converting it to JSON takes many times that much memory."""
 
+_mutexes: dict[str, Mutex] = {}
+
 
 class LineFile:
-    """The signals' targets share one, and `_mutex` keeps their lines from interleaving."""
+    """All those for a path share a `_mutex`, which keeps their lines from interleaving."""
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._mutex = Mutex()
+        self._mutex = _mutexes.setdefault(path, Mutex())
 
     def append(self, lines: list[bytes]) -> None:
         """The file is opened each time, so that it can be rotated. Raises OSError."""

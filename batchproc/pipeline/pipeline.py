@@ -145,10 +145,11 @@ class Pipeline:
 
         return finish
 
-    def retry_soon(self) -> None:
-        """Cut a backoff short, since the destination's settings may have been mended."""
-        if self._handler.status.failing_since is not None:
-            self._request(Flush(clock.monotonic() + BEHIND_SECONDS, GiveUpAfter.ONE_SECOND))
+    def retry_now(self) -> None:
+        """End a backoff, even one that the backend asked for, since the destination has changed."""
+        self._handler.end_pause()
+        self._pool.wake()
+        self._thread.wake()
 
     def deliver_or_store(self, deadline: float) -> None:
         """Wait for what was submitted to be delivered or, if the destination is failing or behind, stored."""

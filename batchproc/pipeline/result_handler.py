@@ -44,6 +44,11 @@ class ResultHandler:
         with self._mutex:
             return self._policy.opens_at(flush_pending_since)
 
+    def end_pause(self) -> None:
+        with self._mutex:
+            self._policy.destination.end_pause()
+            self.status = self._policy.status()
+
     def describe_failure(self) -> str:
         """Why the destination is failing. Empty if it is not."""
         with self._mutex:

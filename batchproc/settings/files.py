@@ -1,13 +1,28 @@
 """Reading a TOML file of settings or rules."""
 
+import os
+import stat
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 
 class SettingsError(ValueError):
     """An invalid setting. The message names the setting and the fix, and holds no secret."""
+
+
+_from_pipes: dict[str, str] = {}
+
+
+def read_text(path: str, most: int = -1) -> str:
+    """A pipe can be read only once, so its text is kept for a reload. Raises OSError or ValueError."""
+    if path in _from_pipes:
+        return _from_pipes[path]
+    with open(path, encoding="utf-8-sig") as file:
+        text = file.read(most)
+        if stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
+            _from_pipes[path] = text
+    return text
 
 
 def read(path: str, source: str, names: list[str]) -> dict[str, Any]:
@@ -19,7 +34,7 @@ def read(path: str, source: str, names: list[str]) -> dict[str, Any]:
         except ImportError:
             raise SettingsError(f"reading {path} needs tomli; run: pip install 'batchproc[rules]'") from None
     try:
-        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(read_text(path))
     except OSError as error:
         raise SettingsError(f"{source}: cannot read {path}: {error.strerror}") from None
     except ValueError as error:

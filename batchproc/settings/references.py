@@ -3,11 +3,10 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any, Generic, TypeVar
 
 from batchproc.host import diagnostics
-from batchproc.settings.files import SettingsError
+from batchproc.settings.files import SettingsError, read_text
 
 MAX_FILE_CHARACTERS = 1 << 16
 
@@ -50,9 +49,9 @@ def _resolve(match: re.Match[str], source: str) -> str:
 
 
 def read_secret(path: str, source: str) -> str:
-    """The file's text without the space around it. A pipe can be read only once, so its text is kept."""
+    """The file's text without the space around it."""
     try:
-        text = _read(path) if os.path.isfile(path) else _read_once(path)
+        text = read_text(path, MAX_FILE_CHARACTERS + 1)
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
         raise SettingsError(f"{source}: cannot read {path}: {cause}") from None
@@ -61,14 +60,6 @@ def read_secret(path: str, source: str) -> str:
     if not text.strip():
         raise SettingsError(f"{source}: {path} is empty")
     return text.strip()
-
-
-def _read(path: str) -> str:
-    with open(path, encoding="utf-8-sig") as file:
-        return file.read(MAX_FILE_CHARACTERS + 1)
-
-
-_read_once = cache(_read)
 
 
 class Rotating(Generic[T]):
@@ -82,7 +73,7 @@ class Rotating(Generic[T]):
         self._log = diagnostics.Throttle()
 
     def read(self) -> T:
-        """The last valid value is kept while a file is missing or half written."""
+        """The last valid value is kept while a file is missing, empty or invalid."""
         try:
             self._last = self._load()
         except SettingsError as error:

@@ -69,7 +69,7 @@ def test_reloads_under_load_refuse_nothing_lose_nothing_and_mix_no_settings(tmp_
     with Reloadable(tmp_path, to(backend), store=store) as daemon, ThreadPoolExecutor() as pool:
         producers = [pool.submit(produce, send) for send in (daemon.post, daemon.export)]
         try:
-            for text in [to(other) + MASK, to(backend)] * 5:
+            for text in [to(other) + MASK, "rules = []\n" + to(backend)] * 5:
                 assert "INFO batchproc: reloaded: sending to" in daemon.reload(text)
                 count = daemon.status()["requests"]["received"]
                 eventually(lambda count=count: daemon.status()["requests"]["received"] > count + 4)
@@ -86,9 +86,10 @@ def test_reloads_under_load_refuse_nothing_lose_nothing_and_mix_no_settings(tmp_
     ("text", "cause"),
     [
         ("[[to", "is not valid TOML"),
-        ("", "no longer names a destination"),
+        ("", "no longer has a destination"),
+        ('to = "-"', "no longer has rules"),
         ('to = "-"\n[[rules]]\naction = "mask"\npattern = "("', "is not valid for RE2"),
-        ('to = "http://127.0.0.1:1"\nheader = "a=${file:/no/such}"', "cannot read /no/such"),
+        ('to = "http://127.0.0.1:1"\nrules = []\nheader = "a=${file:/no/such}"', "cannot read /no/such"),
     ],
 )
 def test_a_bad_file_leaves_the_old_settings_and_says_why(tmp_path, backend, text, cause):
@@ -102,7 +103,7 @@ def test_a_bad_file_leaves_the_old_settings_and_says_why(tmp_path, backend, text
 
 @STORES
 def test_a_named_backlog_follows_its_destination_in_order(tmp_path, backend, other, store):
-    backend.stop()
+    backend.reply = lambda _: Reply(404, retry_after=600)
     with Reloadable(tmp_path, to(backend, backlog_name="main"), store=store) as daemon:
         daemon.post(request_of(["old"], Signal.METRICS), Signal.METRICS)
         daemon.wait_for_log("is failing")
@@ -148,6 +149,25 @@ def test_signals_and_the_token_are_reloaded_and_what_is_not_is_named(tmp_path, b
         assert daemon.post(logs, Signal.LOGS).status == 401
         assert daemon.post(logs, Signal.LOGS, token).status == 200
         assert daemon.post(request_of(["span"]), headers=token).status == 404
+        assert "no longer has a token" in daemon.reload(to(backend))
+        assert daemon.post(logs, Signal.LOGS).status == 401
+
+
+def test_settings_from_a_pipe_are_read_once(tmp_path, backend):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with ThreadPoolExecutor() as pool:
+        pool.submit(pipe.write_text, to(backend) + MASK)
+        with Daemon(tmp_path, "--config", pipe) as daemon:
+            daemon.process.send_signal(signal.SIGHUP)
+            assert "1 rule" in daemon.wait_for_log("reloaded")
+
+
+def test_a_retired_queues_metrics_go_with_it(tmp_path, backend, other):
+    with Reloadable(tmp_path, to(backend)) as daemon:
+        daemon.post(request_of("a"))
+        eventually(lambda: b"duration_seconds_count" in daemon.get("/metrics").body)
+        daemon.reload(to(other))
+        eventually(lambda: f"{backend.url}/".encode() not in daemon.get("/metrics").body)
 
 
 def test_closing_its_terminal_stops_it_in_good_order(tmp_path):

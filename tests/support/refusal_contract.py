@@ -5,6 +5,8 @@ it is given, on one store for the whole test.
 """
 
 import collections
+import re
+import signal
 
 import pytest
 
@@ -155,3 +157,22 @@ class LastingRefusalContract(RefusalContract):
         daemon.wait_for_stats(lambda stats: stats["dead_letters_discarded"] == 1)
         eventually(lambda: "lost 1 dead-lettered record" in "".join(daemon.log))
         assert daemon.stop() == 1
+
+    def test_the_gauge_counts_the_stored_dead_letters(self, start, backend):
+        backend.reply = lambda _: Reply.bad_request()
+        daemon = start("--to", backend.url, "--max-attempts=1", "--signals=traces")
+        daemon.post(request_of("abc"))
+        eventually(lambda: re.search(rb"store_dead_letters\{.*\} 3.0", daemon.get("/metrics").body))
+
+    def test_a_destination_that_a_reload_removes_is_given_its_backlog(self, start, backend, tmp_path):
+        (config := tmp_path / "config.toml").write_text(f'to = "{backend.url}"')
+        daemon = start("--config", config, "--drain-millis=1m", "--max-export-batch-size=1", "--workers=1")
+        backend.hold()
+        for name in "abcde":
+            assert daemon.post(request_of([name])).status == 200
+        config.write_text('to = "-"')
+        daemon.process.send_signal(signal.SIGHUP)
+        daemon.wait_for_log("no longer sending logs")
+        backend.release()
+        assert "INFO" in daemon.wait_for_log("no longer sending traces")
+        assert sorted(backend.names) == list("abcde")

@@ -52,6 +52,9 @@ class CircuitBreaker:
             retry_at = min(retry_at, self._paused_at + pause)
         return max(retry_at, self.held_until, self.control.skipped_until)
 
+    def end_pause(self) -> None:
+        self._retry_at = self.held_until = -math.inf
+
     def usual_pauses(self, result: ExportResult) -> int:
         """If this answer has lately been a rate limit's, how many pauses it took to get past. Otherwise 0."""
         code, pauses, until = self._rate_limit
