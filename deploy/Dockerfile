@@ -2,7 +2,7 @@
 FROM python:3.13 AS build
 COPY pyproject.toml setup.py MANIFEST.in README.md /source/
 COPY batchproc /source/batchproc
-ARG EXTRAS=daemon
+ARG EXTRAS=daemon,rules
 RUN python -m venv /opt/batchproc && /opt/batchproc/bin/pip install --no-cache-dir "/source[$EXTRAS]"
 
 FROM python:3.13-slim

@@ -20,6 +20,12 @@ groups:
         annotations:
           summary: "{{ $labels.destination }} refused some {{ $labels.signal }}; see batchproc spool list"
 
+      - alert: BatchprocBacklogStranded
+        expr: batchproc_stranded_records > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A former destination's backlog will expire unsent; see batchproc status"
+
       - alert: BatchprocBacklogGrowing
         expr: batchproc_backlog_age_seconds > 120 and deriv(batchproc_backlog_size_bytes[10m]) > 0
         for: 10m

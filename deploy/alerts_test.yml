@@ -86,3 +86,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, outcome: store_full}
             exp_annotations: {summary: "Clients' requests are being refused: store_full"}
+
+  - name: BacklogStranded
+    interval: 1m
+    input_series:
+      - {series: batchproc_stranded_records, values: 0+0x9 5+0x9}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: BatchprocBacklogStranded}
+      - eval_time: 11m
+        alertname: BatchprocBacklogStranded
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "A former destination's backlog will expire unsent; see batchproc status"}

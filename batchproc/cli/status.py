@@ -124,16 +124,19 @@ def _report(before: Status, now: Status) -> Status:
         # A quiet daemon, or one that is backing off, can go a whole interval without an attempt.
         stuck = new.last_error and new.backlog_age_millis > seconds * 1000 and not grown["exported"]
         errors = grown["retried"] or grown["dead_lettered"] or grown["dropped"]
-        failing = bool(pipeline["last_attempt_failed"] or stuck or errors)
+        failing = bool(pipeline["last_attempt_failed"] or not pipeline["has_room"] or stuck or errors)
         rates = {name: round(count / seconds, 1) for name, count in grown.items()}
         pipelines.append(pipeline | {"per_second": rates, "failing": failing})
     requests = now["requests"]
     grown = {name: requests[name] - before["requests"][name] for name in ("received", "refused")}
     rates = {name: round(count / seconds, 1) for name, count in grown.items()}
-    refusing = bool(requests["last_refused_as"]) and grown["refused"] == grown["received"]
+    refusing = requests["last_refused_as"] if grown["refused"] == grown["received"] else None
+    for reason, count in requests["refused_by_reason"].items():  # or most were, among a few that were not
+        more = count - before["requests"]["refused_by_reason"].get(reason, 0)
+        refusing = reason if more > grown["received"] / 2 > grown["refused"] / 2 else refusing
     return now | {
         "healthy": now["ready"] and not refusing and not any(one["failing"] for one in pipelines),
-        "requests": requests | {"per_second": rates, "failing": refusing},
+        "requests": requests | {"per_second": rates, "failing": bool(refusing), "refusing_as": refusing},
         "pipelines": pipelines,
     }
 
@@ -152,7 +155,7 @@ def _view(report: Status) -> "Group":
     style = "bold green" if report["healthy"] else "bold red"
     parts: list[Any] = [output.text(state, style) + output.text(summary)]
     if requests["failing"]:
-        parts.append(output.indented(f"requests are being refused: {requests['last_refused_as']}"))
+        parts.append(output.indented(f"requests are being refused: {requests['refusing_as']}"))
     for reason, count in requests["refused_by_reason"].items():
         parts.append(output.indented(f"refused {counted(count, 'requests')}: {reason}"))
     destinations: dict[str, list[Status]] = {}
@@ -189,5 +192,7 @@ def _troubles(pipeline: Status) -> Iterator[str]:
     stats, signal = _stats(pipeline), pipeline["signal"]
     for reason, count in stats.dropped.items():
         yield f"{signal} dropped {count:,}: {reason}" + (f" ({REASONS[reason]})" if reason in REASONS else "")
+    if not pipeline["has_room"]:
+        yield f"{signal}: the store is full or unavailable"
     if stats.last_error:
         yield f"{signal} last error: {stats.last_error}"

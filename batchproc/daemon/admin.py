@@ -50,9 +50,8 @@ class Admin(http.Server):
             request.answer(200, TEXT, b"ok\n")
 
     async def _answer_scrape(self, request: http.Request) -> None:
-        request.answer(
-            200, prometheus.CONTENT_TYPE, await self._metrics.render(self._router, self._admission)
-        )
+        text = await self._metrics.render(self._router, self._admission, self.stranded)
+        request.answer(200, prometheus.CONTENT_TYPE, text)
 
     def _status(self) -> dict[str, Any]:
         accepted, refused = self._admission.accepted, self._admission.refused
@@ -74,6 +73,7 @@ class Admin(http.Server):
                     "signal": one.signal.label,
                     "destination": one.target.name,
                     "stats": asdict(one.stats()),
+                    "has_room": one.has_room(0),
                     "last_attempt_failed": one.status().last_attempt_failed,
                 }
                 for one in self._router.queues.pipelines

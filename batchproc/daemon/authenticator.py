@@ -82,7 +82,8 @@ def _token_source(settings: Settings) -> Callable[[], str] | None:
 
 
 def _read_tokens(path: str, source: str) -> str:
-    text = read_secret(path, source)
-    if any(len(line.split()) > 1 for line in text.splitlines()):
+    lines = read_secret(path, source).splitlines()
+    tokens = [line for line in lines if line.strip() and (len(lines) == 1 or line.lstrip()[0] != "#")]
+    if not tokens or any(len(line.split()) > 1 for line in tokens):
         raise SettingsError(f"{source}: {path} must hold one token on each line, and nothing else")
-    return text
+    return "\n".join(tokens)

@@ -1,7 +1,6 @@
 """The pipelines' metrics, in Prometheus's text format."""
 
 import asyncio
-import contextlib
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -27,6 +26,7 @@ from batchproc.pipeline.wiring import Hooks
 from batchproc.settings.options import Options
 from batchproc.signals import Signal
 from batchproc.stores.contract import StoreError
+from batchproc.stores.spool.stranded import Stranded
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 SURVEY_WAIT_SECONDS = 1.0
@@ -54,6 +54,12 @@ def _filtered(router: Router) -> Family:
         rules = router.rules(signal)
         for name, count in (dict.fromkeys(rules.compiled, 0) | rules.filtered()).items():
             family.add_sample("batchproc_filtered_total", {"signal": signal.label, "rule": name}, count)
+    return family
+
+
+def _stranded(backlogs: list[Stranded]) -> Family:
+    family = Family("batchproc_stranded_records", "Stored records for former destinations", "gauge")
+    family.add_sample(family.name, {}, sum(backlog.records for backlog in backlogs))
     return family
 
 
@@ -92,20 +98,22 @@ class Exposition:
         self._counts[signal] += 1
         return Hooks(on_attempt=partial(_on_attempt, signal, target, timing))
 
-    async def render(self, router: Router, admission: Admission) -> bytes:
+    async def render(self, router: Router, admission: Admission, stranded: list[Stranded]) -> bytes:
         """A store that is slow to answer is shown as it last was."""
         if (self._surveying is None or self._surveying.done()) and clock.monotonic() >= self._survey_at:
             self._surveying = in_background(partial(self._survey, router.queues.pipelines))
         await asyncio.wait(filter(None, [self._surveying]), timeout=SURVEY_WAIT_SECONDS)
         own = self._collect(router.queues.pipelines, admission)
-        families = [*self._registry.collect(), *own, _filtered(router)]
+        families = [*self._registry.collect(), *own, _filtered(router), _stranded(stranded)]
         return prometheus_client.generate_latest(SimpleNamespace(collect=lambda: families))
 
     def _survey(self, pipelines: list[Pipeline]) -> None:
         started, surveys = clock.monotonic(), {}
         for pipeline in pipelines:
-            with contextlib.suppress(StoreError, OSError):
+            try:
                 surveys[pipeline] = pipeline.survey_store()
+            except (StoreError, OSError):  # so it has no room
+                surveys[pipeline] = 0, self._surveys.get(pipeline, (0, 0))[1]
         seconds, self._surveys = clock.monotonic() - started, surveys
         if seconds > SURVEY_WAIT_SECONDS:  # a large backlog, which must not be listed at every scrape
             self._survey_at = started + 50 * seconds

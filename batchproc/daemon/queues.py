@@ -17,6 +17,7 @@ from batchproc.signals import Signal
 
 LONGEST_DRAIN_SECONDS = 86400.0
 LAST_ANSWER_SECONDS = 1.0  # for the attempts that a retired queue has in flight as it stops
+LOSS_SHOWN_SECONDS = 600.0  # a stopped queue that lost data stays in the status, and for scrapes, this long
 KAFKA_DEAD_LETTERS = Route(
     {Signal.LOGS: LinesTarget(LineFile(os.devnull), Signal.LOGS)}, "Kafka's dead letters"
 )
@@ -42,8 +43,8 @@ class _Retirement:
         self.synced |= safe
 
 
-Plan = dict[Queue, Target]
-"""The queues that some routes need, and the target that each is to have."""
+Plan = dict[Queue, Route]
+"""The queues that some routes need, and the route that each is to serve."""
 
 
 class Queues:
@@ -64,12 +65,13 @@ class Queues:
         """Those in use, and then the retired ones that have not begun to stop."""
         self._retired: dict[Queue, _Retirement] = {}
         self._stopping: list[Queue] = []
+        self._on_show: dict[Queue, float] = {}
         self._lost_by_stopped = 0
         self.had_best_effort = False
 
     @property
     def pipelines(self) -> list[Pipeline]:
-        return [queue.pipeline for queue in (*self.open, *self._stopping)]
+        return [queue.pipeline for queue in (*self.open, *self._stopping, *self._on_show)]
 
     def plan(self, routes: list[Route]) -> Plan:
         """Open the queues that are new, which may block. Nothing else changes until `apply`."""
@@ -79,7 +81,7 @@ class Queues:
         try:
             for signal in Signal:
                 for route in (route for route in routes if signal in route.targets):
-                    plan[self._queue(route, signal)] = route.targets[signal]
+                    plan[self._queue(route, signal)] = route
         except BaseException:
             for queue in plan.keys() - self.open:
                 queue.pipeline.begin_stop(0.0)
@@ -89,17 +91,20 @@ class Queues:
     def _queue(self, route: Route, signal: Signal) -> Queue:
         target = ReplaceableTarget(route.targets[signal])
         options = options_for(target, self._settings.options)
-        key = signal, route.identity(signal), route.best_effort, options.workers
+        key = signal, route.identity(signal), options.workers
         for queue in self.open:
             if queue.key == key:
                 return queue
-        storage, hooks = self._make_storage(route, signal), self._hooks_for(signal, target)
-        return Queue(build_pipeline(signal, target, storage, options, hooks), target, key, route.best_effort)
+        storage = self._make_storage(route, signal, lambda: not made.best_effort)
+        pipeline = build_pipeline(signal, target, storage, options, self._hooks_for(signal, target))
+        made: Queue = Queue(pipeline, target, key, route.best_effort)
+        return made
 
     def apply(self, plan: Plan) -> list[Queue]:
         """Returns the queues that are to get clients' data."""
         for queue in plan.keys() & self.open:
-            queue.target.current = plan[queue]
+            queue.target.current = plan[queue].targets[queue.pipeline.signal]
+            queue.best_effort = plan[queue].best_effort
             queue.pipeline.retry_now()
         until = clock.monotonic() + self.drain_seconds
         self._retired = {
@@ -107,7 +112,7 @@ class Queues:
         }
         self.open = (*plan, *self._retired)
         self.had_best_effort |= any(queue.best_effort for queue in plan)
-        return [queue for queue, target in plan.items() if target is not KAFKA_DEAD_LETTERS.first_target]
+        return [queue for queue, route in plan.items() if route is not KAFKA_DEAD_LETTERS]
 
     def start(self) -> None:
         for queue in self.open:
@@ -125,6 +130,8 @@ class Queues:
                 self._stopping.append(queue)
                 queue.pipeline.begin_stop(now + LAST_ANSWER_SECONDS)
                 line = f"no longer sending {queue.pipeline.signal.label} to {queue.target.name}"
+                if any(one.target.name == queue.target.name for one in self.open):
+                    line += " with its former settings"
                 if stats.backlog_bytes:
                     diagnostics.warn(f"{line}; its backlog stays in the store, for `batchproc spool replay`")
                 else:
@@ -135,6 +142,9 @@ class Queues:
         for queue in stopped:
             self._stopping.remove(queue)
             self._lost_by_stopped += self._lost_by(queue)
+            if queue.pipeline.lost():
+                self._on_show[queue] = clock.monotonic() + LOSS_SHOWN_SECONDS
+        self._on_show = {queue: until for queue, until in self._on_show.items() if clock.monotonic() < until}
         return bool(stopped)
 
     def begin_stop(self, deadline: float) -> None:

@@ -8,6 +8,7 @@ from batchproc.daemon.authenticator import Authenticator
 from batchproc.daemon.kafka import subscription
 from batchproc.daemon.listening import refuse_loops
 from batchproc.daemon.routes import Route, routes
+from batchproc.otlp.target import OtlpTarget
 from batchproc.settings.daemon import DECLARED, PER_DESTINATION, Settings, load
 from batchproc.settings.files import SettingsError
 
@@ -46,6 +47,12 @@ def reread(before: Checked) -> tuple[Checked, list[str]]:
     sources = {name: source for name, source in running.sources.items() if name not in RELOADED}
     sources |= {name: source for name, source in read.sources.items() if name in RELOADED}
     result = checked(replace(running, sources=sources, **{name: getattr(read, name) for name in RELOADED}))
+    for target in (route.first_target for route in result.routes):
+        try:
+            if isinstance(target, OtlpTarget) and target.tls:
+                target.tls.load()
+        except OSError as error:
+            raise SettingsError(f"{target.name}: {error}") from None
     if result.subscription != before.subscription:
         raise SettingsError(
             "these destinations would change Kafka's topics or its consumer group, which takes a restart; "

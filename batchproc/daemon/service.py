@@ -60,7 +60,6 @@ def serve(settings: Settings) -> Queues:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
         try:
             return uvloop.run(main())
         finally:

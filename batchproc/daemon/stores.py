@@ -22,6 +22,8 @@ from batchproc.stores.spool.workspace import Workspace
 from batchproc.wal.contract import Storage
 from batchproc.wal.log import spooled
 
+MayBorrow = Callable[[], bool]  # whether a queue may use room beyond its share of a folder
+
 
 def _quota(settings: Settings) -> Quota | None:
     """The disk store's folder and limits, if that is the store. Nothing is created."""
@@ -66,17 +68,17 @@ def try_folder(settings: Settings) -> None:
             files.remove_if_empty(*missing)
 
 
-def storage_maker(settings: Settings) -> Callable[[Route, Signal], Storage]:
+def storage_maker(settings: Settings) -> Callable[[Route, Signal, MayBorrow], Storage]:
     """Check or connect to the store. Returns a factory for the storage of one destination and signal."""
     options, max_age = settings.options, settings.options.max_age_millis / 1000
     if settings.store == "memory":
-        return lambda route, signal: Storage.without_wal(MemoryStore(options.max_memory_bytes, max_age))
+        return lambda *_: Storage.without_wal(MemoryStore(options.max_memory_bytes, max_age))
     if quota := _quota(settings):
         _make_folder(settings, quota.folder.path)
 
-        def on_disk(route: Route, signal: Signal) -> Storage:
+        def on_disk(route: Route, signal: Signal, may_borrow: MayBorrow) -> Storage:
             workspace = Workspace(quota, signal, route.identity(signal), _about(route, signal))
-            workspace.may_borrow = not route.best_effort
+            workspace.may_borrow = may_borrow
             return spooled(workspace, options.max_memory_bytes)
 
         return on_disk
@@ -88,7 +90,7 @@ def storage_maker(settings: Settings) -> Callable[[Route, Signal], Storage]:
         raise SettingsError(f"{settings.source('store')}: {error}") from None
     diagnostics.logger.info("batchproc: %s: %s", diagnostics.printable(server.location.shown), server.promise)
 
-    def shared(route: Route, signal: Signal) -> Storage:
+    def shared(route: Route, signal: Signal, _: MayBorrow) -> Storage:
         store = SharedStore(
             server,
             signal,

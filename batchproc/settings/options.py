@@ -44,6 +44,8 @@ class Setting(NamedTuple):
             return "on" if value else "off"
         if self.parse is size and value % (1 << 20) == 0:
             return f"{value >> 20}MiB"
+        if self.parse in (millis, positive_millis) and value and value % 3_600_000 == 0:
+            return f"{value / 3_600_000:g}h"
         return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 

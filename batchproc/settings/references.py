@@ -10,7 +10,9 @@ from batchproc.settings.files import SettingsError, read_text
 
 MAX_FILE_CHARACTERS = 1 << 16
 
-_REFERENCE = re.compile(r"\$\$\{|\$\{\s*(?:(?P<kind>\w+)\s*:(?!-)|(?=\w+\s*(?:\}|:-)))(?P<rest>[^{}]*)\}")
+_REFERENCE = re.compile(
+    r"\$\$\{|\$\{\s*(?:(?P<kind>\w+)\s*:(?!-)|(?=\w+\s*(?:\}|:-)))(?P<rest>[^{}]*)(?P<end>\}?)"
+)
 T = TypeVar("T")
 
 
@@ -34,6 +36,10 @@ def _kind(match: re.Match[str]) -> str:
 def _resolve(match: re.Match[str], source: str) -> str:
     if match[0] == "$${":
         return "${"
+    if not match["end"]:
+        if _kind(match) not in ("env", "file"):
+            return match[0]
+        raise SettingsError(f"{source} has a reference with no closing }}")
     if _kind(match) == "file":
         return read_secret(os.path.expanduser(match["rest"].strip()), source)
     if _kind(match) != "env":

@@ -46,12 +46,12 @@ class DiskStore(MemoryStore):
         return self._quota.folder.path if self._workspace.directory else None
 
     def has_room(self, size: int) -> bool:
-        if not (fits := self._quota.has_room(size, self._size, may_borrow=self._workspace.may_borrow)):
+        if not (fits := self._quota.has_room(size, self._size, may_borrow=self._workspace.may_borrow())):
             self._quota.sweep_soon()  # someone else may have made room
         return fits and self._workspace.writable is not None
 
     def capacity(self) -> int:
-        return self._quota.capacity(self._size, may_borrow=self._workspace.may_borrow)
+        return self._quota.capacity(self._size, may_borrow=self._workspace.may_borrow())
 
     def dead_records(self) -> int:
         directory = self._workspace.directory

@@ -85,6 +85,7 @@ def test_reloads_under_load_refuse_nothing_lose_nothing_and_mix_no_settings(tmp_
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        (f'rules = []\nto = "https://127.0.0.1:1"\ncertificate_file = "{__file__}"', "cannot load the TLS"),
         ("[[to", "is not valid TOML"),
         ("", "no longer has a destination"),
         ('to = "-"', "no longer has rules"),
@@ -107,7 +108,7 @@ def test_a_named_backlog_follows_its_destination_in_order(tmp_path, backend, oth
     with Reloadable(tmp_path, to(backend, backlog_name="main"), store=store) as daemon:
         daemon.post(request_of(["old"], Signal.METRICS), Signal.METRICS)
         daemon.wait_for_log("is failing")
-        daemon.reload(to(other, backlog_name="main"))
+        daemon.reload(to(other, backlog_name="main", best_effort=True))
         daemon.post(request_of(["new"], Signal.METRICS), Signal.METRICS)
         assert other.url in daemon.wait_for_log("recovered at")
         assert daemon.stop() == 0
@@ -139,6 +140,17 @@ def test_in_memory_a_removed_destination_keeps_its_backlog_until_it_is_sent(tmp_
         daemon.wait_for_log("no longer sending traces")
         assert daemon.stop() == 0
     assert (backend.names, other.names) == (["kept"], [])
+
+
+def test_a_retired_queues_loss_stays_on_show(tmp_path, backend, other):
+    backend.stop()
+    with Reloadable(tmp_path, to(backend), "--max-age-millis=2s", store="memory") as daemon:
+        daemon.post(request_of(["lost"]))
+        daemon.reload(to(other))
+        daemon.wait_for_log("no longer sending traces")
+        eventually(lambda: len(daemon.status()["pipelines"]) == 4)
+        assert daemon.stats(destination=1)["dropped"] == {"expired": 1}
+        assert daemon.stop() == 1
 
 
 def test_signals_and_the_token_are_reloaded_and_what_is_not_is_named(tmp_path, backend):
@@ -213,7 +225,7 @@ def test_a_new_token_is_taken_at_once_and_a_removed_one_soon_is_not(tmp_path, fl
     (path := tmp_path / "token").write_text("one\n")
     with Daemon(tmp_path, flag.format(path)) as daemon:
         assert (status("one"), status("two")) == (200, 401)
-        path.write_bytes(b"one\r\n\r\ntwo\r\n")
+        path.write_bytes(b"one\r\n\r\n# the next\r\ntwo\r\n")
         assert (status("two"), status("one"), status("")) == (200, 200, 401)
         path.write_text("two")
         eventually(lambda: status("one") == 401)

@@ -4,6 +4,7 @@ import pytest
 
 from batchproc import Destination
 from tests.support.app import eventually
+from tests.support.collector import Collector
 from tests.support.daemon import Daemon
 from tests.support.service import reserve_port
 
@@ -35,3 +36,11 @@ def test_one_attempt_is_enough(app, ports, caplog, endpoint, protocol, key, fix)
     destination = Destination(endpoint.format(**ports), protocol=protocol, headers=headers)
     app(destination, schedule_delay_millis=1, max_attempts=1).end("span")
     eventually(lambda: any("is failing" in line and fix in line for line in caplog.messages))
+
+
+@pytest.mark.collector
+@pytest.mark.parametrize(("port", "protocol"), [("grpc", "http/protobuf"), ("http/protobuf", "grpc")])
+def test_the_collector_s_other_port(app, backend, tmp_path, caplog, port, protocol):
+    with Collector(tmp_path, backend.url) as collector:
+        app(Destination(collector.url(port), protocol=protocol), schedule_delay_millis=1).end("span")
+        eventually(lambda: f"et the protocol to {port}" in caplog.text)

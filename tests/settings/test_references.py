@@ -42,6 +42,7 @@ def test_a_reference_is_replaced(header, written, value):
     [
         ("${env:EMPTY}", "EMPTY, which is empty"),
         ("${env:UNSET}", "UNSET, which is not set"),
+        ("${file:/no/such", "no closing"),
         ("${vault:key}", "neither"),
         ("${file:/no/such}", "cannot read /no/such"),
         ("${file:/dev/null}", "is empty"),

@@ -42,6 +42,11 @@ _MISTAKES = (
         "Set the protocol to grpc, or use the HTTP port, usually 4318. If the port has TLS, use https://",
     ),
     (
+        "(ConnectionResetError|BrokenPipeError|RemoteDisconnected) no answer",
+        "If this is a gRPC port, set the protocol to grpc. If it has TLS, use https://",
+    ),
+    (r"\w+ cannot write: ", "Check the file's folder, and its disk"),
+    (
         "SSLError .*(WRONG_VERSION_NUMBER|record layer failure)",
         "The port probably has no TLS; start the endpoint with http://",
     ),

@@ -1,6 +1,7 @@
 """One pipeline's place in the spool, which its disk store and its write-ahead log share."""
 
 import weakref
+from collections.abc import Callable
 
 from batchproc.host import clock, diagnostics
 from batchproc.signals import Signal
@@ -24,7 +25,7 @@ class Workspace:
         self.signal = signal
         self.about = {"signal": signal.label, **about}  # the header of every file
         self.directory: ProcessDirectory | None = None
-        self.may_borrow = True  # in a daemon, room beyond its own share
+        self.may_borrow: Callable[[], bool] = lambda: True  # in a daemon, room beyond its own share
         self._identity = identity
         self._path_synced = False
         self._retry_at = 0.0
