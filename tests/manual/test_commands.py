@@ -265,7 +265,7 @@ def assert_traced_by_us(backend, spool):
     assert spool.exists(), "the stock processor has no spool"
 
 
-@runs("zero-code.md", "gunicorn")
+@runs("libraries.md", "gunicorn")
 def test_run_instruments_a_server(shell, backend, default_spool, example):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         fd, port = listener.fileno(), listener.getsockname()[1]
@@ -276,7 +276,7 @@ def test_run_instruments_a_server(shell, backend, default_spool, example):
     assert_traced_by_us(backend, default_spool)
 
 
-@runs("zero-code.md", "--service_name")
+@runs("libraries.md", "--service_name")
 def test_run_takes_options(shell, backend, default_spool, example):
     shell.run(example, OTEL_EXPORTER_OTLP_PROTOCOL="grpc")
     assert_traced_by_us(backend, default_spool)
@@ -284,7 +284,7 @@ def test_run_takes_options(shell, backend, default_spool, example):
     assert ("service.name", "shop") in [(one.key, one.value.string_value) for one in resource.attributes]
 
 
-@runs("zero-code.md", "^python -c")
+@runs("libraries.md", "^python -c")
 def test_two_variables_instrument_any_python_command(shell, backend, default_spool, example):
     shell.run("python app.py", PYTHONPATH=shell.run(example).strip(), OTEL_PYTHON_DISTRO="batchproc")
     assert_traced_by_us(backend, default_spool)
