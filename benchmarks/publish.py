@@ -15,7 +15,7 @@ CHART = ROOT / "docs" / "chart.svg"
 START, END = "<!-- table: written by make bench -->", "<!-- end of table -->"
 
 _WHOLE = "test_whole_cost.py::test_"
-_VARIANTS = "events and a status", "asyncio", "8 threads", "off the fast path", "another processor too"
+_VARIANTS = "events and a status", "8 threads", "off the fast path"
 
 
 def _same(*labels: str) -> dict[str, str]:
@@ -29,7 +29,6 @@ SECTIONS = {
             f"{_WHOLE}whole_span_variant[{name.replace(' ', '_')}]": _same(f"Whole span, {name}")
             for name in _VARIANTS
         },
-        f"{_WHOLE}span_for_another_processor_alone": _same("Span off the fast path, not exported"),
         f"{_WHOLE}unsampled_span": _same("Unsampled span"),
         **{
             f"{_WHOLE}measurement[{kind}]": _same(f"Measurement, {kind}") for kind in ("counter", "histogram")
@@ -37,10 +36,9 @@ SECTIONS = {
         f"{_WHOLE}log_line": _same("Whole log line"),
     },
     "At a steady rate": {
-        f"{_WHOLE}steady_rate[{rate}]": _same(
-            f"Whole span, {rate:,} a second", f"The processor alone, {rate:,} a second"
-        )
-        for rate in (10, 100, 1000)
+        f"{_WHOLE}steady_rate[10]": _same("Whole span, 10 a second"),
+        f"{_WHOLE}steady_rate[100]": _same("Whole span, 100 a second", "The processor alone, 100 a second"),
+        f"{_WHOLE}steady_rate[1000]": _same("Whole span, 1,000 a second"),
     },
     "The processor alone": {
         "test_cost.py::test_replay[http-typical]": {"Replay, http, typical": "A span, HTTP"},
@@ -50,15 +48,8 @@ SECTIONS = {
         "test_exporters.py::test_another_exporter[typical]": {
             "Another exporter's whole path, typical": "A span, another exporter"
         },
-        "test_exporters.py::test_another_exporter[20_KB_values]": {
-            "Another exporter's whole path, 20 KB values": "A 20 KB span, another exporter"
-        },
     },
     "In an application": {
-        "test_cost.py::test_in_app[http]": {
-            "In-app, http": "Added to a loop that makes spans",
-            "In-app p99.9 iteration, http": "That loop's p99.9 iteration",
-        },
         **{
             f"test_web.py::test_web[{name}]": _same(
                 *(f"{name}, {figure}" for figure in ("telemetry's cost", "throughput", "p99 latency"))
@@ -71,12 +62,9 @@ SECTIONS = {
         "test_libraries.py::test_llm_traces[phoenix]": {
             "LLM traces through Phoenix": "An LLM span, Phoenix under `install()`"
         },
-        "test_cost.py::test_flush[http-1]": {"Flush of one span, http": "A flush of one span, HTTP"},
         "test_cost.py::test_flush[grpc-1]": {"Flush of one span, grpc": "A flush of one span, gRPC"},
-        "test_import.py::test_start[http]": {"Import, beside the http exporter": "Import"},
         "test_cost.py::test_short_script[http]": {
             "A short script, http, given the stock exporter": "A short script, given the stock exporter",
-            "A short script, http, given no exporter": "A short script, given no exporter",
         },
     },
     "Rules and open spans": {
@@ -91,14 +79,11 @@ SECTIONS = {
         "test_pressure.py::test_tight_loop[http-typical-200000]": {
             "Tight loop of 200,000, typical, http": "A burst of 200,000 spans"
         },
-        "test_pressure.py::test_distant_backend[http]": {
-            "Backend 100 ms away, http: loss-free rate": "A backend 100 ms away"
-        },
         "test_pressure.py::test_memory_in_an_outage[grpc]": {
             "Outage at 10x the memory budget, grpc": "Memory in an outage, gRPC"
         },
     },
-    "The daemon and the commands": {
+    "The daemon": {
         "test_daemon.py::test_daemon_in_memory[http-typical-8_threads-gzip]": {
             "Memory, http, typical, 8 threads, gzip": "In memory, HTTP"
         },
@@ -108,20 +93,11 @@ SECTIONS = {
         "test_daemon.py::test_daemon_by_request[grpc-1-1000]": {
             "Memory, grpc requests of 1 to http, typical, 4 threads, gzip": "In memory, gRPC, 1 span each"
         },
-        "test_daemon.py::test_daemon_in_memory[grpc-20_KB_values-8_threads]": {
-            "Memory, grpc, 20 KB values, 8 threads": "In memory, gRPC, 20 KB spans, no gzip"
-        },
         "test_daemon.py::test_daemon_on_durable_stores[http-typical-8_threads-gzip]": {
             "Disk, http, typical, 8 threads, gzip": "On disk, HTTP"
         },
         "test_fleet.py::test_throughput[redis]": {"Through redis": "Through Redis, no gzip"},
         "test_fleet.py::test_throughput[postgres]": {"Through postgres": "Through PostgreSQL, no gzip"},
-        "test_daemon.py::test_daemon_on_durable_stores[grpc-bare]": {
-            "Redis, grpc, bare": "On Redis, gRPC, bare spans, one client, no gzip"
-        },
-        "test_commands.py::test_send[grpc-20_KB_values]": {
-            "send, grpc, 20 KB values": "`send`, gRPC, 20 KB spans, no gzip"
-        },
     },
 }
 """For each section and test, the rows to publish: the label that the test reports, and the page's."""
