@@ -1,4 +1,8 @@
-"""`send` and `spool replay`, beside the relays doing the nearest thing that they can."""
+"""`send` and `spool replay`, beside the relays doing the nearest thing that they can.
+
+A command runs in an interpreter that has already imported it. Beside `send`, the relays get the file's
+requests over HTTP. Beside `spool replay`, the Collector empties a disk queue that filled during an outage.
+"""
 
 import contextlib
 import io
