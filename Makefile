@@ -84,9 +84,10 @@ SANITIZED := build/sanitizers
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 NATIVE_TESTS = $(shell grep -rlE --include='test_*.py' '^(from|import) .*\b_native\b|mark\.native' tests)
 
-# CI leaves out the files that mostly wait on timers.
-WAITING := pipeline/test_refusals pipeline/test_flush_and_shutdown stores/spool/test_folder daemon/test_store_recovery \
-	host/test_scarcity
+# CI leaves out the files that mostly wait on timers or start processes.
+WAITING := pipeline/test_refusals pipeline/test_flush_and_shutdown pipeline/test_model pipeline/test_idle_threads \
+	stores/spool/test_folder daemon/test_store_recovery host/% internals/% sdk/test_open_spans \
+	sdk/accelerator/test_unknown_sdk
 test-sanitizers-short: LEFT_OUT = $(WAITING:%=tests/%.py)
 
 test-sanitizers test-sanitizers-short: $(VENV)/.installed
@@ -218,7 +219,7 @@ bench-short: build collector
 
 # Passes if the short form notices that the native path is not in use.
 bench-canary: build
-	@$(BENCHMARK) -m short -k "not daemon" --without-native | grep "^E.*under the floor"
+	@$(BENCHMARK) -m short -k "not daemon" --without-native --exitfirst | grep "^E.*under the floor"
 
 # The daemon under load, for ten minutes.
 bench-soak: export SOAK_SECONDS ?= 600

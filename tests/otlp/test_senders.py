@@ -125,7 +125,7 @@ def test_the_wrong_protocol_for_a_port_is_explained(backend):
     [other] = set(PROTOCOLS) - {backend.protocol}
     answer = send_once(Destination(backend.url, protocol=other))
     assert answer.outcome in (RETRY, UNREACHABLE)
-    assert "is this" in answer.detail
+    assert "the peer does not speak" in answer.detail
 
 
 def test_a_headers_function_is_asked_each_time_and_once_more_after_a_401(backend):
