@@ -8,6 +8,7 @@ import urllib.request
 import pytest
 import trustme
 
+import tests.daemon.test_rules  # noqa: F401 - it has the test of the command in rules.md
 from batchproc.otlp.to_json import to_json
 from batchproc.signals import Signal
 from tests.cli.running import fill, numbered, stored
