@@ -1,14 +1,16 @@
 """The daemon's destination when it has no other, and standard output is a terminal."""
 
 import contextlib
+import math
+import select
 import time
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 from batchproc.host import clock
-from batchproc.host.diagnostics import printable
-from batchproc.host.threads import Mutex, OnDemandThread
+from batchproc.host.diagnostics import printable, warn
+from batchproc.host.threads import Mutex, OnDemandThread, spawn
 from batchproc.otlp.lines import STDOUT, LineFile, LinesTarget
 from batchproc.otlp.sender import ExportResult, Outcome, Target, Tenant
 from batchproc.signals import Signal
@@ -17,18 +19,17 @@ from batchproc.view.screen import Screen
 from batchproc.view.viewer import TICK_SECONDS, Viewer
 
 MAX_HELD_BYTES = 32 << 20
+LAST_DRAWING_SECONDS = 10.0  # the most that a stop waits for what is held to be drawn
+PAUSED_SECONDS = 1.0  # it waits no more once a write has taken this long
 
 
 class _Terminal:
     """The signals' targets share one, so that logs meet their spans. `_mutex` guards the viewer."""
 
     def __init__(self) -> None:
-        self.file, screen = LineFile(STDOUT), Screen()
-
-        def write(text: str) -> None:
-            self.file.append([text.encode(screen.encoding, "backslashreplace")])
-
-        self._viewer = Viewer(screen, write, Choice(), MAX_HELD_BYTES, spills=False)
+        self._screen = Screen()
+        self._writing_since = math.inf
+        self._viewer = Viewer(self._screen, self._write, Choice(), MAX_HELD_BYTES, spills=False)
         self._mutex = Mutex()
         self._timer = OnDemandThread("batchproc-draw", self._tick, lambda: self._viewer.is_waiting)
 
@@ -40,8 +41,29 @@ class _Terminal:
         self._timer.start()
 
     def finish(self) -> None:
+        """Another thread draws, since a write to a paused terminal cannot be interrupted."""
+        deadline = clock.monotonic() + LAST_DRAWING_SECONDS
+        ended = spawn("batchproc-draw", self._draw_all)
+        while not ended.wait(clock.monotonic() + TICK_SECONDS):
+            if clock.monotonic() > min(deadline, self._writing_since + PAUSED_SECONDS):
+                warn("stopped before all was drawn, since the terminal is paused or slow")
+                return
+
+    def _draw_all(self) -> None:
         with self._mutex, contextlib.suppress(OSError):
             self._viewer.finish()
+
+    def _write(self, text: str) -> None:
+        data = text.encode(self._screen.encoding, "backslashreplace")
+        self._writing_since = clock.monotonic()
+        try:
+            with open(1, "wb", buffering=0, closefd=False) as file:
+                while data:
+                    if not (count := file.write(data)):  # any program on a terminal can make it non-blocking
+                        select.select([], [file], [])
+                    data = data[count or 0 :]
+        finally:
+            self._writing_since = math.inf
 
     def _tick(self) -> None:
         with self._mutex, contextlib.suppress(OSError):  # the next `take` reports it
@@ -53,7 +75,7 @@ class TerminalTarget(LinesTarget):
     """It has the name and identity of JSON lines on standard output, so either takes the other's backlog."""
 
     def __init__(self, terminal: _Terminal, signal: Signal) -> None:
-        super().__init__(terminal.file, signal)
+        super().__init__(LineFile(STDOUT), signal)
         self._terminal = terminal
 
     def send(self, payload: Any, tenant: Tenant = (), /) -> ExportResult:

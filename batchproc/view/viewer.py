@@ -12,7 +12,7 @@ from batchproc.view.screen import Screen
 from batchproc.view.waterfall import Waterfall
 
 TICK_SECONDS = 0.1
-_LINES_PER_WRITE = 500
+_LINES_PER_WRITE = 100
 
 
 class Viewer:

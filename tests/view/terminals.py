@@ -37,6 +37,10 @@ class Terminal:
     def resize(self, columns):
         fcntl.ioctl(self._ours, termios.TIOCSWINSZ, struct.pack("4H", 40, columns, 0, 0))
 
+    def pause(self):
+        """As Ctrl-S does."""
+        termios.tcflow(self._theirs, termios.TCOOFF)
+
     def command(self, **variables):
         """Runs `batchproc` with its output here, and with only these *variables* to describe the terminal."""
         unset = [f"-u{name}" for name in _OVERRIDES]
@@ -47,8 +51,9 @@ class Terminal:
     def run(self, *arguments, **variables):
         return subprocess.run([*self.command(**variables), *map(str, arguments)], timeout=60).returncode
 
-    def serve(self, folder, *flags):
-        return Daemon(folder, *flags, command=self.command())
+    def serve(self, folder, *flags, through=()):
+        """*through* is a command that runs the rest of its arguments, with its output here."""
+        return Daemon(folder, *flags, command=[*self.command()[: -len(COMMAND)], *through, *COMMAND])
 
     @property
     def shown(self):

@@ -1,6 +1,8 @@
 """`batchproc serve` and `batchproc view` on a terminal."""
 
 import json
+import re
+import sys
 
 import pytest
 
@@ -42,6 +44,28 @@ def test_a_backlog_of_json_lines_and_all_that_is_held_are_drawn_by_the_stop(tmp_
         post(daemon, "traces", spans(span("held", 3, 1)))
         assert daemon.stop() == 0
     assert outline(terminal.text.splitlines())[1:] == ["├─ stored", "└─ held", "      INFO last"]
+
+
+@pytest.mark.parametrize("has_more", [False, True], ids=["held", "being drawn"])
+def test_a_paused_terminal_does_not_keep_the_daemon_from_stopping(tmp_path, has_more):
+    flags = "--grpc=off", "--schedule-delay-millis", 1, "--drain-millis", 100
+    with Terminal() as terminal, terminal.serve(tmp_path, *flags) as daemon:
+        terminal.pause()
+        post(daemon, "traces", spans(span("held", 2, 1)))
+        daemon.wait_for_stats(lambda stats: stats["exported"])
+        if has_more:
+            post(daemon, "logs", logs(log("due at once")))
+        assert daemon.stop(timeout=20) == 0
+        assert "stopped before all was drawn" in "".join(daemon.log)
+
+
+def test_a_terminal_that_another_program_made_non_blocking_gets_each_line_once(tmp_path):
+    unblock = "import os, sys; os.set_blocking(1, False); os.execv(sys.argv[1], sys.argv[1:])"
+    through = sys.executable, "-c", unblock
+    with Terminal(200) as terminal, terminal.serve(tmp_path, "--grpc=off", through=through) as daemon:
+        post(daemon, "traces", spans(*(span(f"s{n}x", n, 1) for n in range(2, 1002))))
+        assert daemon.stop() == 0
+    assert re.findall(r"s(\d+)x", terminal.text) == [str(n) for n in range(2, 1002)]
 
 
 def test_standard_output_by_name_is_json_lines_even_on_a_terminal(tmp_path):
