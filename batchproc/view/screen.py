@@ -21,7 +21,9 @@ PLAIN, BOLD, DIM, RED, YELLOW = "", "1", "2", "31", "33"
 SERVICE_COLORS = ("36", "35", "32", "34", "96", "95", "92", "94")
 
 # Emoji sequences and some scripts need the two zero-width joiners. Beside ASCII they could only hide.
-_JOINER = re.compile(r"(?<=[^\x00-\x7f\u200c\u200d])([\u200c\u200d])(?=[^\x00-\x7f\u200c\u200d])")
+_JOINER = r"(?<=[^\x00-\x7f\u200c\u200d])[\u200c\u200d](?=[^\x00-\x7f\u200c\u200d])"
+_SPACE = r"[\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]"  # Unicode's category Zs
+_HARMLESS = re.compile(f"({_JOINER}|{_SPACE})")  # though `str.isprintable` rejects them
 
 
 class Glyphs(NamedTuple):
@@ -63,7 +65,7 @@ class Screen:
     def safe(self, text: str) -> str:
         """With an escape for each control, bidirectional mark and character that cannot be encoded."""
         if not text.isprintable():
-            pieces = enumerate(_JOINER.split(text))
+            pieces = enumerate(_HARMLESS.split(text))
             text = "".join(piece if n % 2 else printable(piece, len(piece)) for n, piece in pieces)
         if self._unicode or text.isascii():
             return text

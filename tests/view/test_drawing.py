@@ -211,3 +211,10 @@ def test_each_metric_takes_a_line(tmp_path):
         "summary count 2, mean nan",
         "empty no value",
     ]
+
+
+def test_spaces_of_any_script_are_text(tmp_path):
+    text = "3:00\u202fPM\u00a0注\u3000文"
+    lines = drawn(tmp_path, spans(span(text), span("b", 2, 1)) + logs(log(text + "\x07", 1)))
+    assert outline(lines) == [text, f"│  INFO {text}\\x07", "└─ b"]
+    assert cell_len(lines[1]) == cell_len(lines[3])
