@@ -9,7 +9,6 @@ import typer
 from batchproc.cli import flags
 from batchproc.cli.flags import with_settings
 from batchproc.cli.output import Exit, fail
-from batchproc.settings import values
 from batchproc.settings.daemon import Settings
 from batchproc.signals import Signal
 
@@ -20,13 +19,6 @@ _SPOOL_HELP = "Draw what is stored in the places where `spool list` looks."
 _ERRORS_HELP = "Only traces with a failed or interrupted span, an exception or an error log."
 _SLOW_HELP = "Only traces that took at least this long, such as 250ms or 2s."
 _TRACE_HELP = "Only the trace whose id is this, or starts with it."
-
-
-def _millis(given: str) -> float:
-    try:
-        return values.millis(given)
-    except ValueError as error:
-        raise typer.BadParameter(f"it {error}") from None
 
 
 def _trace_id(given: str) -> str:
@@ -42,7 +34,7 @@ def view(
     sources: Annotated[list[str] | None, typer.Argument(metavar="SOURCE", help=_SOURCES_HELP)] = None,
     spool: Annotated[bool, typer.Option("--spool", help=_SPOOL_HELP)] = False,
     errors: Annotated[bool, typer.Option("--errors", help=_ERRORS_HELP)] = False,
-    slow: Annotated[float | None, typer.Option(parser=_millis, metavar="DURATION", help=_SLOW_HELP)] = None,
+    slow: Annotated[float | None, flags.duration_option(_SLOW_HELP)] = None,
     trace: Annotated[str | None, typer.Option(parser=_trace_id, metavar="ID", help=_TRACE_HELP)] = None,
     signal: Annotated[str | None, flags.signal_option("What the files hold, if it cannot be told.")] = None,
 ) -> None:
