@@ -22,7 +22,7 @@ _TRACE_HELP = "Only the trace whose id is this, or starts with it."
 
 
 def _trace_id(given: str) -> str:
-    digits = given.strip().lower().removeprefix("0x")  # the SDK's console exporter writes that prefix
+    digits = re.sub(r"[\s-]", "", given.lower()).removeprefix("0x")  # the console exporter writes 0x
     if not re.fullmatch(r"[0-9a-f]{1,32}", digits):
         raise typer.BadParameter("it must be up to 32 hexadecimal digits")
     return digits
@@ -44,7 +44,7 @@ def view(
 
     spool = spool or any(settings.sources.get(name, "").startswith("--") for name in ("store", "config"))
     if not sources and not spool:
-        if sys.stdin.isatty():
+        if not sys.stdin or sys.stdin.isatty():
             fail("name the files or spool folder to draw, pipe a file in, or give --spool", Exit.USAGE)
         sources = ["-"]
     choice = Choice(errors, None if slow is None else slow * 1e6, trace or "")
