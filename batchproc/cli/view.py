@@ -19,6 +19,7 @@ _SPOOL_HELP = "Draw what is stored in the places where `spool list` looks."
 _ERRORS_HELP = "Only traces with a failed or interrupted span, an exception or an error log."
 _SLOW_HELP = "Only traces that took at least this long, such as 250ms or 2s."
 _TRACE_HELP = "Only the trace whose id is this, or starts with it."
+_ATTRIBUTES_HELP = "Draw each span's attributes under it."
 
 
 def _trace_id(given: str) -> str:
@@ -36,6 +37,7 @@ def view(
     errors: Annotated[bool, typer.Option("--errors", help=_ERRORS_HELP)] = False,
     slow: Annotated[float | None, flags.duration_option(_SLOW_HELP)] = None,
     trace: Annotated[str | None, typer.Option(parser=_trace_id, metavar="ID", help=_TRACE_HELP)] = None,
+    attributes: Annotated[bool, typer.Option("--attributes", help=_ATTRIBUTES_HELP)] = False,
     signal: Annotated[str | None, flags.signal_option("What the files hold, if it cannot be told.")] = None,
 ) -> None:
     """Draw each trace as a tree, with its logs, and metrics in brief. Nothing is consumed."""
@@ -47,6 +49,6 @@ def view(
         if not sys.stdin or sys.stdin.isatty():
             fail("name the files or spool folder to draw, pipe a file in, or give --spool", Exit.USAGE)
         sources = ["-"]
-    choice = Choice(errors, None if slow is None else slow * 1e6, trace or "")
+    choice = Choice(errors, None if slow is None else slow * 1e6, trace or "", attributes)
     kind = Signal[signal.upper()] if signal else None
     raise typer.Exit(draw(settings, sources or [], kind, choice, spool=spool))

@@ -1,4 +1,4 @@
-"""Which traces to draw."""
+"""Which traces to draw, and in what detail."""
 
 from dataclasses import dataclass, field
 
@@ -16,6 +16,7 @@ class Choice:
     errors: bool = False
     slow_nanos: float | None = None
     trace: str = ""  # an id or the start of one, in lower case
+    attributes: bool = field(default=False, compare=False)  # draw those of spans; it is no filter
     found: bytes | None = field(default=None, init=False)  # the id that `trace` has matched
 
     def wants_id(self, trace_id: bytes) -> bool:

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from batchproc import _native
@@ -11,6 +11,7 @@ from batchproc.otlp import interrupted
 from batchproc.otlp.requests import parse
 from batchproc.signals import Signal
 from batchproc.view import metrics
+from batchproc.view.choice import Choice
 from batchproc.view.records import ERROR, EVENT, EXCEPTION, Metric, Note, Records, Span
 
 LONGEST_NAME = 200
@@ -29,27 +30,27 @@ ByTrace = dict[bytes | None, Records]
 """The key None has the metrics, and the logs that are in no trace."""
 
 
-def read(signal: Signal, payload: bytes, wants: Callable[[bytes], bool] | None) -> Iterator[ByTrace]:
-    """*wants* chooses among trace ids. Raises ValueError if the request is invalid."""
+def read(signal: Signal, payload: bytes, choice: Choice) -> Iterator[ByTrace]:
+    """Only the chosen trace id is kept, if there is one. Raises ValueError if the request is invalid."""
     if signal is Signal.METRICS:  # it is not split, since a summary needs all of a metric's points
         yield {None: Records(metrics=list(_metrics(parse(signal, payload))))}
         return
     for piece, _ in _native.split(signal, payload, PARSED_BYTES, sys.maxsize):
-        yield (_spans if signal is Signal.TRACES else _logs)(parse(signal, piece), wants)
+        yield (_spans if signal is Signal.TRACES else _logs)(parse(signal, piece), choice)
 
 
-def _spans(request: Any, wants: Callable[[bytes], bool] | None) -> ByTrace:
+def _spans(request: Any, choice: Choice) -> ByTrace:
     found: ByTrace = defaultdict(Records)
     for resource in request.resource_spans:
         service = _service(resource)
         for scope in resource.scope_spans:
             for span in scope.spans:
-                if wants is None or wants(span.trace_id):
-                    found[span.trace_id].spans.append(_span(span, service))
+                if not choice.trace or choice.wants_id(span.trace_id):
+                    found[span.trace_id].spans.append(_span(span, service, choice.attributes))
     return found
 
 
-def _span(span: Any, service: str) -> Span:
+def _span(span: Any, service: str, with_attributes: bool) -> Span:
     start, end, status, parent = (
         span.start_time_unix_nano,
         span.end_time_unix_nano,
@@ -70,7 +71,12 @@ def _span(span: Any, service: str) -> Span:
         _cut(status.message, LONGEST_TEXT) if status.code == _STATUS_ERROR else None,
         was_interrupted,
         tuple(map(_event, span.events)) if span.events else (),
+        tuple(map(_attribute, span.attributes)) if with_attributes else (),
     )
+
+
+def _attribute(one: Any) -> tuple[str, str]:
+    return _cut(one.key, LONGEST_NAME), _cut(_text(one.value), LONGEST_TEXT)
 
 
 def _event(event: Any) -> Note:
@@ -91,14 +97,14 @@ def _exception(record: Any) -> tuple[str, str]:
     return _cut(text, LONGEST_TEXT), _cut(origin.strip(), LONGEST_NAME)
 
 
-def _logs(request: Any, wants: Callable[[bytes], bool] | None) -> ByTrace:
+def _logs(request: Any, choice: Choice) -> ByTrace:
     found: ByTrace = defaultdict(Records)
     for resource in request.resource_logs:
         service = _service(resource)
         for scope in resource.scope_logs:
             for log in scope.log_records:
                 trace_id = None if log.trace_id in (b"", _NO_TRACE) else log.trace_id
-                if wants is None or (trace_id and wants(trace_id)):
+                if not choice.trace or (trace_id and choice.wants_id(trace_id)):
                     found[trace_id].logs.append(_log(log, service))
     return found
 

@@ -30,6 +30,7 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     error: str | None  # the status message, if the status is ERROR
     interrupted: bool
     events: tuple[Note, ...]
+    attributes: tuple[tuple[str, str], ...]  # empty unless they are to be drawn
 
 
 class Metric(Struct, frozen=True, array_like=True, gc=False):

@@ -33,7 +33,7 @@ class Viewer:
 
     def add(self, signal: Signal, payload: bytes, now: float) -> None:
         """Raises ValueError if the request is invalid, and `AmbiguousId`."""
-        for found in reading.read(signal, payload, self._choice.wants_id if self._choice.trace else None):
+        for found in reading.read(signal, payload, self._choice):
             if None in found:
                 loose = self._choice.outside_traces(found.pop(None))
                 found |= {None: loose} if loose.logs or loose.metrics else {}

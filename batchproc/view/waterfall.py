@@ -138,6 +138,8 @@ class Waterfall:
         screen, node, span = self._screen, row.node, row.node.span
         if self._earlier and span in self._earlier:
             span = None
+        for key, value in span.attributes if span else ():
+            yield from notes.message(screen, guide, f"{screen.safe(key)} =", DIM, value)
         listed = node.logs
         if span and span.events:
             # An exception is recorded on every span that it leaves. Only the innermost shows it.
