@@ -63,14 +63,15 @@ def serve(settings: Settings) -> None:
     from batchproc.daemon import service
 
     try:
-        queues = service.serve(settings)
+        stopped = service.serve(settings)
     except (SettingsError, StoreUnavailable) as error:
         _end(str(error), Exit.USAGE if isinstance(error, SettingsError) else Exit.UNREACHABLE)
-    if lost := queues.lost():
-        _end(f"stopped, having lost {lost} of the records that were accepted", Exit.FAILED)
-    _end(
-        "stopped, and nothing was lost" + ", best-effort destinations aside" * queues.had_best_effort, Exit.OK
-    )
+    if stopped.lost:
+        _end(f"stopped, having lost {stopped.lost} of the records that were accepted", Exit.FAILED)
+    if not stopped.all_drawn:
+        _end("stopped before all was drawn, since the terminal is paused or slow", Exit.FAILED)
+    aside = ", best-effort destinations aside" * stopped.had_best_effort
+    _end(f"stopped, and nothing was lost{aside}", Exit.OK)
 
 
 def _end(line: str, code: Exit) -> NoReturn:

@@ -135,8 +135,7 @@ def _by_kind(sources: list[str]) -> tuple[list[str], dict[str, int], list[str]]:
 def _write(text: str) -> None:
     """A failure ends the command, quietly if the reader has had enough, as `head` does."""
     try:
-        sys.stdout.write(text)
-        sys.stdout.flush()
+        print(text, end="", flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
         if isinstance(error, BrokenPipeError):

@@ -1,11 +1,17 @@
 """The daemon's log on standard error, as text or JSON lines."""
 
+import contextlib
 import json
 import logging
+from collections import deque
 from datetime import datetime, timezone
 
-from batchproc.host import diagnostics
+from batchproc.host import clock, diagnostics
+from batchproc.host.threads import Latch, OnDemandThread
 from batchproc.settings.daemon import Settings
+
+MOST_WAITING_LINES = 1024
+FLUSH_SECONDS = 2.0
 
 
 class _Formatter(logging.Formatter):
@@ -22,8 +28,39 @@ class _Formatter(logging.Formatter):
         return json.dumps(line | {"message": message.removeprefix("batchproc: ")})
 
 
+class _Handler(logging.Handler):
+    """Writes on a thread, so that a paused terminal or a full pipe holds up neither clients nor a stop."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: deque[tuple[str, Latch]] = deque(maxlen=MOST_WAITING_LINES)
+        self._latest: Latch | None = None
+        self._thread = OnDemandThread("batchproc-log", self._write_one, lambda: self._lines)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            line = self.format(record)
+        except Exception:  # a library's mistake in a log call must not raise in that library
+            line = repr(record.msg)
+        self._latest = written = Latch()
+        self._lines.append((line, written))
+        self._thread.start()
+
+    def flush(self) -> None:
+        """`logging` calls it at exit."""
+        if self._latest:
+            self._latest.wait(clock.monotonic() + FLUSH_SECONDS)
+
+    def _write_one(self) -> None:
+        line, written = self._lines.popleft()
+        # Not `sys.stderr`, whose lock the interpreter needs as it exits.
+        with contextlib.suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as file:
+            file.write(line + "\n")
+        written.set()
+
+
 def configure(settings: Settings) -> None:
-    handler = logging.StreamHandler()
+    handler = _Handler()
     handler.setFormatter(_Formatter(as_json=settings.log_format == "json"))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)

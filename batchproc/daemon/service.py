@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from batchproc.daemon.admin import Admin
 from batchproc.daemon.admission import Admission
@@ -42,10 +42,16 @@ class Receiver(Protocol):
         """Take no more, and finish the rest by *deadline*. It may be called twice, or before a start."""
 
 
-def serve(settings: Settings) -> Queues:
-    """Run until a signal, and return the stopped queues. Raises SettingsError or StoreUnavailable."""
+class Stopped(NamedTuple):
+    lost: int
+    had_best_effort: bool
+    all_drawn: bool
 
-    async def main() -> Queues:
+
+def serve(settings: Settings) -> Stopped:
+    """Run until a signal. Raises SettingsError or StoreUnavailable."""
+
+    async def main() -> Stopped:
         return await Daemon(settings).run()
 
     sys.setswitchinterval(0.001)  # or each of the loop's system calls could wait 5 ms for a thread doing JSON
@@ -103,13 +109,14 @@ class Daemon:
         self._receivers += [self._kafka] if self._kafka else []
         # A terminal holds traces until they are whole.
         self._draw_held = getattr(self._checked.routes[0].first_target, "finish", None)
+        self._all_drawn = True
         self._reloading = False
         self._had_terminal = os.isatty(2)
         self._stranded: list[Stranded] = []
         self._stop, self._hard_stop = asyncio.Event(), asyncio.Event()
         self._reload_wanted, self._queue_stopped = asyncio.Event(), asyncio.Event()
 
-    async def run(self) -> Queues:
+    async def run(self) -> Stopped:
         loop = asyncio.get_running_loop()
         if sys.platform == "win32":
             for number in (signal.SIGTERM, signal.SIGINT):
@@ -135,7 +142,7 @@ class Daemon:
             for task in tasks:
                 task.cancel()
             await self._shut_down(drain)
-        return self._queues
+        return Stopped(self._queues.lost(), self._queues.had_best_effort, self._all_drawn)
 
     def _on_signal(self) -> None:
         (self._hard_stop if self._stop.is_set() else self._stop).set()
@@ -222,7 +229,7 @@ class Daemon:
         self._queues.begin_stop(clock.monotonic())
         await pipelines
         if self._draw_held:
-            self._draw_held()
+            self._all_drawn = self._draw_held()
         last = [receiver.stop(0.0) for receiver in self._receivers if not receivers.done()]
         last += [self._admin.stop(0.0)] if self._admin else []
         await asyncio.wait([asyncio.gather(*last, return_exceptions=True)], timeout=CLOSE_SECONDS)

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from batchproc.host import clock
-from batchproc.host.diagnostics import printable, warn
+from batchproc.host.diagnostics import printable
 from batchproc.host.threads import Mutex, OnDemandThread, spawn
 from batchproc.otlp.lines import STDOUT, LineFile, LinesTarget
 from batchproc.otlp.sender import ExportResult, Outcome, Target, Tenant
@@ -40,14 +40,14 @@ class _Terminal:
             self._viewer.add(signal, payload, clock.monotonic())
         self._timer.start()
 
-    def finish(self) -> None:
+    def finish(self) -> bool:
         """Another thread draws, since a write to a paused terminal cannot be interrupted."""
         deadline = clock.monotonic() + LAST_DRAWING_SECONDS
         ended = spawn("batchproc-draw", self._draw_all)
         while not ended.wait(clock.monotonic() + TICK_SECONDS):
             if clock.monotonic() > min(deadline, self._writing_since + PAUSED_SECONDS):
-                warn("stopped before all was drawn, since the terminal is paused or slow")
-                return
+                return False
+        return True
 
     def _draw_all(self) -> None:
         with self._mutex, contextlib.suppress(OSError):
@@ -87,9 +87,9 @@ class TerminalTarget(LinesTarget):
             return ExportResult(Outcome.UNREACHABLE, f"cannot draw: {error.strerror}", type(error).__name__)
         return ExportResult(Outcome.DELIVERED)
 
-    def finish(self) -> None:
-        """Draw what is held, once every signal's pipeline has stopped."""
-        self._terminal.finish()
+    def finish(self) -> bool:
+        """Draw what is held, once every signal's pipeline has stopped. False if that was cut short."""
+        return self._terminal.finish()
 
 
 _terminal = cache(_Terminal)  # a reload makes new targets, and what is held must stay

@@ -1,21 +1,24 @@
 """`batchproc serve` and `batchproc view` on a terminal."""
 
 import json
+import os
 import re
+import signal
+import subprocess
 import sys
 
 import pytest
 
-from tests.support.daemon import Daemon
+from tests.support.daemon import COMMAND, Daemon
 from tests.view.samples import log, logs, metrics, outline, span, spans
 from tests.view.terminals import STYLE, Terminal
 
 NEVER = "--schedule-delay-millis", 600_000
 
 
-def post(daemon, signal, body):
+def post(daemon, kind, body):
     assert (
-        daemon.call("http", "POST", f"/v1/{signal}", body, {"Content-Type": "application/json"}).status == 200
+        daemon.call("http", "POST", f"/v1/{kind}", body, {"Content-Type": "application/json"}).status == 200
     )
 
 
@@ -55,8 +58,26 @@ def test_a_paused_terminal_does_not_keep_the_daemon_from_stopping(tmp_path, has_
         daemon.wait_for_stats(lambda stats: stats["exported"])
         if has_more:
             post(daemon, "logs", logs(log("due at once")))
-        assert daemon.stop(timeout=20) == 0
+        assert daemon.stop(timeout=20) == 1
         assert "stopped before all was drawn" in "".join(daemon.log)
+
+
+def test_a_paused_log_holds_up_neither_clients_nor_the_stop(tmp_path, backend):
+    daemon = Daemon(tmp_path, "--grpc=off", "--to", backend.url, "--protocol", backend.protocol)
+    with Terminal() as terminal:
+        through = terminal.command()[: -len(COMMAND)]
+        arguments = [*through, "sh", "-c", 'exec "$@" 2>&1', "sh", *daemon.arguments()]
+        with subprocess.Popen(arguments, env=os.environ | daemon.env) as process:
+            try:
+                terminal.wait_for("ready")
+                terminal.pause()
+                process.send_signal(signal.SIGHUP)
+                assert daemon.post(b"\xff").status == 400
+                post(daemon, "traces", spans(span("sent")))
+                process.terminate()
+                assert (process.wait(30), backend.names) == (0, ["sent"])
+            finally:
+                process.kill()
 
 
 def test_a_terminal_that_another_program_made_non_blocking_gets_each_line_once(tmp_path):
