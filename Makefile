@@ -11,6 +11,9 @@ BIN := $(VENV)/bin
 NATIVE := $(wildcard batchproc/_native/*.[ch] batchproc/_native/*/*.[ch])
 PYTEST := $(abspath $(BIN))/python -m pytest -q -n $(JOBS) --dist worksteal
 MATRIX := $(CACHE)/matrix-$(firstword $(shell pwd | cksum))
+# The tests start thousands of interpreters, which under PYTHONDONTWRITEBYTECODE would each compile every import.
+export UV_COMPILE_BYTECODE := 1
+COMPILE := -m compileall -q batchproc tests/support
 WITHOUT_PEERS := -m "not collector and not fleet and not backends and not libraries"
 
 
@@ -19,6 +22,7 @@ WITHOUT_PEERS := -m "not collector and not fleet and not backends and not librar
 .PHONY: build demo lint lint-platforms
 
 build: $(VENV)/.built
+	@$(BIN)/python $(COMPILE)
 
 $(VENV)/.installed: pyproject.toml
 	@echo "Installing dependencies into $(VENV)"
@@ -31,7 +35,6 @@ $(VENV)/.installed: pyproject.toml
 $(VENV)/.built: $(VENV)/.installed setup.py $(NATIVE)
 	@echo "Compiling the C extension"
 	@CPPFLAGS="$(CPPFLAGS) $(WARNINGS)" $(BIN)/python setup.py --quiet build_ext --inplace --force
-	@$(BIN)/python -m compileall -q batchproc
 	@touch $@
 
 demo: build
@@ -93,7 +96,7 @@ test-sanitizers-short: LEFT_OUT = $(WAITING:%=tests/%.py)
 test-sanitizers test-sanitizers-short: $(VENV)/.installed
 	@test -n "$(NATIVE_TESTS)" || { echo "No test is marked native" >&2; exit 1; }
 	@rm -rf $(SANITIZED) && mkdir -p $(SANITIZED)
-	@cp -R batchproc deploy docs tests pyproject.toml setup.py README.md $(SANITIZED)
+	@cp -Rp batchproc deploy docs tests pyproject.toml setup.py README.md $(SANITIZED)
 	@cd $(SANITIZED) && CFLAGS="-g -fno-omit-frame-pointer $(SANITIZE)" LDFLAGS="$(SANITIZE)" \
 		$(abspath $(BIN))/python setup.py --quiet build_ext --inplace --force
 	cd $(SANITIZED) && PYTHONPATH=$$PWD PYTHONMALLOC=malloc \
@@ -109,7 +112,7 @@ test-tsan test-mutants: export TSAN_PYTHON = $(MATRIX)/3.14t-newest/bin/python
 
 test-tsan: build/matrix/3.14t-newest
 	@rm -rf $(TSAN) && mkdir -p $(TSAN)
-	@cp -R batchproc tests $(TSAN)
+	@cp -Rp batchproc tests $(TSAN)
 	@tests/trust/tsan $(TSAN) $(TSAN_ROUNDS)
 
 # Each mutant breaks one guarantee in a copy of the tree, and a test must notice. MUTANTS selects as pytest's -k does.
@@ -140,6 +143,7 @@ matrix-short: MATRIX_TESTS = tests/internals/test_versions.py tests/native/test_
 matrix-short: matrix-3.10-1.30 matrix-3.14-newest matrix-3.14t-newest
 
 matrix-%: build/matrix/%
+	@$(MATRIX)/$*/bin/python $(COMPILE)
 	$(MATRIX)/$*/bin/python -m pytest -q -n $(JOBS) --dist worksteal -W error::DeprecationWarning \
 		$(WITHOUT_PEERS) $(if $(free_threaded),$(WITHOUT_GIL)) $(MATRIX_TESTS)
 
@@ -188,7 +192,7 @@ UNMAPPED_TESTS ?= tests/wal/test_unmapped.py tests/stores/spool/test_shared_file
 
 test-unmapped: $(VENV)/.installed
 	@rm -rf $(UNMAPPED_TREE) && mkdir -p $(UNMAPPED_TREE)
-	@cp -R batchproc tests pyproject.toml setup.py README.md docs $(UNMAPPED_TREE)
+	@cp -Rp batchproc tests pyproject.toml setup.py README.md docs $(UNMAPPED_TREE)
 	@cd $(UNMAPPED_TREE) && CFLAGS=-g0 CPPFLAGS="$(CPPFLAGS) $(WARNINGS) $(UNMAPPED_FLAGS)" \
 		$(abspath $(BIN))/python setup.py --quiet build_ext --inplace --force
 	cd $(UNMAPPED_TREE) && UNMAPPED=1 PYTHONPATH=$$PWD $(PYTEST) $(WITHOUT_PEERS) $(UNMAPPED_TESTS)
