@@ -80,17 +80,20 @@ class _PoolExit:
 _wrapped_exit = False
 
 
+def worker_processes() -> list[Any]:
+    """This process as multiprocessing and billiard know it, if it is a child of theirs."""
+    current = [getattr(sys.modules.get(name), "_current_process", None) for name in _PROCESS_MODULES]
+    # A child is "inheriting" while it imports the main module, before it knows its parent.
+    return [one for one in current if getattr(one, "_parent_pid", None) or getattr(one, "_inheriting", False)]
+
+
 def before_worker_exit(function: Callable[[], None]) -> None:
-    """In a child of multiprocessing or billiard, which skips `atexit`, call *function* before it leaves.
+    """In a child of multiprocessing or billiard, which may skip `atexit`, call *function* before it leaves.
 
     Their own finalizers would not do: those run before the child's threads are joined, or not at all.
     """
     global _wrapped_exit
-    for name in _PROCESS_MODULES:
-        process: Any = getattr(sys.modules.get(name), "_current_process", None)
-        # A child is "inheriting" while it imports the main module, before it knows its parent.
-        if not (getattr(process, "_parent_pid", None) or getattr(process, "_inheriting", False)):
-            continue
+    for process in worker_processes():
         if not _wrapped_exit:
             _wrapped_exit, os._exit = True, _WorkerExit(function)
         worker: Any = getattr(process, "_target", None)

@@ -113,7 +113,7 @@ def on_normal_exit(function: Callable[[], None]) -> None:
     """For a processor that wants no drain, but must hear of this process's exit."""
     _process().at_normal_exit[function] = None
     exits.after_exit_handlers(_on_exit)
-    exits.before_worker_exit(partial(_on_exit, Ending.CHILD_EXIT))
+    exits.before_worker_exit(_on_exit)
 
 
 def release(handle: Drainable) -> None:
@@ -159,7 +159,7 @@ def refresh() -> None:
             _follow_their_handler()
             exits.after_exit_handlers(_on_exit)
         if seconds:
-            exits.before_worker_exit(partial(_on_exit, Ending.CHILD_EXIT))
+            exits.before_worker_exit(_on_exit)
 
 
 def _follow_their_handler() -> None:
@@ -266,13 +266,13 @@ def _respond(*, main_thread: bool = False) -> None:
             _native.sigterm_die()
 
 
-def _on_exit(ending: Ending = Ending.EXIT) -> None:
+def _on_exit() -> None:
     for function in _process().at_normal_exit.copy():
         function()
     seconds = _shared_drain()
     end = clock.monotonic() + seconds
     _collect_once(seconds)
-    _shut_down(end, ending)
+    _shut_down(end, Ending.CHILD_EXIT if exits.worker_processes() else Ending.EXIT)
     if _native.sigterm_seconds_left() is not None:  # the exit must not outrun the signal
         _respond(main_thread=True)
     diagnostics.wait_until_written(clock.monotonic() + HARD_STOP_SECONDS, exclusive=True)

@@ -76,10 +76,12 @@ multiprocessing.get_context("fork").Process(target=lambda: tracer.start_span("ch
 def test_only_the_first_child_waits_for_a_hanging_backend(backend, start):
     backend.hold()
     program = """
-import multiprocessing
+import atexit, multiprocessing
 from batchproc import BatchSpanProcessor
 def job(name):
-    traced(batch_processor(http_exporter()))[1].start_span(name).end()
+    provider, tracer = traced(batch_processor(http_exporter()))
+    atexit.unregister(provider.shutdown)  # newer Pythons run it in a child, which is a shutdown and no drain
+    tracer.start_span(name).end()
 for name in "abc":
     child = multiprocessing.get_context("fork").Process(target=job, args=[name])
     child.start()
