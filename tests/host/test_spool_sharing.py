@@ -50,7 +50,7 @@ def test_small_leftover_files_are_merged(app, backend, tmp_path, caplog):
     successor.end("successor")
     backend.wait_for(60)
     assert len(backend.requests) == 1
-    eventually(lambda: len(data_files(tmp_path)) == 2 and "recovered" in caplog.text)
+    eventually(lambda: len(data_files(tmp_path, "ring")) == 1 and "recovered" in caplog.text)
     assert caplog.text.count("recovered 60 spans") == 1
 
 

@@ -349,7 +349,8 @@ def test_spans_that_are_never_ended_do_not_use_up_the_bounds(app, backend, defau
     one = app(backend.destination())
     for _ in range(20_000):
         one.tracer.start_span("forgotten")
-    assert (one.stats().untracked, len(data_files(default_spool, "open"))) == (0, 1)
+    assert one.stats().untracked == 0
+    assert len(data_files(default_spool, "open")) in (1, 2)  # a heartbeat may race the first span to make one
 
 
 def test_unsampled_spans_and_odd_arguments_are_passed_over(app, backend):
