@@ -1,4 +1,4 @@
-/* __init__.pyi describes the triples. They are compared only after one of their dicts has changed. */
+/* __init__.pyi describes the triples. Those in watched dicts are compared only after one of the dicts has changed. */
 #include "sdk/snapshot.h"
 
 enum { NAMESPACE, NAME, VALUE, TRIPLE };
@@ -12,10 +12,9 @@ typedef volatile uint64_t Version;
 struct Snapshot {
     PyObject_HEAD
     PyObject *triples;
-    PyObject *dicts;   /* a list of the distinct dicts among the namespaces */
-    PyObject *classes; /* a list of the triples, flat, that are about an object's class */
-    bool versioned;    /* whether `version_of` sees every change to the dicts */
-    Version verified;  /* `version_of` when the triples last held. Any thread may set it. */
+    PyObject *dicts;     /* a list of the distinct dicts whose every change `version_of` sees */
+    PyObject *unwatched; /* a list of the other triples, flat */
+    Version verified;    /* `version_of` when the triples last held. Any thread may set it. */
 };
 
 #if PY_VERSION_HEX < 0x030C0000
@@ -54,7 +53,9 @@ static bool watch(PyObject *dict)
 {
     bool watched = false;
     Py_BEGIN_CRITICAL_SECTION(dict);
-    if (watcher >= 0 && PyInterpreterState_Get() == PyInterpreterState_Main())
+    /* Python 3.13 tells no watcher when an attribute is set in values that a dict shares with its object. */
+    bool silent = PY_MINOR_VERSION == 13 && ((PyDictObject *)dict)->ma_values;
+    if (!silent && watcher >= 0 && PyInterpreterState_Get() == PyInterpreterState_Main())
         watched = PyDict_Watch(watcher, dict) == 0;
     Py_END_CRITICAL_SECTION();
     return watched;
@@ -106,11 +107,10 @@ bool snapshot_holds(Snapshot *snapshot)
 {
     uint64_t version = version_of(snapshot);
     if (version == snapshot->verified)
-        return all_hold(snapshot->classes);
+        return all_hold(snapshot->unwatched);
     if (!all_hold(snapshot->triples))
         return false;
-    if (snapshot->versioned)
-        snapshot->verified = version;
+    snapshot->verified = version;
     return true;
 }
 
@@ -132,14 +132,15 @@ static int file_triple(Snapshot *snapshot, PyObject **triple)
         PyErr_SetString(PyExc_TypeError, "a size or version must be an int");
         return -1;
     }
-    for (int i = 0; !is_dict && i < TRIPLE; i++)
-        if (PyList_Append(snapshot->classes, triple[i]) < 0)
-            return -1;
-    for (Py_ssize_t i = PyList_GET_SIZE(snapshot->dicts); is_dict && i-- > 0;)
+    for (Py_ssize_t i = PyList_GET_SIZE(snapshot->dicts); i-- > 0;)
         if (PyList_GET_ITEM(snapshot->dicts, i) == triple[NAMESPACE])
             return 0;
-    snapshot->versioned &= !is_dict || watch(triple[NAMESPACE]);
-    return is_dict ? PyList_Append(snapshot->dicts, triple[NAMESPACE]) : 0;
+    if (is_dict && watch(triple[NAMESPACE]))
+        return PyList_Append(snapshot->dicts, triple[NAMESPACE]);
+    for (int i = 0; i < TRIPLE; i++)
+        if (PyList_Append(snapshot->unwatched, triple[i]) < 0)
+            return -1;
+    return 0;
 }
 
 static PyObject *Snapshot_new(PyTypeObject *type, PyObject *triples, PyObject *Py_UNUSED(kwargs))
@@ -148,8 +149,7 @@ static PyObject *Snapshot_new(PyTypeObject *type, PyObject *triples, PyObject *P
     if (!snapshot)
         return NULL;
     snapshot->triples = Py_NewRef(triples);
-    snapshot->versioned = true;
-    int status = (snapshot->dicts = PyList_New(0)) && (snapshot->classes = PyList_New(0)) ? 0 : -1;
+    int status = (snapshot->dicts = PyList_New(0)) && (snapshot->unwatched = PyList_New(0)) ? 0 : -1;
     for (Py_ssize_t i = 0; status == 0 && i + TRIPLE <= PyTuple_GET_SIZE(triples); i += TRIPLE)
         status = file_triple(snapshot, &PyTuple_GET_ITEM(triples, i));
     if (status < 0)
@@ -162,7 +162,7 @@ static int Snapshot_traverse(Snapshot *snapshot, visitproc visit, void *arg)
 {
     Py_VISIT(snapshot->triples);
     Py_VISIT(snapshot->dicts);
-    Py_VISIT(snapshot->classes);
+    Py_VISIT(snapshot->unwatched);
     return 0;
 }
 
