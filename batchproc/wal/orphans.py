@@ -1,14 +1,12 @@
 """Finding the directories that dead processes left for one destination."""
 
-import contextlib
-import os
 import random
 import weakref
 from collections.abc import Callable, Iterator
 
 from batchproc.host import clock, polling
 from batchproc.host.lockfree import TryLock
-from batchproc.stores.spool.directories import ProcessDirectory, process_dirs_in
+from batchproc.stores.spool.directories import ProcessDirectory, modified, process_dirs_in
 from batchproc.stores.spool.quota import Quota
 
 SCAN_SECONDS = 2.0
@@ -74,7 +72,7 @@ class OrphanScanner:
         self._rested_at = started + min(50 * (clock.monotonic() - started), SCAN_SECONDS)
         self._living = living = self._living & others
         known, rechecks = _random.sample(list(living), len(living)), 0
-        for path in (*sorted(others - living, key=_modified), *known):
+        for path in (*sorted(others - living, key=modified), *known):
             try:
                 directory = ProcessDirectory(path)
             except BlockingIOError:
@@ -93,9 +91,3 @@ class OrphanScanner:
             polling.add(self._poll)
         elif not self._left:
             polling.remove(self._poll)
-
-
-def _modified(path: str) -> int:
-    with contextlib.suppress(OSError):
-        return os.stat(path).st_mtime_ns
-    return 0

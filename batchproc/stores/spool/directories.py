@@ -75,9 +75,19 @@ class ProcessDirectory:
         self._claim.release()
 
 
+def modified(path: str) -> int:
+    with contextlib.suppress(OSError):
+        return os.stat(path).st_mtime_ns
+    return 0
+
+
 def has_live_owner(queue_dir: str) -> bool:
-    """Whether a living process uses the queue, and so will recover what dead ones left in it."""
-    for path in process_dirs_in(queue_dir):
+    """Whether a living process uses the queue, and so will recover what dead ones left in it.
+
+    The newest lock is tried first. A successor that found us holding a dead process's lock would take that
+    process for alive, and send newer metrics and logs ahead of its backlog.
+    """
+    for path in sorted(process_dirs_in(queue_dir), key=lambda one: -modified(os.path.join(one, LOCK))):
         try:
             ProcessDirectory(path).close()
         except BlockingIOError:
