@@ -50,7 +50,7 @@ SIGNALS = 2 + logs.SUPPORTED
 def test_a_new_version_number_changes_nothing(altered):
     ours = run(THREE_SIGNALS, env=altered(BUMPED))
     assert (ours.out, ours.err) == ("(True, 'native', True)\n", "")
-    assert len(set(ours.names)) == SIGNALS
+    assert len({"span", "log", "metric"}.intersection(ours.names)) == SIGNALS  # 1.41 adds its own metrics
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,7 @@ def test_only_the_first_child_waits_for_a_hanging_backend(backend, start):
 import atexit, multiprocessing
 from batchproc import BatchSpanProcessor
 def job(name):
+    os.environ["OTEL_SERVICE_NAME"] = name  # or it would also start to send what the one before left
     provider, tracer = traced(batch_processor(http_exporter()))
     atexit.unregister(provider.shutdown)  # newer Pythons run it in a child, which is a shutdown and no drain
     tracer.start_span(name).end()
