@@ -49,13 +49,22 @@ static int note_change(PyDict_WatchEvent event, PyObject *Py_UNUSED(dict), PyObj
     return 0;
 }
 
+/* Python 3.13 tells no watcher when an attribute is set in a split table, whose values are in the object. A key that is
+ * not text makes the table a combined one for good. Adding and removing it runs no Python code, so nothing sees it. */
+static bool reports_changes(PyObject *dict)
+{
+    if (PY_MINOR_VERSION != 13 || !((PyDictObject *)dict)->ma_values)
+        return true;
+    if (PyDict_SetItem(dict, Py_None, Py_None) < 0 || PyDict_DelItem(dict, Py_None) < 0)
+        PyErr_Clear();
+    return !((PyDictObject *)dict)->ma_values;
+}
+
 static bool watch(PyObject *dict)
 {
     bool watched = false;
     Py_BEGIN_CRITICAL_SECTION(dict);
-    /* Python 3.13 tells no watcher when an attribute is set in values that a dict shares with its object. */
-    bool silent = PY_MINOR_VERSION == 13 && ((PyDictObject *)dict)->ma_values;
-    if (!silent && watcher >= 0 && PyInterpreterState_Get() == PyInterpreterState_Main())
+    if (watcher >= 0 && PyInterpreterState_Get() == PyInterpreterState_Main() && reports_changes(dict))
         watched = PyDict_Watch(watcher, dict) == 0;
     Py_END_CRITICAL_SECTION();
     return watched;
