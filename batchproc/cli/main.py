@@ -69,7 +69,7 @@ def serve(settings: Settings) -> None:
     if stopped.lost:
         _end(f"stopped, having lost {stopped.lost} of the records that were accepted", Exit.FAILED)
     if not stopped.all_drawn:
-        _end("stopped before all was drawn, since the terminal is paused or slow", Exit.FAILED)
+        _end("stopped before all was drawn, since the terminal is paused, slow or closed", Exit.FAILED)
     aside = ", best-effort destinations aside" * stopped.had_best_effort
     _end(f"stopped, and nothing was lost{aside}", Exit.OK)
 

@@ -3,10 +3,12 @@
 import contextlib
 import json
 import logging
+import sys
 from collections import deque
 from datetime import datetime, timezone
 
 from batchproc.host import clock, diagnostics
+from batchproc.host.streams import write_all
 from batchproc.host.threads import Latch, OnDemandThread
 from batchproc.settings.daemon import Settings
 
@@ -53,9 +55,9 @@ class _Handler(logging.Handler):
 
     def _write_one(self) -> None:
         line, written = self._lines.popleft()
-        # Not `sys.stderr`, whose lock the interpreter needs as it exits.
-        with contextlib.suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as file:
-            file.write(line + "\n")
+        if stderr := sys.__stderr__:  # with none, its descriptor may be some other file's
+            with contextlib.suppress(OSError):
+                write_all(stderr.fileno(), f"{line}\n".encode(stderr.encoding, "backslashreplace"))
         written.set()
 
 

@@ -29,6 +29,7 @@ from batchproc.stores.spool.stranded import Stranded
 
 SYNC_SECONDS = 1.0
 CLOSE_SECONDS = 2.0
+HURRIED_DRAWING_SECONDS = 1.0  # after a second signal
 STRANDED_SECONDS = 10.0
 RECEIVER_SHARE = 0.5
 """The part of the drain time that receivers may use, so that a slow client leaves time to deliver."""
@@ -229,7 +230,10 @@ class Daemon:
         self._queues.begin_stop(clock.monotonic())
         await pipelines
         if self._draw_held:
-            self._all_drawn = self._draw_held()
+            drawing = in_background(self._draw_held)
+            await asyncio.wait([drawing, hard_stop], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([drawing], timeout=HURRIED_DRAWING_SECONDS)
+            self._all_drawn = drawing.done() and drawing.result()
         last = [receiver.stop(0.0) for receiver in self._receivers if not receivers.done()]
         last += [self._admin.stop(0.0)] if self._admin else []
         await asyncio.wait([asyncio.gather(*last, return_exceptions=True)], timeout=CLOSE_SECONDS)

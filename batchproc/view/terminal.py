@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import select
 import time
 from collections.abc import Iterable
 from functools import cache
@@ -10,6 +9,7 @@ from typing import Any
 
 from batchproc.host import clock
 from batchproc.host.diagnostics import printable
+from batchproc.host.streams import write_all
 from batchproc.host.threads import Mutex, OnDemandThread, spawn
 from batchproc.otlp.lines import STDOUT, LineFile, LinesTarget
 from batchproc.otlp.sender import ExportResult, Outcome, Target, Tenant
@@ -28,7 +28,7 @@ class _Terminal:
 
     def __init__(self) -> None:
         self._screen = Screen()
-        self._writing_since = math.inf
+        self._writing_since, self._all_drawn = math.inf, False
         self._viewer = Viewer(self._screen, self._write, Choice(), MAX_HELD_BYTES, spills=False)
         self._mutex = Mutex()
         self._timer = OnDemandThread("batchproc-draw", self._tick, lambda: self._viewer.is_waiting)
@@ -47,21 +47,18 @@ class _Terminal:
         while not ended.wait(clock.monotonic() + TICK_SECONDS):
             if clock.monotonic() > min(deadline, self._writing_since + PAUSED_SECONDS):
                 return False
-        return True
+        return self._all_drawn
 
     def _draw_all(self) -> None:
         with self._mutex, contextlib.suppress(OSError):
             self._viewer.finish()
+            self._all_drawn = True
 
     def _write(self, text: str) -> None:
         data = text.encode(self._screen.encoding, "backslashreplace")
         self._writing_since = clock.monotonic()
         try:
-            with open(1, "wb", buffering=0, closefd=False) as file:
-                while data:
-                    if not (count := file.write(data)):  # any program on a terminal can make it non-blocking
-                        select.select([], [file], [])
-                    data = data[count or 0 :]
+            write_all(1, data)
         finally:
             self._writing_since = math.inf
 
