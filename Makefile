@@ -140,7 +140,7 @@ matrix: $(addprefix matrix-,$(PAIRS))
 matrix-short: MATRIX_TESTS = tests/internals/test_versions.py tests/native/test_*_encoding.py tests/sdk/test_logs.py \
 	tests/sdk/test_drop_in.py tests/sdk/exit_hooks/test_exit.py tests/sdk/installed/test_processors.py \
 	tests/sdk/accelerator tests/stores/spool/test_open_files.py tests/otlp/rules/test_model.py
-matrix-short: matrix-3.10-1.30 matrix-3.14-newest matrix-3.14t-newest
+matrix-short: matrix-3.10-1.30 matrix-3.13-1.41 matrix-3.14t-newest
 
 matrix-%: build/matrix/%
 	@$(MATRIX)/$*/bin/python $(COMPILE)
