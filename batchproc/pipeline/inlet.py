@@ -117,3 +117,4 @@ class Inlet:
         self.ring.close()
         self.stop_tracking()
         self.closed = True
+        self.made_room()

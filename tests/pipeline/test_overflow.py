@@ -5,10 +5,11 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from opentelemetry.sdk.trace import SpanProcessor
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 
 from tests.support.app import Recorder, assert_balanced, eventually
 from tests.support.backend import Reply
@@ -312,3 +313,29 @@ def test_an_error_overtakes_a_backlog_of_capped_batches_to_a_healthy_backend(app
     backend.release()
     assert one.flush()
     assert backend.names.index("error") < 10
+
+
+def test_a_shutdown_delivers_the_older_span_that_a_blocked_producer_is_encoding(app, backend):
+    """Outside any provider, `on_end` holds its span and encodes one that it accepted earlier."""
+    span = TracerProvider(shutdown_on_exit=False).get_tracer("tests").start_span("x" * 1000)
+    span.end()
+    backend.hold()
+    one, stopping = app(backend.destination(), spool="off", overflow="block", max_memory_bytes=64 << 10), []
+
+    def produce():
+        while not stopping:
+            one.processor.on_end(span)
+
+    def is_blocked():
+        frames = traceback.walk_stack(sys._current_frames()[producer.ident])
+        return any(frame.f_code.co_name == "wait_for_room" for frame, _ in frames)
+
+    (producer := threading.Thread(target=produce, daemon=True)).start()
+    eventually(lambda: backend.requests and is_blocked())
+    stopping.append(threading.Thread(target=one.shutdown))
+    stopping[0].start()
+    producer.join()
+    backend.release()
+    stopping[0].join()
+    stats = one.stats()
+    assert (stats.pending, stats.dropped.keys() - {"already_shutdown"}) == (0, set())

@@ -87,10 +87,11 @@ static bool has_credit(Ring *ring, size_t cost, size_t count, int priority)
     return ring->used_bytes + ring->store_bytes + cost <= ring->max_bytes + bytes && items + count <= ring->max_items;
 }
 
-/* Our own threads make the room that a blocked producer waits for, so they never wait for it. */
+/* Locked. Our own threads make the room that a blocked producer waits for, so they never wait for it. Nor does a
+ * record that was accepted before the ring closed, since the shutdown is waiting for that. */
 static bool exempt(Ring *ring, int flags)
 {
-    return flags & RESERVED || (ring->blocks && on_own_thread());
+    return flags & RESERVED || (ring->blocks && (on_own_thread() || (ring->closed && flags & COUNTED)));
 }
 
 /* Locked. Whether the record may be queued; if not, *result says what became of it. */
