@@ -113,7 +113,8 @@ def test_the_backlog_of_a_former_destination_blocks_nothing_and_status_shows_it(
         daemon.flags[1] = backend.url
         daemon.start()
         eventually(lambda: daemon.post(request_of(["first"], padding=4 << 20)).status == 200)
-        assert fill(daemon, Signal.TRACES) > left - (6 << 20) > 0
+        taken = []  # it also refuses for a moment if writing out lags
+        eventually(lambda: taken.append(fill(daemon, Signal.TRACES)) or sum(taken) > left - (6 << 20) > 0)
         (stranded,) = daemon.status()["stranded"]
         assert (stranded["endpoint"], stranded["records"]) == (f"{other.url}/v1/traces", left // 100_000)
         shown = run("status", "--admin", daemon.address("admin")).words

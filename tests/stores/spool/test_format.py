@@ -133,7 +133,9 @@ def test_damage_to_a_ring_costs_only_what_depends_on_it(app, backend, tmp_path, 
     flip(data_files(tmp_path)[-1], marker)
     successor = app(backend.destination(), spool=tmp_path)
     successor.end("successor")
-    eventually(successor.flush)
+    successor.flush()
+    backend.wait_for(201 - most_lost)  # a flush waits only briefly for what was recovered
+    eventually(lambda: not successor.stats().pending)
     assert set(backend.names) <= {"successor", *(f"span-{n}" for n in range(200))}
     assert min(most_lost, 1) <= 201 - len(backend.names) <= most_lost
     assert list(tmp_path.glob("v1/*/damaged/*"))
