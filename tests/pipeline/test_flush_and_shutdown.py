@@ -42,6 +42,7 @@ def timed(function, *args):
 
 
 @pytest.mark.parametrize("workers", [1, 4])
+@pytest.mark.full_speed
 def test_shutdown_always_delivers_the_final_partial_batch(frequent_switches, workers):
     for number in range(1500):
         exporter = Recorder()

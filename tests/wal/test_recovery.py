@@ -216,6 +216,7 @@ os._exit(0)
 
 
 @pytest.mark.fork
+@pytest.mark.full_speed
 def test_a_child_forked_in_the_middle_of_on_end_does_not_crash(backend):
     program = f"""
 pids = []

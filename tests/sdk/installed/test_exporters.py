@@ -152,6 +152,7 @@ def test_a_patch_beneath_export_is_honoured_while_it_lasts(run, backend):
 
 
 @pytest.mark.fork
+@pytest.mark.full_speed
 def test_a_forked_child_exports_through_a_pipeline_of_its_own(run, backend):
     program = """
     import multiprocessing
