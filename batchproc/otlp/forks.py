@@ -28,7 +28,8 @@ _RECENT_SECONDS = 10.0
 _PAUSE_FACTOR = 4  # so frequent forks wait for us a fifth of the time at most
 _CORE_SECONDS = 1.0  # if the core still idles this long after our channels closed, someone else is using it
 _LONGEST_SECONDS = 5.0  # for any step on an overloaded machine
-_SETTLE_SECONDS = 0.01  # for a core that we cannot watch, or that will not stop
+_SETTLE_SECONDS = 0.01  # for a core that will not stop
+_UNWATCHED_SECONDS = 0.1  # with no /proc. The core stops in 1 ms, or up to 40 ms on an overloaded machine.
 _LEASE_SECONDS = 0.25  # the gate reopens if a forking thread stalls this long, as in a signal handler
 _TASKS = "/proc/self/task" if _native.USES_LINUX else ""  # no folder has the empty name
 
@@ -141,7 +142,10 @@ class Gate:
         closed_at = self._closed_at
         if clock.monotonic() > closed_at + _LONGEST_SECONDS:
             return
-        if self._shared or not os.path.isdir(_TASKS):
+        if not os.path.isdir(_TASKS):  # macOS could list the core's threads, but they have no names there
+            wait(lambda: False, closed_at + _UNWATCHED_SECONDS)
+            return
+        if self._shared:
             wait(lambda: False, closed_at + _SETTLE_SECONDS)
             self._shared = bool(self._core_threads())
             return

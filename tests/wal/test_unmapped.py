@@ -8,7 +8,7 @@ import pytest
 
 from batchproc.host import files
 from tests.support.app import eventually
-from tests.support.backend import Reply
+from tests.support.backend import Backend, Reply
 from tests.support.platforms import UNMAPPED
 from tests.support.spools import data_files, start
 
@@ -34,6 +34,23 @@ def test_proc_is_not_read():
     library = files._native.__file__
     assert os.path.realpath(library) in Path("/proc/self/maps").read_text()
     assert not files.is_mapped_by(str(os.getpid()), library)
+
+
+@pytest.mark.fork
+def test_a_fork_gives_grpcs_core_a_tenth_of_a_second_to_stop_and_the_parent_goes_on():
+    program = """
+import time
+app.end("before")
+assert app.flush()
+began = time.monotonic()
+if not os.fork():
+    os._exit(0)
+print(time.monotonic() - began)
+app.end("after")
+"""
+    with Backend("grpc") as backend, start(backend, program) as parent:
+        assert float(parent.communicate(timeout=100)[0]) >= 0.1
+        assert backend.names == ["before", "after"]
 
 
 def test_spans_get_a_file_long_before_the_timer_and_outlive_a_kill(app, each_backend, tmp_path):

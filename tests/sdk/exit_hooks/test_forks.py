@@ -2,8 +2,13 @@
 
 import pytest
 
-from tests.sdk.exit_hooks.cases import KILLED, assert_arrived, each_setup, on_linux
+from tests.sdk.exit_hooks.cases import KILLED, assert_arrived, on_linux
 
+# Only Linux shows when gRPC's core has stopped. Elsewhere a fork waits a fixed time, which load can outlast.
+each_setup = pytest.mark.parametrize(
+    ("protocol", "spool"),
+    [("http/protobuf", "off"), ("http/protobuf", "on"), pytest.param("grpc", "on", marks=on_linux)],
+)
 each_method = pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 
 WAIT = """
