@@ -140,7 +140,6 @@ def test_a_batch_that_always_gets_502_is_dead_lettered_once_others_pass_in_the_r
 
 @needs_logs
 @pytest.mark.parametrize("spool", ["on", "off"])
-@pytest.mark.full_speed
 def test_a_backlog_of_logs_drains_in_the_order_of_its_records_whatever_their_severity(
     closing, backend, spool
 ):

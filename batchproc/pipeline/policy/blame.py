@@ -70,13 +70,17 @@ class Blame:
         self._suspects[batch.created] = now = self._clock.monotonic()
         self._suspects = {created: at for created, at in self._suspects.items() if now - at < 60}
 
-    def sample(self, batch: Batch) -> Parts:
-        """Split one record off. Neighbours often share a fault, so samples spread out until one passes."""
+    def sample(self, batch: Batch, *, in_order: bool = False) -> Parts:
+        """Split one record off. Neighbours often share a fault, so samples spread out until one passes.
+
+        With *in_order* it is always the first record, which says little about the others.
+        """
         history: History = batch.history or History()
         family = history.family
-        if not family.accepted:
-            family.sample_position = SAMPLE_POSITIONS[family.samples % len(SAMPLE_POSITIONS)]
-        index = round(family.sample_position * (batch.count - 1))
+        if not (family.accepted or (in_order and family.positions)):  # the first position is the first record
+            family.sample_position = SAMPLE_POSITIONS[family.positions % len(SAMPLE_POSITIONS)]
+            family.positions += 1
+        index = 0 if in_order else round(family.sample_position * (batch.count - 1))
         sample, rest = parts = splitting.off_record(batch, index)
         sample.history, rest.history = History(history), history
         sample.history.is_sample = True

@@ -6,6 +6,7 @@ from batchproc.otlp.sender import ExportResult, Outcome
 
 REFUSALS = (Outcome.REFUSED, Outcome.TOO_LARGE)  # the answers that claim a fault in the request itself
 MOST_SAMPLES = 3  # if this many fail while other data passes, the whole batch is taken to be bad
+MOST_SAMPLES_IN_ORDER = 2  # samples from the front are neighbours, so more of them would say little
 SAMPLE_POSITIONS = (0, 1, 1 / 2, 3 / 4, 1 / 4, 7 / 8, 5 / 8, 3 / 8, 1 / 8)
 MEMORY_SECONDS = 600.0  # how long the policy acts on what it has seen of a backend's habits
 
@@ -18,6 +19,7 @@ class Family:
         self.accepted = False  # the backend has taken one of its records, so splitting the rest may save more
         self.failures = 0
         self.samples = 0  # records that were split off to be sent alone
+        self.positions = 0  # those of the samples that took the next of SAMPLE_POSITIONS
         self.sample_position = 0.0
         self.sampled_at = -math.inf  # when the latest sample was split off, until it is answered
         self.has_strike = self.has_dead_letter = False
@@ -29,7 +31,7 @@ class Family:
 
     @property
     def seems_all_bad(self) -> bool:
-        return not self.accepted and self.samples >= MOST_SAMPLES
+        return not self.accepted and self.positions >= MOST_SAMPLES
 
 
 class Split:

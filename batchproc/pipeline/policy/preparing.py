@@ -10,7 +10,7 @@ from batchproc.pipeline import splitting
 from batchproc.pipeline.policy.blame import Blame, can_sample
 from batchproc.pipeline.policy.breaker import LONGEST_BACKOFF, RATE_LIMITS, CircuitBreaker
 from batchproc.pipeline.policy.control import STEP_ASIDE_SECONDS, EmptyControl
-from batchproc.pipeline.policy.history import REFUSALS, SAMPLE_POSITIONS, History
+from batchproc.pipeline.policy.history import MOST_SAMPLES_IN_ORDER, REFUSALS, SAMPLE_POSITIONS, History
 from batchproc.pipeline.policy.sizes import SizeLimits
 from batchproc.pipeline.policy.sources import SourceBreaker, Sources, by_failure, count_against, governing
 from batchproc.pipeline.splitting import Parts
@@ -69,10 +69,13 @@ class Preparer:
         breaker, history = governing(breakers), batch.history
         if step := self._arrange_control(batch, breakers):
             return step
+        if self._signal is Signal.METRICS and (parts := splitting.without_repeated_series(batch)):
+            return self._repack(batch, parts)  # before any sample, which could overtake its own series
         if batch.count > 1 and self._wants_small_probe(breaker, history):
-            return Requeue(parts=self._blame.sample(batch))
-        if parts := self._fit(batch):
-            return self._repack(batch, parts)
+            return self._sample(batch, breaker)
+        if not self._sizes.allow(batch.size, batch.count):
+            most_bytes, most_records = self._sizes.bytes.value, self._sizes.records.value
+            return self._repack(batch, splitting.to_fit(batch, most_bytes, most_records))
         if history and history.failures and (judgement := self._judge(batch, history, breaker)):
             return judgement
         return Attempt(batch, breakers, self._clock.monotonic())
@@ -90,12 +93,13 @@ class Preparer:
             return self._seek_control(batch, history, breakers)
         return self._vet_control(batch, breaker) if breaker.control.pending else None
 
-    def _fit(self, batch: Batch) -> Parts:
-        if self._signal is Signal.METRICS and (parts := splitting.without_repeated_series(batch)):
-            return parts
-        if self._sizes.allow(batch.size, batch.count):
-            return ()
-        return splitting.to_fit(batch, self._sizes.bytes.value, self._sizes.records.value)
+    def _sample(self, batch: Batch, breaker: CircuitBreaker) -> Requeue:
+        return Requeue(parts=self._blame.sample(batch, in_order=self._samples_in_order(batch, breaker)))
+
+    def _samples_in_order(self, batch: Batch, breaker: CircuitBreaker) -> bool:
+        """A sample stays ahead of its batch, so logs and metrics give their first record in an outage."""
+        seems_bad = breaker.result.outcome in REFUSALS or (batch.history and batch.history.family.has_strike)
+        return self._signal is not Signal.TRACES and not seems_bad
 
     def _repack(self, batch: Batch, parts: Parts) -> Requeue:
         for part in parts if batch.history else ():
@@ -129,7 +133,7 @@ class Preparer:
         if self._awaits_sample(batch, history):
             return Requeue(SAMPLE_POLL_SECONDS)
         if can_sample(batch, history) and batch.created >= breaker.control.since:
-            return Requeue(parts=self._blame.sample(batch))
+            return self._sample(batch, breaker)
         batch.group = None  # or it would hold up the rest of its source, which the control may come from
         if not history.stepped_aside or breaker.in_flight:
             history.stepped_aside = True
@@ -162,7 +166,7 @@ class Preparer:
     def _vet_control(self, batch: Batch, breaker: CircuitBreaker) -> Requeue | None:
         """None if the batch may be the control, which should differ from all that has failed."""
         control = breaker.control
-        if batch.created >= control.since and not _has_been_tried(batch, breaker):
+        if batch.created >= control.since and not self._has_been_tried(batch, breaker):
             untried, tried = by_failure(batch, control.failed_sources) if control.by_source else ([], [])
             if not tried:
                 return None
@@ -175,6 +179,19 @@ class Preparer:
             batch.group = None
         return Requeue(STEP_ASIDE_SECONDS)
 
+    def _has_been_tried(self, batch: Batch, breaker: CircuitBreaker) -> bool:
+        """Whether the batch has nothing new to offer as a control."""
+        history: History | None = batch.history
+        if history is None or not (breaker.doubts(history.family) or breaker.result.outcome in REFUSALS):
+            return False
+        if breaker.control.waits and not history.unconfirmed:  # a rate limit cut its try short
+            return False
+        if batch.count > 1 and not history.family.accepted:
+            most = MOST_SAMPLES_IN_ORDER if self._samples_in_order(batch, breaker) else len(SAMPLE_POSITIONS)
+            return history.family.samples >= most
+        last_change = max(breaker.accepted_at, breaker.control.probe_changed_at)
+        return math.isfinite(history.tried_at) and history.tried_at >= last_change
+
     def _wants_small_probe(self, breaker: CircuitBreaker, history: History | None) -> bool:
         """A rate limit counts requests, and a small probe would use up its turn. So it gets whole retries."""
         outcome = breaker.result.outcome
@@ -185,16 +202,3 @@ class Preparer:
             usual = breaker.usual_pauses(breaker.result)
             return breaker.pauses > (usual + 2 if usual else 1)
         return True
-
-
-def _has_been_tried(batch: Batch, breaker: CircuitBreaker) -> bool:
-    """Whether the batch has nothing new to offer as a control."""
-    history: History | None = batch.history
-    if history is None or not (breaker.doubts(history.family) or breaker.result.outcome in REFUSALS):
-        return False
-    if breaker.control.waits and not history.unconfirmed:  # a rate limit cut its try short
-        return False
-    if batch.count > 1 and not history.family.accepted:
-        return history.family.samples >= len(SAMPLE_POSITIONS)
-    last_change = max(breaker.accepted_at, breaker.control.probe_changed_at)
-    return math.isfinite(history.tried_at) and history.tried_at >= last_change

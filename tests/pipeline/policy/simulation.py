@@ -165,13 +165,15 @@ class Simulation:
         self._events, self._sequence = [], itertools.count()
         self._in_flight = self._created = 0
 
-    def produce(self, at, count, *, services=("shop",), tenant="", size=20):
-        """At that time, one batch is sealed: a request of *count* records from each service, merged."""
+    def produce(self, at, count, *, services=("shop",), tenant="", size=20, ages=(0,)):
+        """At that time, one batch is sealed: a request of *count* records per age and service, merged."""
         payloads, numbers = [], []
-        for service in services:
+        for age, service in itertools.product(ages, services):
             first = len(self.records)
             series = range(count) if self.signal is Signal.METRICS else [0] * count
-            records = [Record(first + index, service, tenant, at, one) for index, one in enumerate(series)]
+            records = [
+                Record(first + index, service, tenant, at - age, one) for index, one in enumerate(series)
+            ]
             self.records += records
             numbers += range(first, first + count)
             payloads.append(encode(self.signal, service, records, size))

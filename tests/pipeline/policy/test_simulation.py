@@ -18,6 +18,9 @@ MAX_LAG = {Signal.TRACES: math.inf, Signal.LOGS: 3600, Signal.METRICS: 0}
 NO_CONNECTION = 0
 
 each_signal = pytest.mark.parametrize("signal", Signal, ids=lambda signal: signal.label)
+each_ordered_signal = pytest.mark.parametrize(
+    "signal", [Signal.LOGS, Signal.METRICS], ids=["logs", "metrics"]
+)
 
 
 def simulate(signal, seed=0, options=None, **habits):
@@ -45,6 +48,31 @@ def test_four_hours_of_any_answer_lose_nothing_and_cost_few_small_requests(signa
         assert max(len(request.records) for request in failed[4:]) == 1
     assert min(later.time - one.time for one, later in itertools.pairwise(failed)) > 0.01  # one at a time
     assert max(simulation.backend.stored_at.values()) < end + 120
+
+
+@each_ordered_signal
+@pytest.mark.parametrize("status", [401, 404, 429, 500, 503])
+@pytest.mark.parametrize("end", [5, 40, 200])
+def test_records_that_were_tried_during_an_outage_keep_their_place(signal, status, end):
+    simulation = simulate(signal, outages=[(0, end, status)])
+    numbers = [number for at in (0, 1) for number in simulation.produce(at, 30)]
+    assert list(simulation.run(DAY).backend.stored_at) == numbers
+
+
+@pytest.mark.parametrize("status", [400, 413, 500, 503])
+def test_a_point_that_was_tried_during_an_outage_overtakes_no_collection_in_its_batch(status):
+    simulation = simulate(Signal.METRICS, outages=[(0, 200, status)])
+    simulation.produce(0, 1), simulation.produce(3, 30, ages=[3, 2, 1, 0])
+    assert_all_arrived_once(simulation.run(DAY))
+
+
+@each_ordered_signal
+def test_a_bad_run_at_the_front_of_a_batch_does_not_take_the_rest_with_it(signal):
+    simulation = simulate(signal, is_poison=lambda record: record.number <= 20, poison_status=500)
+    simulation.produce(0, 100)
+    for at in range(60, 1200, 60):
+        simulation.produce(at, 1, services=["other"])
+    assert simulation.run(DAY).missing == simulation.dead == set(range(1, 21))
 
 
 def test_a_destination_that_never_recovers_keeps_its_backlog_for_days():
