@@ -7,7 +7,7 @@ import pytest
 
 from batchproc import Destination
 from tests.backends.servers import Jaeger
-from tests.support.app import eventually
+from tests.support.app import flush_with_recovered
 
 pytestmark = [pytest.mark.backends, pytest.mark.timeout(300)]
 
@@ -33,7 +33,7 @@ def test_the_trace_has_its_root_and_no_span_outlasts_its_parent(app, running, tm
     assert crashed.returncode == -11
     successor = app(Destination(jaeger.url("http")))
     successor.end("successor")
-    eventually(successor.flush)
+    flush_with_recovered(successor.flush)
     spans = {span["spanId"]: span for span in jaeger.trace(crashed.stdout.strip())}
     parents = {span["name"]: spans.get(span.get("parentSpanId"), {}).get("name") for span in spans.values()}
     assert parents == {

@@ -15,7 +15,7 @@ from opentelemetry.sdk.metrics.view import ExponentialBucketHistogramAggregation
 
 from batchproc import MetricExporter
 from batchproc.signals import Signal
-from tests.support.app import eventually
+from tests.support.app import eventually, flush_with_recovered
 from tests.support.backend import Reply
 
 pytestmark = pytest.mark.native
@@ -183,7 +183,7 @@ def test_what_the_spool_kept_goes_before_anything_new(backend, closing, make):
     second = make(backend.destination())
     second.counter.add(100, {"stream": 0})
     second.collect(2)
-    eventually(second.exporter.force_flush)
+    flush_with_recovered(second.exporter.force_flush)
     assert values(backend) == [1, 2, 3, 4, 5, 6, 101, 102]
 
 

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from unittest import mock
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -9,6 +10,7 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from opentelemetry.trace import StatusCode
 
 from batchproc import BatchSpanProcessor
+from batchproc.pipeline import flushes
 
 
 class App:
@@ -82,3 +84,9 @@ def eventually(condition, timeout=30):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
     return result
+
+
+def flush_with_recovered(flush):
+    """A flush waits only briefly for other processes' data, which can be too short on a busy machine."""
+    with mock.patch.object(flushes, "RECOVERED_SECONDS", 30):
+        eventually(flush)

@@ -1,6 +1,6 @@
 """Reading the spans that were open when their process died."""
 
-from tests.support.app import eventually
+from tests.support.app import flush_with_recovered
 
 
 def attributes_of(span):
@@ -22,7 +22,7 @@ def recover(app, backend, **options):
     """Start the next process, let it send what is in the spool, and return the `outcomes`."""
     successor = app(backend.destination(), **options)
     successor.end("successor")
-    eventually(successor.flush)
+    flush_with_recovered(successor.flush)
     successor.shutdown()
     return outcomes(backend)
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.app import eventually
+from tests.support.app import eventually, flush_with_recovered
 from tests.support.backend import Backend, Reply
 from tests.support.daemon import Daemon, request_of
 from tests.support.spools import data_files, leave_backlog, run, start
@@ -26,7 +26,7 @@ def assert_all_survive(app, backend):
     backend.start()
     successor = app(backend.destination())
     successor.end("successor")
-    eventually(successor.flush)
+    flush_with_recovered(successor.flush)
     assert set(backend.names) >= NAMES
 
 

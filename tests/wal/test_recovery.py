@@ -11,7 +11,7 @@ import time
 import pytest
 
 from batchproc.host import files
-from tests.support.app import eventually
+from tests.support.app import eventually, flush_with_recovered
 from tests.support.backend import Backend, Reply
 from tests.support.interrupted import is_interrupted
 from tests.support.spools import data_files, leave_backlog, run, start
@@ -55,7 +55,7 @@ def test_ended_spans_outlive_the_process_with_no_set_up(app, each_backend, defau
     successor = app(each_backend.destination())
     successor.end("successor")
     each_backend.wait_for(100)
-    eventually(successor.flush)
+    flush_with_recovered(successor.flush)
     assert sorted(each_backend.names) == sorted(["successor", *(f"span-{n}" for n in range(100))])
     successor.shutdown()
     assert (successor.stats().recovered, data_files(default_spool)) == (100, [])
@@ -131,7 +131,7 @@ def test_delivered_spans_are_not_sent_again(app, backend):
     run(backend, "app.burst(5, 'sent'); app.flush(); app.burst(2, 'left'); os._exit(0)")
     successor = app(backend.destination())
     successor.end("successor")
-    eventually(successor.flush)
+    flush_with_recovered(successor.flush)
     assert (successor.stats().recovered, len(backend.names)) == (2, 8)
 
 
@@ -176,7 +176,7 @@ def test_racing_processes_recover_each_span_exactly_once(app, backend):
         successor.end("successor")
     backend.wait_for(150)
     for successor in successors:
-        eventually(successor.flush)
+        flush_with_recovered(successor.flush)
     assert sum(successor.stats().recovered for successor in successors) == 150
     assert len(backend.names) == 154
 
@@ -257,7 +257,7 @@ def test_an_interrupted_batch_is_due_at_once_and_has_lost_no_attempt(app, backen
     backend.stop(), backend.release(), backend.start()
     successor = app(backend.destination(), max_attempts=1)
     successor.end("successor")
-    eventually(successor.flush)
+    flush_with_recovered(successor.flush)
     assert sorted(backend.names) == ["a", "successor"]
 
 
@@ -331,7 +331,7 @@ def test_a_spooled_batch_can_be_split_and_its_parts_survive(app, tmp_path):
         third.end("third")
         # A flush waits only briefly for recovered data.
         eventually(lambda: len(set(backend.names) - {"third"}) == 41)
-        eventually(third.flush)
+        flush_with_recovered(third.flush)
         assert len(backend.names) == len(set(backend.names)) == 42
 
 

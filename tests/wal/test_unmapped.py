@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from batchproc.host import files
-from tests.support.app import eventually
+from tests.support.app import eventually, flush_with_recovered
 from tests.support.backend import Backend, Reply
 from tests.support.platforms import UNMAPPED
 from tests.support.spools import data_files, start
@@ -64,7 +64,7 @@ def test_spans_get_a_file_long_before_the_timer_and_outlive_a_kill(app, each_bac
     successor = app(each_backend.destination(), spool=spool)
     successor.end("successor")
     each_backend.wait_for(50)
-    eventually(successor.flush)
+    flush_with_recovered(successor.flush)
     successor.shutdown()
     assert sorted(each_backend.names) == sorted([*NAMES, "successor"])
     assert {path.name for path in spool.rglob("*")} == {"v1", "salt", "usage"}

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.support.app import Recorder, eventually
+from tests.support.app import Recorder, eventually, flush_with_recovered
 from tests.support.backend import Backend, Reply, refusing
 from tests.support.platforms import WINDOWS
 from tests.support.spools import data_files, leave_backlog, run, size_of, start
@@ -69,7 +69,7 @@ def test_only_the_same_tenant_recovers_a_backlog(app, backend, difference):
             server.destination(headers=headers), service="other" if difference == "service" else "test"
         )
         successor.end()
-        eventually(successor.flush)
+        flush_with_recovered(successor.flush)
         assert len(server.spans) == (4 if difference == "none" else 1)
 
 

@@ -12,7 +12,7 @@ import pytest
 from batchproc import Destination, _native
 from batchproc.signals import Signal
 from batchproc.stores.spool import formats
-from tests.support.app import eventually
+from tests.support.app import eventually, flush_with_recovered
 from tests.support.spools import data_files, leave_backlog, run
 from tests.support.store_contract import names_in
 
@@ -66,7 +66,7 @@ def test_version_one_is_still_read(app, backend, tmp_path):
         shutil.copy(fixture, placeholder.parent)
     successor = app(backend.destination(), spool=tmp_path, max_age_millis=float("inf"))
     successor.end("successor")
-    eventually(successor.flush)
+    flush_with_recovered(successor.flush)
     assert sorted(backend.names) == [
         "batch-0",
         "batch-1",
@@ -115,7 +115,7 @@ def test_damage_to_a_batch_costs_one_frame_and_is_set_aside_and_reported(app, ba
     flip(path, b"\x08span-150")
     successor = app(backend.destination(), spool=tmp_path)
     successor.end("successor")
-    eventually(successor.flush)
+    flush_with_recovered(successor.flush)
     lost = set(names) - set(backend.names)
     assert "span-150" in lost and len(lost) <= 64
     assert set(backend.names) - set(names) == {"successor"}
@@ -152,7 +152,7 @@ def test_a_ruined_file_or_a_stray_one_never_stops_a_start(app, backend, tmp_path
         (folder / "notes.txt").write_bytes(content)
     successor = app(backend.destination(), spool=tmp_path)
     successor.end("successor")
-    eventually(successor.flush)
+    flush_with_recovered(successor.flush)
     assert (backend.names, successor.stats().dropped) == (["successor"], {"damaged": 3})
 
 

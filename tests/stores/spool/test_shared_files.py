@@ -3,7 +3,7 @@
 import os
 
 from batchproc.host import files
-from tests.support.app import eventually
+from tests.support.app import flush_with_recovered
 from tests.support.spools import data_files, leave_backlog
 
 
@@ -13,7 +13,7 @@ def test_a_backlog_that_someone_is_reading_is_recovered_and_not_left_to_be_sent_
     with files.opened(str(path)):
         successor = app(backend.destination(), spool=tmp_path)
         successor.end("successor")
-        eventually(successor.flush)
+        flush_with_recovered(successor.flush)
         successor.shutdown()
     assert (sorted(backend.names), data_files(tmp_path)) == ([*names, "successor"], [])
 
