@@ -10,6 +10,7 @@ import pytest
 
 from batchproc.signals import Signal
 from tests.support.app import eventually
+from tests.support.celery_workers import FILESYSTEM_BROKER
 from tests.support.collector import Collector
 from tests.support.manual import ROOT, Shell, runs, script, untested
 from tests.support.processes import TIMEOUT
@@ -139,11 +140,7 @@ def test_a_serverless_handler_has_delivered_when_it_returns(start, backend):
 @runs(PAGE, "^celery")
 def test_celery_delivers_from_recycled_workers(start, backend, tmp_path, example):
     (tmp_path / "queue").mkdir()
-    folders = dict.fromkeys(["data_folder_in", "data_folder_out", "control_folder"], "queue")
-    (tmp_path / "celeryconfig.py").write_text(
-        f"broker_transport_options = {folders | {'polling_interval': 0.1}}\n"
-        "worker_prefetch_multiplier = 0\nworker_enable_remote_control = False"
-    )
+    (tmp_path / "celeryconfig.py").write_text(FILESYSTEM_BROKER)
     broker = {"CELERY_BROKER_URL": "filesystem://", "CELERY_CONFIG_MODULE": "celeryconfig"}
     send = "import tasks; [tasks.ship.delay(number) for number in range(6)]"
     assert start(f"python -c '{send}'", **broker).finish()[0] == 0

@@ -8,6 +8,7 @@ import pytest
 
 from tests.sdk.exit_hooks.cases import KILLED, assert_arrived, each_setup
 from tests.support.app import eventually
+from tests.support.celery_workers import FILESYSTEM_BROKER
 from tests.support.interrupted import attributes_of, outcomes
 from tests.support.processes import TIMEOUT
 
@@ -185,14 +186,13 @@ def test_under_gevent_subprocesses_work_and_no_greenlet_runs_during_the_drain(ch
     [("http/protobuf", "off", "start()"), ("grpc", "on", "signals.worker_process_init.connect(start)")],
 )
 def test_celery_delivers_from_recycled_children_and_at_shutdown(children, backend, setup):
+    children.write("celeryconfig.py", FILESYSTEM_BROKER)
     children.write(
         "tasks.py",
         """
         from celery import Celery, signals
         from traced import *
-        folders = dict.fromkeys(["data_folder_in", "data_folder_out", "control_folder"], "queue")
-        celery = Celery(broker="filesystem://", broker_transport_options=folders | {"polling_interval": 0.1})
-        celery.conf.update(worker_prefetch_multiplier=0, worker_enable_remote_control=False)
+        celery = Celery(config_source="celeryconfig")
         def start(**_):
             global app
             app = Traced()
