@@ -23,6 +23,24 @@ void __wrap_PyCriticalSection_End(PyCriticalSection *section)
     __real_PyCriticalSection_End(section);
 }
 
+int __real_PyDict_SetItem(PyObject *dict, PyObject *key, PyObject *value);
+int __real_PyDict_GetItemRef(PyObject *dict, PyObject *key, PyObject **value);
+
+/* A dict publishes its values: what was written before one was stored is visible to the thread that gets it. */
+int __wrap_PyDict_SetItem(PyObject *dict, PyObject *key, PyObject *value)
+{
+    __tsan_release(value);
+    return __real_PyDict_SetItem(dict, key, value);
+}
+
+int __wrap_PyDict_GetItemRef(PyObject *dict, PyObject *key, PyObject **value)
+{
+    int found = __real_PyDict_GetItemRef(dict, key, value);
+    if (found > 0)
+        __tsan_acquire(*value);
+    return found;
+}
+
 static void keep(void *Py_UNUSED(context), void *Py_UNUSED(memory))
 {
 }
