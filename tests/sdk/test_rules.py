@@ -239,7 +239,7 @@ def test_daemon_threads_in_a_pattern_do_not_abort_the_exit(start):  # noqa: F811
 def test_a_signal_handler_s_exception_in_a_pattern_reaches_the_application(run, backend):  # noqa: F811
     program = """
     def interrupt(frame, event, _):
-        if frame.f_code.co_name == "find":
+        if frame.f_code.co_name == "find" and frame.f_code.co_filename.endswith("patterns.py"):
             sys.setprofile(None)
             raise TimeoutError
     end("first")
