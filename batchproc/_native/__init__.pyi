@@ -7,6 +7,11 @@ from typing import Any, TypeAlias, TypeVar, final
 from _typeshed import ReadableBuffer
 from typing_extensions import disjoint_base
 
+# os/interrupts.c
+
+def is_interrupt(error: BaseException, /) -> bool:
+    """Whether it must reach the application: a signal handler raised it, or it is not an `Exception`."""
+
 # os/threads.c
 
 USES_LINUX: bool

@@ -6,9 +6,9 @@ extern PyTypeObject ChunkType, ClaimType, CodecType, CountersType, DeferredCommi
     OpenSpanType, ProcessorBaseType, ResourceScopeType, RingType, RuleType, SnapshotType;
 extern PyTypeObject ActivationType, InstrumentPlanType, PlainSpanType, SeriesType, SpanFieldType, TracerPlanType;
 extern const Body activation_bodies[], bounded_bodies[], instrument_bodies[], span_bodies[], tracer_bodies[];
-extern PyMethodDef deferred_functions[], frames_functions[], json_functions[], processor_functions[],
-    repair_functions[], requests_functions[], resources_functions[], schema_functions[], tracking_functions[],
-    rules_functions[];
+extern PyMethodDef deferred_functions[], frames_functions[], interrupts_functions[], json_functions[],
+    processor_functions[], repair_functions[], requests_functions[], resources_functions[], schema_functions[],
+    tracking_functions[], rules_functions[];
 
 /* These files also set up process-wide state, so they add their own functions. -1 with an exception set. */
 int files_init(PyObject *module);
@@ -35,7 +35,7 @@ static int exec_module(PyObject *module)
                              &SpanFieldType, &TracerPlanType, &OpenSpanType, &RuleType};
     PyMethodDef *tables[] = {deferred_functions, frames_functions, json_functions, processor_functions,
                              repair_functions, requests_functions, resources_functions, schema_functions,
-                             tracking_functions, rules_functions, own_functions};
+                             tracking_functions, rules_functions, interrupts_functions, own_functions};
     if (open_spans_init() < 0)
         return -1;
     for (size_t i = 0; i < Py_ARRAY_LENGTH(types); i++)

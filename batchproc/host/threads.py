@@ -93,11 +93,15 @@ class OnDemandThread:
 
     def start(self) -> bool:
         """False if no thread can be had. The next call tries again."""
+        owner = TryLock()  # of `_running`: the new thread, or this call if it fails before that thread runs
         if self._running.try_acquire():
             try:
-                spawn(self._name, self._run)
-            except RuntimeError:
-                self._running.release()
+                spawn(self._name, lambda: self._run() if owner.try_acquire() else None)
+            except BaseException as error:  # a signal handler may raise on either side of the thread's start
+                if owner.try_acquire():
+                    self._running.release()
+                if _native.is_interrupt(error) or not isinstance(error, RuntimeError):
+                    raise
                 return False
         return True
 

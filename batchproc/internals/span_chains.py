@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from opentelemetry.sdk import trace as sdk
 
-from batchproc._native import ProcessorBase, Snapshot
+from batchproc._native import ProcessorBase, Snapshot, is_interrupt
 from batchproc.internals import layout, stock_processors
 from batchproc.internals.inspection import Inspection
 
@@ -43,7 +43,9 @@ def nothing_intervenes(chain: object, processor: object) -> tuple[Snapshot, bool
         inspection.require_stock(sdk._Span, f"__init__ __exit__ end _readable_span {layout.SPAN_ACCESSORS}")
         ours, others_see_start = read_chain(inspection, chain)
         alone = not others_see_start and any(one is processor for one in ours or ())
-    except Exception:  # `Customised`, or an SDK that differs
+    except Exception as error:  # `Customised`, or an SDK that differs
+        if is_interrupt(error):
+            raise
         alone = False
     return inspection.snapshot(), alone
 

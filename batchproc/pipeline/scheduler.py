@@ -78,7 +78,7 @@ class Scheduler:
         try:
             return step()
         except BaseException as error:
-            if not (isinstance(error, Exception) or _native.on_own_thread()):  # such as Ctrl-C, in a caller
+            if _native.is_interrupt(error) and not _native.on_own_thread():
                 raise
             self._ledger.last_error = detail = diagnostics.printable(repr(error))
             self._log.warn("fault", f"the builder for {self._name} failed: {detail}")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from batchproc._native import Notifier, on_own_thread
+from batchproc._native import Notifier, is_interrupt, on_own_thread
 from batchproc.host import clock, diagnostics
 from batchproc.host.diagnostics import printable
 from batchproc.host.threads import Latch, Mutex, spawn
@@ -249,7 +249,7 @@ class Pool:
                 return
             result = worker.sender.send(payload, attempt.batch.tenant)
         except BaseException as error:  # even SystemExit, from an exporter, must not end the worker
-            if not (isinstance(error, Exception) or on_own_thread()):  # a signal handler's, such as Ctrl-C
+            if is_interrupt(error) and not on_own_thread():
                 self._handler.settle(attempt, ExportResult(Outcome.UNREACHABLE, "interrupted"))
                 raise
             result = ExportResult(Outcome.UNREACHABLE, printable(repr(error)), type(error).__name__)

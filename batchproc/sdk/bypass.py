@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from batchproc._native import is_interrupt
 from batchproc.otlp.headers import Headers
 from batchproc.sdk.stock_exporters import PatchWatch, target_of, warn_of_own_export
 from batchproc.settings.options import read_options
@@ -46,6 +47,8 @@ class Bypass:
             else:
                 cause = self._watch.find_cheaply()
         except Exception as error:  # its message may hold a secret
+            if is_interrupt(error):
+                raise
             cause = f"it could not be checked ({type(error).__name__})"
         if cause:
             warn_of_own_export(self._stock, self.target.signal, cause)

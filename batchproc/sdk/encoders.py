@@ -6,7 +6,7 @@ from typing import Any
 
 from opentelemetry.sdk.version import __version__
 
-from batchproc._native import Codec
+from batchproc._native import Codec, is_interrupt
 from batchproc.host.diagnostics import printable, warn_once
 from batchproc.internals import layout
 from batchproc.internals.patches import is_encoder_patched, is_stock, stock_encoder
@@ -42,7 +42,9 @@ class StockEncoder:
         try:
             resource, scope, _ = self.messages(record)
             return resource.SerializeToString(), scope.SerializeToString()
-        except Exception:
+        except Exception as error:
+            if is_interrupt(error):
+                raise
             resource, scope = self._codec.source(record)
             return self._codec.resource(resource), self._codec.scope(scope)
 
@@ -50,7 +52,9 @@ class StockEncoder:
         """As `Codec.encode`."""
         try:
             body: bytes = self.messages(record)[2].SerializeToString()
-        except Exception:
+        except Exception as error:
+            if is_interrupt(error):
+                raise
             return self._codec.encode(record)
         return body
 

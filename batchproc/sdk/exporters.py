@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from batchproc._native import on_own_thread
+from batchproc._native import is_interrupt, on_own_thread
 from batchproc.host import clock, diagnostics, green
 from batchproc.host.forks import PerProcess
 from batchproc.host.threads import Latch, calling_exporter, spawn
@@ -61,7 +61,7 @@ class ExporterTarget:
         try:
             return _CANCELLED if self._cancelled.get() else self._export([record])
         except BaseException as error:
-            if not (isinstance(error, Exception) or on_own_thread()):  # a signal handler's, such as Ctrl-C
+            if is_interrupt(error) and not on_own_thread():
                 raise
             return ExportResult(Outcome.UNREACHABLE, diagnostics.printable(repr(error)))
 

@@ -7,7 +7,7 @@ from enum import IntEnum
 from types import FrameType
 from typing import Any
 
-from batchproc._native import Codec, Intake
+from batchproc._native import Codec, Intake, is_interrupt
 from batchproc.host import diagnostics
 from batchproc.internals.chains import Chains, deferred_of
 from batchproc.pipeline.inlet import Inlet
@@ -99,6 +99,8 @@ class IntakeResolver:
             if (name := self._priority_function(record)) is not None:
                 return Priority[name.upper()]
         except Exception as error:
+            if is_interrupt(error):
+                raise
             self._log.warn(
                 "priority",
                 'the priority function must return "high", "normal", "low" or None '

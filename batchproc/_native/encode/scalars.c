@@ -1,4 +1,5 @@
 #include "encode/scalars.h"
+#include "os/interrupts.h"
 
 #include <math.h>
 
@@ -11,7 +12,7 @@
 
 bool clear_ordinary_exception(void)
 {
-    if (!PyErr_ExceptionMatches(PyExc_Exception))
+    if (!PyErr_Occurred() || interrupted())
         return false;
     PyErr_Clear();
     return true;

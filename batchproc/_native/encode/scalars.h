@@ -6,7 +6,7 @@
 
 #include "encode/fields.h"
 
-/* Clears the exception, unless it is one such as KeyboardInterrupt or SystemExit that must reach the caller. */
+/* Clears the exception, unless it must reach the application, as `interrupted` decides. */
 bool clear_ordinary_exception(void);
 
 /* A ready str for any object: its str(), else its repr(), else a placeholder. */

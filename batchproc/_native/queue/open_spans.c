@@ -1,4 +1,5 @@
 #include "queue/open_spans.h"
+#include "os/interrupts.h"
 #include "queue/checksum.h"
 
 enum {
@@ -110,7 +111,7 @@ int open_span_write(OpenSpan *open, ResourceScope *rs, const uint8_t *body, size
         Py_END_CRITICAL_SECTION();
         if (!grow)
             break;
-        PyObject *grew = PyObject_CallFunction(ring->grow_slots, "On", ring, (Py_ssize_t)slot_need(rs, size));
+        PyObject *grew = call_back(ring->grow_slots, NULL, "(On)", ring, (Py_ssize_t)slot_need(rs, size));
         if (!grew)
             return -1;
         refusal = grew == Py_True ? NOT_REFUSED : grew == Py_False ? AT_THE_BOUND : NO_FILES;

@@ -1,5 +1,6 @@
 /* Pushing: what the ring takes, what it counts, and when it wakes the builder. */
 #include "queue/ring.h"
+#include "os/interrupts.h"
 #include "queue/checksum.h"
 
 enum { MIN_URGENT_CREDIT = 1 << 20 };
@@ -120,7 +121,7 @@ static bool admit(Ring *ring, size_t size, size_t count, int priority, int flags
 /* Calls `start`. 1 if the ring has a builder, 0 if no thread can be started, -1 with an exception set. */
 static int start_builder(Ring *ring)
 {
-    PyObject *started = ring->start ? PyObject_CallNoArgs(ring->start) : Py_NewRef(Py_False);
+    PyObject *started = ring->start ? call_back(ring->start, NULL, "()") : Py_NewRef(Py_False);
     int result = started ? started == Py_True : -1;
     Py_XDECREF(started);
     return result;
@@ -169,7 +170,7 @@ Push ring_push(Ring *ring, ResourceScope *rs, const uint8_t *body, size_t size, 
         }
         if (finished)
             return result;
-        PyObject *grew = PyObject_CallFunction(ring->grow, "On", ring, (Py_ssize_t)segment_need(rs, size));
+        PyObject *grew = call_back(ring->grow, NULL, "(On)", ring, (Py_ssize_t)segment_need(rs, size));
         if (!grew)
             return PUSH_FAILED;
         heap = grew != Py_True;

@@ -1,6 +1,7 @@
 /* Applies a rule to a serialized request or record, in one walk. A mask takes two: the first gathers the texts, so that
  * one call of the pattern's engine serves them all. The messages have been validated, or were encoded by us. */
 #include "rules/apply.h"
+#include "os/interrupts.h"
 #include "rules/conditions.h"
 #include "rules/sampling.h"
 
@@ -243,41 +244,14 @@ static int edit_fields(Walk *walk, const uint8_t *row, WireReader message, int d
     return depth && members[GONE] && !members[KEPT] ? GONE : KEPT;
 }
 
-/* Runs on the main thread. `pending` holds an exception, and the thread in which it was raised. */
-static int raise_again(void *pending)
-{
-    PyObject *error = PyTuple_GET_ITEM((PyObject *)pending, 0);
-    unsigned long thread = PyLong_AsUnsignedLong(PyTuple_GET_ITEM((PyObject *)pending, 1));
-    bool here = thread == PyThread_get_thread_ident();
-    if (here)
-        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
-    else
-        PyThreadState_SetAsyncExc(thread, (PyObject *)Py_TYPE(error));
-    Py_DECREF((PyObject *)pending);
-    return -here;
-}
-
-/* `find` is Python, so a signal handler may raise in it. If a second call succeeds, that is what happened: the record
- * goes on, and the application gets its exception a moment later. */
+/* `find` has no faults that come and go, so an exception that it does not repeat is the application's. */
 static PyObject *call_find(Walk *walk)
 {
     PyObject *args = Py_BuildValue("y#y#", walk->texts->data, (Py_ssize_t)walk->texts->size, walk->ends->data,
                                    (Py_ssize_t)walk->ends->size);
     PyObject *matches = args ? PyObject_Call(walk->rule->find, args, NULL) : NULL;
-    if (args && !matches && !PyErr_ExceptionMatches(PyExc_MemoryError)) {
-        PyObject *type, *error, *traceback;
-        PyErr_Fetch(&type, &error, &traceback);
-        PyErr_NormalizeException(&type, &error, &traceback);
-        matches = PyObject_Call(walk->rule->find, args, NULL);
-        PyObject *pending = matches ? Py_BuildValue("Ok", error, PyThread_get_thread_ident()) : NULL;
-        if (!pending)
-            Py_CLEAR(matches);
-        else if (Py_AddPendingCall(raise_again, pending) < 0)
-            Py_DECREF(pending);
-        Py_XDECREF(type);
-        Py_XDECREF(error);
-        Py_XDECREF(traceback);
-    }
+    if (args && !matches && !PyErr_ExceptionMatches(PyExc_MemoryError))
+        matches = call_again(walk->rule->find, args);
     Py_XDECREF(args);
     return matches;
 }

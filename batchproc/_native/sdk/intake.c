@@ -3,6 +3,7 @@
  * An Intake caches an entry for each pair of resource and scope: their encoding, and the timing, which says whether
  * records are encoded at once or after the other processors have run. The `resolver`, in sdk/intake.py, sets both. */
 #include "sdk/intake.h"
+#include "os/interrupts.h"
 #include "queue/open_spans.h"
 #include "rules/apply.h"
 #include "sdk/deferred.h"
@@ -87,10 +88,9 @@ bool check_source(PyObject *source)
 /* Asks the resolver. A new reference, or NULL with an exception set. */
 static PyObject *new_entry(Intake *intake, PyObject *resource, PyObject *scope, PyObject *record, bool in_on_end)
 {
-    PyObject *shared = intake->ring->encodes
-                           ? PyObject_CallMethod(intake->resolver, "source", "OOO", resource, scope, record)
-                           : Py_NewRef(Py_None);
-    PyObject *result = shared ? PyObject_CallMethod(intake->resolver, "timing", "OOi", scope, record, in_on_end) : NULL;
+    PyObject *shared = intake->ring->encodes ? call_back(intake->resolver, "source", "(OOO)", resource, scope, record)
+                                             : Py_NewRef(Py_None);
+    PyObject *result = shared ? call_back(intake->resolver, "timing", "(OOi)", scope, record, in_on_end) : NULL;
     PyObject *entry = NULL, *timing, *chain, *field, *links;
     if (result && (!intake->ring->encodes || check_source(shared))
         && PyArg_ParseTuple(result, "O!OUO", &PyLong_Type, &timing, &chain, &field, &links))
@@ -139,7 +139,7 @@ static OpenSpan *end_tracking(Intake *intake, PyObject *span)
         if (end_time > now && codec_span_key(intake->codec, span, true, &key) == 0 && intake_is_current(intake))
             open_span_outlast(intake->ring, key, end_time);
     }
-    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
+    if (PyErr_Occurred() && !interrupted())
         PyErr_Clear();
     return open;
 }
@@ -157,7 +157,7 @@ static int priority_of(Intake *intake, PyObject *record)
 {
     if (intake->prioritize == Py_None)
         return codec_priority(intake->codec, record);
-    PyObject *result = PyObject_CallOneArg(intake->prioritize, record);
+    PyObject *result = call_back(intake->prioritize, NULL, "(O)", record);
     long priority = result ? PyLong_AsLong(result) : -1;
     Py_XDECREF(result);
     return PyErr_Occurred() ? -1 : (int)Py_MAX(PRIORITY_HIGH, Py_MIN(priority, PRIORITY_LOW));
@@ -165,7 +165,7 @@ static int priority_of(Intake *intake, PyObject *record)
 
 int report_fault(PyObject *source)
 {
-    if (!PyErr_ExceptionMatches(PyExc_Exception))
+    if (interrupted())
         return -1;
     PyErr_WriteUnraisable(source);
     return 0;
@@ -178,12 +178,12 @@ static int note_loss(Intake *intake, PyObject *cause)
     return status < 0 ? report_fault(intake->resolver) : 0;
 }
 
-/* Counts a record as lost to the current exception, and clears the exception. One that is not an
- * Exception, such as KeyboardInterrupt, is the application's: it stays set, and the result is -1. */
+/* Counts a record as lost to the current exception, and clears the exception. One that is the application's,
+ * such as KeyboardInterrupt, stays set, and the result is -1. */
 static int count_loss(Intake *intake, Drop reason, int flags)
 {
     ring_drop(intake->ring, reason, flags);
-    if (!PyErr_ExceptionMatches(PyExc_Exception))
+    if (interrupted())
         return -1;
     PyObject *type = Py_NewRef(PyErr_Occurred());
     PyErr_Clear();
@@ -197,7 +197,7 @@ static int encode_record(Intake *intake, PyObject *record, Buffer *out)
 {
     if (intake->encode == Py_None)
         return codec_encode(intake->codec, record, out);
-    PyObject *body = PyObject_CallOneArg(intake->encode, record);
+    PyObject *body = call_back(intake->encode, NULL, "(O)", record);
     Py_ssize_t size = body ? PyBytes_Size(body) : -1;
     int status = size < 0 ? -1 : (size_t)size > out->limit ? buffer_overflow(out) : 0;
     if (status == 0 && !append(out, PyBytes_AS_STRING(body), (size_t)size))

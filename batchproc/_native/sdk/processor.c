@@ -1,6 +1,7 @@
 /* ProcessorBase, the base of the span and log processors. It has one Intake for each process that it is used in, and
  * a second for the records that end while its stock exporter is patched. */
 #include "sdk/processor.h"
+#include "os/interrupts.h"
 #include "os/threads.h"
 #include "sdk/snapshot.h"
 #include "sdk/tracking.h"
@@ -58,7 +59,7 @@ static Intake *intake_of(ProcessorBase *processor, PyObject *record)
     bool changed = snapshot && !snapshot_holds((Snapshot *)snapshot);
     Py_XDECREF(snapshot);
     if (changed) {
-        PyObject *result = PyObject_CallMethod((PyObject *)processor, "_check_patches", NULL);
+        PyObject *result = call_back((PyObject *)processor, "_check_patches", "()");
         if (!result && report_fault((PyObject *)processor) < 0)
             return NULL;
         patched = result != Py_False; /* when in doubt, use the exporter's own `export` */
@@ -71,7 +72,7 @@ static Intake *intake_of(ProcessorBase *processor, PyObject *record)
     if (intake && intake_is_current(intake))
         return intake;
     Py_XDECREF(intake);
-    PyObject *opened = PyObject_CallMethod((PyObject *)processor, "_open_intake", "Oi", record, patched);
+    PyObject *opened = call_back((PyObject *)processor, "_open_intake", "(Oi)", record, patched);
     if (!opened || !Py_IS_TYPE(opened, &IntakeType)) {
         Py_XDECREF(opened);
         return NULL;

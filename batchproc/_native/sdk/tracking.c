@@ -1,5 +1,6 @@
 /* The hot path from on_start to the ring's table of open spans. The `tracker`, in sdk/open_spans.py, does the rest. */
 #include "sdk/tracking.h"
+#include "os/interrupts.h"
 #include "queue/open_spans.h"
 #include "rules/apply.h"
 #include "sdk/snapshot.h"
@@ -16,7 +17,7 @@ static PyObject *verdict_for(Intake *intake, PyObject *span)
     Py_END_CRITICAL_SECTION();
     if (!verdict || PyTuple_GET_ITEM(verdict, CHAIN) != chain
         || !snapshot_holds((Snapshot *)PyTuple_GET_ITEM(verdict, SNAPSHOT))) {
-        Py_XSETREF(verdict, PyObject_CallMethod(intake->tracker, "verdict", "OO", chain, span));
+        Py_XSETREF(verdict, call_back(intake->tracker, "verdict", "(OO)", chain, span));
         if (verdict && !(PyArg_ParseTuple(verdict, "OO!OO", &unused, &SnapshotType, &unused, &unused, &unused)
                       && check_source(PyTuple_GET_ITEM(verdict, ANONYMOUS_SOURCE))))
             Py_CLEAR(verdict);
@@ -63,7 +64,7 @@ static int store(Intake *intake, OpenSpan *open, PyObject *span, bool may_have_t
 /* A span that cannot be read is reported when it ends, so an ordinary exception is passed over here. */
 static int quietly(int status)
 {
-    if (status == 0 || !PyErr_ExceptionMatches(PyExc_Exception))
+    if (status == 0 || interrupted())
         return status;
     PyErr_Clear();
     return 0;
@@ -80,7 +81,7 @@ int track_span(Intake *intake, PyObject *span, bool on_disk)
     if (!open)
         return quietly(PyErr_Occurred() ? -1 : 0);
     if (unwatched) {
-        PyObject *watching = PyObject_CallMethod(intake->tracker, "watch", NULL);
+        PyObject *watching = call_back(intake->tracker, "watch", "()");
         if (watching != Py_True && intake_is_current(intake))
             open_spans_unwatched(intake->ring);
         status = discard_result(watching);

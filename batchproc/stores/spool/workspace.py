@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 
+from batchproc._native import is_interrupt
 from batchproc.host import clock, diagnostics
 from batchproc.signals import Signal
 from batchproc.stores.spool.directories import ProcessDirectory
@@ -65,6 +66,8 @@ class Workspace:
                 raise
 
     def fail(self, error: OSError) -> None:
+        if is_interrupt(error):  # a signal handler's TimeoutError is an OSError too
+            raise error
         self._retry_at = clock.monotonic() + RETRY_SECONDS
         if self.quota.for_daemon:
             line = f"cannot write {self.signal.noun} to the store in {self.folder.path}: {error}"

@@ -1,0 +1,113 @@
+"""A signal handler's exception, such as a timeout, is not taken for a fault of ours and costs no span."""
+
+import json
+
+import pytest
+
+from tests.host.comparing import run
+
+pytestmark = pytest.mark.native
+
+# Each round has a new provider, and interrupts one more of the functions that its first spans run.
+PROGRAM = """
+import functools, gc, json, signal
+import batchproc
+from opentelemetry.sdk.trace import TracerProvider, export
+
+class Limit(Exception):
+    pass
+
+def expire(error, *_):
+    raise error
+
+def interrupt(frame, event, _):
+    code = frame.f_code
+    if event == "call" and frame.f_globals.get("__name__", "").startswith("batchproc.") and code not in seen:
+        if code.co_name != "<genexpr>":  # which may be running its finalizer, where Python ignores exceptions
+            seen.add(code)
+            names.append(f"{len(names)} {frame.f_globals['__name__']}.{code.co_name}")
+            signal.raise_signal(signal.SIGTERM)
+
+def directly():
+    # Newer SDKs log what a processor raises, so this calls the processor itself.
+    processor = batch_processor(http_exporter(), priority=lambda span: "high")
+    span = TracerProvider().get_tracer("host").start_span("span")
+    span.end()
+    return processor, [lambda: processor.on_start(span), lambda: processor.on_end(span._readable_span())]
+
+def accelerated():
+    batchproc.install()
+    provider, tracer = traced(export.BatchSpanProcessor(http_exporter()))
+    tracer.start_span("warm").end(), provider.force_flush()
+    spans = [tracer.start_span("span", attributes={"text": "x" * 9000}) for _ in range(2)]
+    return provider, [span.end for span in spans]
+
+gc.disable()  # Python ignores an exception in a finalizer
+seen, names, swallowed, spans = set(), [], [], 0
+while True:
+    owner, steps = SETUP()
+    signal.signal(signal.SIGTERM, functools.partial(expire, ERROR))
+    before, raised = len(names), 0
+    for step in steps:
+        try:
+            sys.setprofile(interrupt if len(names) == before else None)
+            step()
+            sys.setprofile(None)
+            for _ in range(3):  # where the interpreter looks for signals
+                pass
+        except ERROR:
+            raised += 1
+    swallowed += names[before + raised :]
+    owner.shutdown()
+    spans += 1 if SETUP is directly else len(steps)
+    if len(names) == before:
+        break
+print(json.dumps([names, swallowed, spans]))
+"""
+
+
+@pytest.mark.parametrize("error", ["Limit", "TimeoutError"])
+@pytest.mark.parametrize("setup", ["directly", "accelerated"])
+def test_it_reaches_the_application_and_the_span_is_delivered(setup, error):
+    ours = run(PROGRAM.replace("SETUP", setup).replace("ERROR", error), timeout=100)
+    assert ours.code == 0, ours.err
+    interrupted, swallowed, spans = json.loads(ours.out)
+    assert len(interrupted) > 10
+    assert (swallowed, ours.names.count("span"), ours.err) == ([], spans, "")
+
+
+def test_warnings_are_still_logged_after_ctrl_c_at_the_start_of_their_thread():
+    program = """
+    import logging, queue, signal
+    from logging.handlers import QueueHandler
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    logging.getLogger().addHandler(QueueHandler(lines := queue.Queue()))
+    def interrupt(frame, event, _):
+        if frame.f_code.co_name == "spawn":
+            signal.raise_signal(signal.SIGINT)
+    processor = batch_processor(http_exporter(), open_spans="off", priority=lambda span: span.name)
+    provider, tracer = traced(processor)
+    tracer.start_span("high").end()
+    try:
+        sys.setprofile(interrupt)
+        tracer.start_span("no such priority").end()
+    except KeyboardInterrupt:
+        provider.shutdown()
+        print(lines.get(timeout=30).getMessage())
+    """
+    assert "the priority function must return" in run(program).out
+
+
+def test_an_error_in_code_that_inspects_its_caller_is_not_taken_for_a_handler_s():
+    program = """
+    def look(depth):
+        frame = sys._getframe(depth)
+        fail(sys._getframe())
+    def fail(frame):
+        raise TimeoutError
+    provider, tracer = traced(processor := batch_processor(http_exporter(), priority=lambda span: look(1)))
+    tracer.start_span("kept").end()
+    """
+    ours = run(program)
+    assert (ours.code, ours.names) == (0, ["kept"])
+    assert "(TimeoutError); using the default priority" in ours.err
