@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from batchproc import _native
 from batchproc._native import Notifier
 from batchproc.host import clock, green
-from batchproc.host.lockfree import TryLock
+from batchproc.host.lockfree import Once, TryLock
 from batchproc.internals import runtime
 
 if TYPE_CHECKING:
@@ -89,25 +89,25 @@ class OnDemandThread:
 
     def __init__(self, name: str, work: Callable[[], object], has_work: Callable[[], object]) -> None:
         self._name, self._work, self._has_work = name, work, has_work
-        self._running = TryLock()
+        self._current: Once[TryLock] = Once()
 
     def start(self) -> bool:
         """False if no thread can be had. The next call tries again."""
-        owner = TryLock()  # of `_running`: the new thread, or this call if it fails before that thread runs
-        if self._running.try_acquire():
-            try:
-                spawn(self._name, lambda: self._run() if owner.try_acquire() else None)
-            except BaseException as error:  # a signal handler may raise on either side of the thread's start
-                if owner.try_acquire():
-                    self._running.release()
-                if _native.is_interrupt(error) or not isinstance(error, RuntimeError):
-                    raise
-                return False
+        turn = TryLock()  # the new thread takes it, unless this call fails before that thread runs
+        try:
+            if self._current.set(turn) is turn:
+                spawn(self._name, lambda: self._run() if turn.try_acquire() else None)
+        except BaseException as error:  # a signal handler may raise on either side of the thread's start
+            if self._current.get() is turn and turn.try_acquire():
+                self._current = Once()
+            if _native.is_interrupt(error) or not isinstance(error, RuntimeError):
+                raise
+            return False
         return True
 
     def _run(self) -> None:
         while self._has_work():
             self._work()
-        self._running.release()
+        self._current = Once()
         if self._has_work():  # it came too late for the loop, and too early to start a thread
             self.start()

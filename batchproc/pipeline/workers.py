@@ -34,6 +34,8 @@ class Starter:
         try:
             ended = spawn(self._name, function)
         except RuntimeError as error:
+            if is_interrupt(error):
+                raise
             self.failing = True
             if not was_failing:
                 diagnostics.warn(

@@ -1,13 +1,13 @@
 """Chooses between the native encoder and the stock one, by encoding a sample record with both."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from opentelemetry.sdk.version import __version__
 
-from batchproc._native import Codec, is_interrupt
+from batchproc._native import Codec
 from batchproc.host.diagnostics import printable, warn_once
+from batchproc.host.interrupts import suppress
 from batchproc.internals import layout
 from batchproc.internals.patches import is_encoder_patched, is_stock, stock_encoder
 from batchproc.internals.samples import sample
@@ -39,24 +39,18 @@ class StockEncoder:
 
     def resource_scope(self, record: object) -> tuple[bytes, bytes]:
         """As `Codec.resource` and `Codec.scope`."""
-        try:
+        with suppress(Exception):
             resource, scope, _ = self.messages(record)
             return resource.SerializeToString(), scope.SerializeToString()
-        except Exception as error:
-            if is_interrupt(error):
-                raise
-            resource, scope = self._codec.source(record)
-            return self._codec.resource(resource), self._codec.scope(scope)
+        resource, scope = self._codec.source(record)
+        return self._codec.resource(resource), self._codec.scope(scope)
 
     def encode(self, record: object) -> bytes:
         """As `Codec.encode`."""
-        try:
+        with suppress(Exception):
             body: bytes = self.messages(record)[2].SerializeToString()
-        except Exception as error:
-            if is_interrupt(error):
-                raise
-            return self._codec.encode(record)
-        return body
+            return body
+        return self._codec.encode(record)
 
 
 def choose(signal: Signal, target: Target, snapshot: Callable[[Any], object] | None) -> tuple[Codec, bool]:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from batchproc import _native
-from batchproc.host import clock, diagnostics, files
+from batchproc.host import clock, diagnostics, files, interrupts
 from batchproc.host.forks import PerProcess
 from batchproc.host.lockfree import Once
 from batchproc.host.threads import Latch, calling_exporter
@@ -60,6 +60,7 @@ class PipelineHandle:
         self._hooks = hooks
         self._spooling = Spooling(signal, target, options, self._collect_from_children, exporter)
         self._running: PerProcess[_Running] = PerProcess()
+        self._announced: PerProcess[bool] = PerProcess()
         self._exporter_closed: PerProcess[Latch] = PerProcess()
         self._built_here: PerProcess[bool] = PerProcess()
         self._built_here.set(True)
@@ -82,10 +83,9 @@ class PipelineHandle:
 
     def open(self, resource: Any) -> Pipeline:
         """This process's pipeline. The *resource* of its first record names the service in the spool."""
-        try:
+        service = ""
+        with interrupts.suppress(Exception):  # the record will be counted
             service = str(resource.attributes.get("service.name", ""))
-        except Exception:  # the record will be counted
-            service = ""
         return self._open(service)
 
     def _open(self, service: str) -> Pipeline:
@@ -99,8 +99,10 @@ class PipelineHandle:
                 spool = diagnostics.printable(storage.store.location or "none", 1000)
                 route = f"{self.signal.noun} to {self.target.name}"
                 diagnostics.info(f"sending {route}; path: {self.path}; spool: {spool}")
+        if not self._announced.get():  # apart, since a signal handler may have interrupted the first call
             self._spooling.jobs.announce(service)
             exit_hooks.activate(self)
+            self._announced.set(True)
         if (deadline := self._deadline.get()) is not None:
             pipeline.begin_stop(deadline)
         pipeline.start()

@@ -1,13 +1,13 @@
 """What the span and log processors share."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from batchproc import _native
 from batchproc.host import clock
 from batchproc.host.forks import PerProcess
+from batchproc.host.interrupts import suppress
 from batchproc.internals import chains
 from batchproc.pipeline.ledger import Stats
 from batchproc.pipeline.wiring import Hooks

@@ -1,6 +1,7 @@
 """Every processor and exporter of ours that exists in this process."""
 
 import weakref
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -10,8 +11,8 @@ _owners: dict[int, "weakref.ref[Any]"] = {}  # oldest first. Each change, and a 
 
 
 def register(owner: object) -> None:
-    key, forget = id(owner), _owners.pop
-    _owners[key] = weakref.ref(owner, lambda _: forget(key, None))
+    # A callback in Python would run pending signal handlers, and swallow what they raise.
+    _owners[id(owner)] = weakref.ref(owner, partial(_owners.pop, id(owner)))
 
 
 def owners() -> list[Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+from itertools import starmap
 
 from batchproc._native import USES_LINUX, Ring
 from batchproc.host import clock
@@ -60,20 +61,25 @@ class Segments:
         host.check_file_size(name.size)
         if not self._quota.take_for_segment(name.room):
             return False
+        mapped: list[None] = []
         try:
             with host.create(path) as fd:
                 self._files[path] = Entry(name, directory.path, workspace.signal)
-                ring.add_segment(fd, path, header, name.size, kind == "open")
+                # One call maps the file and notes it, so that no signal handler can raise between the two.
+                mapped += starmap(ring.add_segment, [(fd, path, header, name.size, kind == "open")])
         except OSError as error:
-            host.remove(path)
-            self._files.pop(path, None)
-            self._quota.give_back(name)
             if error.errno != errno.ENOTSUP:
                 raise
             self._stop_mapping()
             return None
-        self._in_use.add(path)
-        workspace.note_new_file()
+        finally:
+            if mapped:
+                self._in_use.add(path)
+                workspace.note_new_file()
+            else:
+                host.remove(path)
+                self._files.pop(path, None)
+                self._quota.give_back(name)
         return True
 
     def _stop_mapping(self) -> None:

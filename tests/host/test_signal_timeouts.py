@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from batchproc._native import USES_LINUX
 from tests.host.comparing import run
 
 pytestmark = pytest.mark.native
@@ -19,6 +20,10 @@ class Limit(Exception):
 
 def expire(error, *_):
     raise error
+
+def limit(number, frame):
+    del number, frame
+    raise Limit
 
 def interrupt(frame, event, _):
     code = frame.f_code
@@ -46,15 +51,13 @@ gc.disable()  # Python ignores an exception in a finalizer
 seen, names, swallowed, spans = set(), [], [], 0
 while True:
     owner, steps = SETUP()
-    signal.signal(signal.SIGTERM, functools.partial(expire, ERROR))
+    signal.signal(signal.SIGTERM, limit if ERROR is Limit else functools.partial(expire, ERROR))
     before, raised = len(names), 0
     for step in steps:
         try:
             sys.setprofile(interrupt if len(names) == before else None)
             step()
             sys.setprofile(None)
-            for _ in range(3):  # where the interpreter looks for signals
-                pass
         except ERROR:
             raised += 1
     swallowed += names[before + raised :]
@@ -111,3 +114,56 @@ def test_an_error_in_code_that_inspects_its_caller_is_not_taken_for_a_handler_s(
     ours = run(program)
     assert (ours.code, ours.names) == (0, ["kept"])
     assert "(TimeoutError); using the default priority" in ours.err
+
+
+def test_a_priority_function_that_timed_out_is_not_called_again():
+    program = """
+    import signal
+    def expire(*_):
+        raise TimeoutError
+    def priority(span):
+        print("called")
+        signal.raise_signal(signal.SIGTERM)
+    provider, tracer = traced(batch_processor(http_exporter(), priority=priority))
+    signal.signal(signal.SIGTERM, expire)
+    try:
+        tracer.start_span("kept").end()
+    except TimeoutError:  # unless the SDK has logged it
+        pass
+    """
+    ours = run(program)
+    assert (ours.code, ours.out, ours.names) == (0, "called\n", ["kept"])
+
+
+INTERRUPTED_ONCE = """
+import signal
+def expire(*_):
+    raise TimeoutError
+def interrupt(frame, event, called):
+    if {point}:
+        print("interrupted", flush=True)
+        signal.raise_signal(signal.SIGALRM)
+provider, tracer = traced(batch_processor(http_exporter(), spool="{spool}", open_spans="off"))
+signal.signal(signal.SIGALRM, expire)
+try:
+    sys.setprofile(interrupt)
+    tracer.start_span("kept").end()
+except TimeoutError:  # unless the SDK has logged it
+    pass
+"""
+on_linux = pytest.mark.skipif(not USES_LINUX, reason="it needs SIGALRM, mapped files and /proc")
+
+
+@on_linux
+def test_sigterm_drains_a_pipeline_whose_opening_was_interrupted():
+    program = INTERRUPTED_ONCE.format(point="frame.f_code.co_name == 'announce'", spool="off")
+    ours = run(program + "signal.raise_signal(signal.SIGTERM); signal.pause()")
+    assert (ours.out, ours.names) == ("interrupted\n", ["kept"]), ours.err
+
+
+@on_linux
+def test_a_file_that_was_mapped_before_the_interrupt_is_not_deleted():
+    point = "called is os.close and '.ring' in open('/proc/self/maps').read()"
+    program = INTERRUPTED_ONCE.format(point=point, spool="on")
+    ours = run(program + "print('.ring (deleted)' in open('/proc/self/maps').read())")
+    assert (ours.out, ours.names) == ("interrupted\nFalse\n", ["kept"]), ours.err

@@ -1,9 +1,12 @@
 #include "os/interrupts.h"
+#include "os/threads.h"
 
 #include <frameobject.h>
+#include <signal.h>
 
-/* Clears the current exception, and returns it with its traceback. */
-static PyObject *take_exception(void)
+enum { MOST_FRAMES = 100 }; /* that are looked at, since a stored exception's traceback grows whenever it is raised */
+
+PyObject *take_exception(void)
 {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
@@ -39,24 +42,56 @@ static PyObject *arguments_of(PyFrameObject *frame)
 
 /* Python calls a signal handler with a number and the frame that it interrupts. Those arguments show a handler
  * however it is wrapped, and even if it has since been uninstalled. */
-static bool is_signal_handler(PyFrameObject *frame, PyFrameObject *caller)
+static bool has_a_handlers_arguments(PyFrameObject *frame)
 {
-    PyObject *arguments = arguments_of(frame);
+    PyObject *caller = (PyObject *)PyFrame_GetBack(frame), *arguments = caller ? arguments_of(frame) : NULL;
     if (!arguments)
         PyErr_Clear();
     bool found = false;
     for (Py_ssize_t i = 1; arguments && !found && i < PyList_GET_SIZE(arguments); i++)
-        found = PyList_GET_ITEM(arguments, i) == (PyObject *)caller && PyLong_Check(PyList_GET_ITEM(arguments, i - 1));
+        found = PyList_GET_ITEM(arguments, i) == caller && PyLong_Check(PyList_GET_ITEM(arguments, i - 1));
     Py_XDECREF(arguments);
+    Py_XDECREF(caller);
     return found;
+}
+
+/* Fills in new references to the installed handlers' code, which shows one that deletes its arguments. */
+static size_t read_handlers(PyObject *codes[NSIG])
+{
+    size_t count = 0;
+    PyObject *name = PyUnicode_FromString("_signal"); /* `signal` wraps it in Python, and may be patched */
+    PyObject *module = name ? PyImport_GetModule(name) : NULL;
+    PyObject *getsignal = module ? PyObject_GetAttrString(module, "getsignal") : NULL;
+    for (int number = 1; getsignal && number < NSIG; number++) {
+        PyObject *handler = PyObject_CallFunction(getsignal, "i", number);
+        PyObject *function = handler && PyMethod_Check(handler) ? PyMethod_GET_FUNCTION(handler) : handler;
+        if (function && PyFunction_Check(function))
+            codes[count++] = Py_NewRef(PyFunction_GET_CODE(function));
+        Py_XDECREF(handler);
+        PyErr_Clear();
+    }
+    PyErr_Clear();
+    Py_XDECREF(getsignal);
+    Py_XDECREF(module);
+    Py_XDECREF(name);
+    return count;
 }
 
 static bool is_from_signal_handler(PyObject *error)
 {
-    PyTracebackObject *first = (PyTracebackObject *)PyException_GetTraceback(error);
+    PyTracebackObject *first = (PyTracebackObject *)PyException_GetTraceback(error), *entry = first;
+    PyObject *handlers[NSIG];
+    size_t count = first ? read_handlers(handlers) : 0;
     bool found = false;
-    for (PyTracebackObject *entry = first; entry && entry->tb_next && !found; entry = entry->tb_next)
-        found = is_signal_handler(entry->tb_next->tb_frame, entry->tb_frame);
+    for (int depth = 0; entry && !found && depth < MOST_FRAMES; depth++, entry = entry->tb_next) {
+        PyObject *code = (PyObject *)PyFrame_GetCode(entry->tb_frame);
+        found = has_a_handlers_arguments(entry->tb_frame);
+        for (size_t i = 0; i < count; i++)
+            found |= handlers[i] == code;
+        Py_DECREF(code);
+    }
+    while (count)
+        Py_DECREF(handlers[--count]);
     Py_XDECREF(first);
     return found;
 }
@@ -79,30 +114,38 @@ bool interrupted(void)
     return PyErr_Occurred() && current_exception_passes(is_interrupt);
 }
 
-/* Runs on the main thread. `pending` holds an exception, and the thread in which it was raised. */
-static int raise_again(void *pending)
+PyObject *take_interrupt(void)
 {
-    PyObject *error = PyTuple_GET_ITEM((PyObject *)pending, 0);
-    unsigned long thread = PyLong_AsUnsignedLong(PyTuple_GET_ITEM((PyObject *)pending, 1));
-    bool here = thread == PyThread_get_thread_ident();
-    if (here)
-        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
-    else
-        PyThreadState_SetAsyncExc(thread, (PyObject *)Py_TYPE(error));
-    Py_DECREF((PyObject *)pending);
-    return -here;
+    return current_exception_passes(is_from_signal_handler) ? take_exception() : NULL;
 }
 
-PyObject *call_again(PyObject *function, PyObject *args)
+/* Runs on the main thread. `pending` holds an exception, the thread in which it was raised, and the fork generation.
+ * Newer SDKs log it and go on, but waiting for their code to return could carry it past the application's `try`. */
+static int raise_pending(void *pending)
 {
-    PyObject *error = take_exception(), *result = PyObject_Call(function, args, NULL);
-    PyObject *pending = result ? Py_BuildValue("Ok", error, PyThread_get_thread_ident()) : NULL;
-    if (!pending)
-        Py_CLEAR(result);
-    else if (Py_AddPendingCall(raise_again, pending) < 0)
+    PyObject *error;
+    unsigned long thread, generation;
+    int status = PyArg_ParseTuple(pending, "Okk", &error, &thread, &generation) ? 0 : -1;
+    if (status == 0 && generation == fork_generation) {
+        if (thread != PyThread_get_thread_ident())
+            PyThreadState_SetAsyncExc(thread, (PyObject *)Py_TYPE(error));
+        else {
+            PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+            status = -1;
+        }
+    }
+    Py_DECREF((PyObject *)pending);
+    return status;
+}
+
+void raise_later(PyObject *error)
+{
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *pending = Py_BuildValue("Nkk", error, PyThread_get_thread_ident(), fork_generation);
+    if (pending && Py_AddPendingCall(raise_pending, pending) < 0)
         Py_DECREF(pending);
-    Py_DECREF(error);
-    return result;
+    PyErr_Restore(type, value, traceback);
 }
 
 PyObject *call_back(PyObject *object, const char *method, const char *format, ...)
@@ -113,8 +156,11 @@ PyObject *call_back(PyObject *object, const char *method, const char *format, ..
     va_end(values);
     PyObject *function = !args ? NULL : method ? PyObject_GetAttrString(object, method) : Py_NewRef(object);
     PyObject *result = function ? PyObject_Call(function, args, NULL) : NULL;
-    if (function && !result && current_exception_passes(is_from_signal_handler))
-        result = call_again(function, args);
+    PyObject *interrupt = function && !result ? take_interrupt() : NULL;
+    if (interrupt) {
+        result = PyObject_Call(function, args, NULL);
+        raise_later(interrupt);
+    }
     Py_XDECREF(function);
     Py_XDECREF(args);
     return result;

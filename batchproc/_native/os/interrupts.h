@@ -6,9 +6,13 @@
 /* Whether the current exception must reach the application: a signal handler raised it, or it is not an Exception. */
 bool interrupted(void);
 
-/* For a call that has just failed by no fault of its own. If a second call succeeds, this returns its result, and the
- * application gets the first exception a moment later. */
-PyObject *call_again(PyObject *function, PyObject *args);
+/* Clears the current exception, and returns it with its traceback. */
+PyObject *take_exception(void);
+/* Likewise, but NULL, with nothing changed, unless a signal handler raised it. */
+PyObject *take_interrupt(void);
+
+/* Consumes an exception, which this thread gets a moment later, as if its signal had arrived then. */
+void raise_later(PyObject *error);
 
 /* Calls our own Python code, a second time if a signal handler raises in it, so that the record in hand is kept.
  * With no `method`, it calls the object. `format` is Py_BuildValue's, and must make a tuple. */

@@ -250,8 +250,12 @@ static PyObject *call_find(Walk *walk)
     PyObject *args = Py_BuildValue("y#y#", walk->texts->data, (Py_ssize_t)walk->texts->size, walk->ends->data,
                                    (Py_ssize_t)walk->ends->size);
     PyObject *matches = args ? PyObject_Call(walk->rule->find, args, NULL) : NULL;
-    if (args && !matches && !PyErr_ExceptionMatches(PyExc_MemoryError))
-        matches = call_again(walk->rule->find, args);
+    if (args && !matches && !PyErr_ExceptionMatches(PyExc_MemoryError)) {
+        PyObject *error = take_exception();
+        if ((matches = PyObject_Call(walk->rule->find, args, NULL)))
+            raise_later(Py_NewRef(error));
+        Py_DECREF(error);
+    }
     Py_XDECREF(args);
     return matches;
 }

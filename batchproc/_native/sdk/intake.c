@@ -157,7 +157,12 @@ static int priority_of(Intake *intake, PyObject *record)
 {
     if (intake->prioritize == Py_None)
         return codec_priority(intake->codec, record);
-    PyObject *result = call_back(intake->prioritize, NULL, "(O)", record);
+    PyObject *result = PyObject_CallOneArg(intake->prioritize, record), *interrupt = result ? NULL : take_interrupt();
+    if (interrupt) { /* the application's function may be what has timed out, so it is not called again */
+        int priority = codec_priority(intake->codec, record);
+        raise_later(interrupt);
+        return priority;
+    }
     long priority = result ? PyLong_AsLong(result) : -1;
     Py_XDECREF(result);
     return PyErr_Occurred() ? -1 : (int)Py_MAX(PRIORITY_HIGH, Py_MIN(priority, PRIORITY_LOW));

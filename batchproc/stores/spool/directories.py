@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from batchproc._native import Claim
 from batchproc.host import files as host
+from batchproc.host import interrupts
 from batchproc.signals import Signal
 from batchproc.stores.spool import formats
 from batchproc.stores.spool.formats import Name
@@ -16,10 +17,9 @@ DEAD, DAMAGED, LOCK = "dead", "damaged", "lock"
 
 
 def paths_in(folder: str) -> list[str]:
-    try:
+    with interrupts.suppress(OSError):
         return [folder + os.sep + name for name in sorted(host.names_in(folder))]
-    except OSError:
-        return []
+    return []
 
 
 def is_process_dir(folder: str) -> bool:

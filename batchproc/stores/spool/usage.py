@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 from functools import cache
 
-from batchproc._native import Counters, is_interrupt
-from batchproc.host import clock
+from batchproc._native import Counters
+from batchproc.host import clock, interrupts
 from batchproc.host import files as host
 
 FILE_BYTES = 64
@@ -34,17 +34,13 @@ class SharedUsage:
 
     def attach(self) -> None:
         """Map the file, or map it again if it has been deleted or truncated."""
-        try:
-            with host.opened(self._path, os.O_RDWR | os.O_CREAT) as fd:
-                status = os.fstat(fd)
-                if status.st_size < FILE_BYTES:
-                    host.check_file_size(FILE_BYTES)
-                    os.ftruncate(fd, FILE_BYTES)
-                if (status.st_ino != self._inode or not self.shared) and (mapped := Counters(fd)).shared:
-                    self._counters, self._inode = mapped, status.st_ino
-        except OSError as error:
-            if is_interrupt(error):
-                raise
+        with interrupts.suppress(OSError), host.opened(self._path, os.O_RDWR | os.O_CREAT) as fd:
+            status = os.fstat(fd)
+            if status.st_size < FILE_BYTES:
+                host.check_file_size(FILE_BYTES)
+                os.ftruncate(fd, FILE_BYTES)
+            if (status.st_ino != self._inode or not self.shared) and (mapped := Counters(fd)).shared:
+                self._counters, self._inode = mapped, status.st_ino
 
     def detach(self) -> None:
         self._counters, self._inode = Counters(), None
