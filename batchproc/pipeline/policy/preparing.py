@@ -19,6 +19,7 @@ from batchproc.stores.contract import Batch
 
 SAMPLE_POLL_SECONDS, SAMPLE_WAIT_SECONDS = 0.01, 1.0
 DOUBTED_REFUSAL_SECONDS = 3.0
+IN_ORDER_SECONDS = 600.0
 
 
 class Attempt(NamedTuple):
@@ -97,9 +98,17 @@ class Preparer:
         return Requeue(parts=self._blame.sample(batch, in_order=self._samples_in_order(batch, breaker)))
 
     def _samples_in_order(self, batch: Batch, breaker: CircuitBreaker) -> bool:
-        """A sample stays ahead of its batch, so logs and metrics give their first record in an outage."""
+        """A sample stays ahead of its batch, so logs and metrics give their first record in an outage.
+
+        If no other batch comes to show that those records are bad, the rest get their turn in the end.
+        """
         seems_bad = breaker.result.outcome in REFUSALS or (batch.history and batch.history.family.has_strike)
-        return self._signal is not Signal.TRACES and not seems_bad
+        long_alone = (
+            breaker.new_failures <= {batch.created}
+            and breaker.failing
+            and self._clock.monotonic() > breaker.failing_since + IN_ORDER_SECONDS
+        )
+        return self._signal is not Signal.TRACES and not (seems_bad or long_alone)
 
     def _repack(self, batch: Batch, parts: Parts) -> Requeue:
         for part in parts if batch.history else ():

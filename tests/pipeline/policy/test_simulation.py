@@ -75,6 +75,23 @@ def test_a_bad_run_at_the_front_of_a_batch_does_not_take_the_rest_with_it(signal
     assert simulation.run(DAY).missing == simulation.dead == set(range(1, 21))
 
 
+@each_ordered_signal
+@pytest.mark.parametrize("bad", [2, 20])
+def test_bad_records_at_the_front_of_the_only_batch_do_not_hold_the_rest_for_good(signal, bad):
+    simulation = simulate(signal, is_poison=lambda record: record.number <= bad, poison_status=500)
+    simulation.produce(0, 100)
+    assert simulation.run(DAY).missing == set(range(1, bad + 1))
+
+
+@each_ordered_signal
+@pytest.mark.parametrize("batches", [1, 2])
+def test_an_hour_s_outage_loses_nothing_and_reorders_only_a_lone_batch(signal, batches):
+    simulation = simulate(signal, outages=[(0, 3600, 500)])
+    numbers = [number for at in (10, 15)[:batches] for number in simulation.produce(at, 30, ages=[2, 1, 0])]
+    assert_all_arrived_once(simulation.run(DAY))
+    assert batches == 1 or list(simulation.backend.stored_at) == numbers
+
+
 def test_a_destination_that_never_recovers_keeps_its_backlog_for_days():
     simulation = simulate(Signal.TRACES, outages=[(0, math.inf, 401)])
     for at in range(0, 3 * DAY, 3600):
