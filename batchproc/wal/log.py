@@ -118,9 +118,17 @@ class _SpoolLog(WriteAheadLog):
         except OSError as error:
             self._workspace.fail(error)
             return False
-        unsafe = [batch for batch in self._store.unwritten() if batch.wal_ref is None or not ring_synced]
-        # These batches are queued, so a client that was refused for lack of room would send them twice.
-        return all(self._store.write_out(batch, promised=True) for batch in unsafe)
+        # A worker may split a batch before its file is complete, so we look again for parts of its date.
+        newest = max([batch.created for batch in self._store.unwritten()], default=0)
+        while unsafe := [
+            batch
+            for batch in self._store.unwritten()
+            if batch.created <= newest and (batch.wal_ref is None or not ring_synced)
+        ]:
+            # These batches are queued, so a client that was refused for lack of room would send them twice.
+            if not all(self._store.write_out(batch, promised=True) for batch in unsafe):
+                return False
+        return True
 
     def checkpoint(self, created_before: int) -> bool:
         return self._store.write_out_before(created_before)

@@ -199,6 +199,37 @@ def test_kill_9_under_load_loses_nothing_that_was_acknowledged(serve, backend, s
     assert len(acknowledged) >= 6000
 
 
+HELD_WRITES = """
+import os, time
+from batchproc.host import files
+write = files.write_durably
+def held(path, data):
+    while path.endswith(".batch") and not os.path.exists(os.environ["SPLIT"]):
+        time.sleep(0.01)
+    write(path, data)
+files.write_durably = held
+"""
+
+
+def test_a_batch_that_is_split_while_it_is_synced_survives_kill_9(serve, backend, tmp_path):
+    names, split = [f"span {number}" for number in range(20)], tmp_path / "split"
+
+    def reply(request):
+        if request.names == names:
+            return Reply.too_large()
+        split.touch()
+        return Reply.unavailable()
+
+    backend.reply = reply
+    command = hooked(NO_MAPPING + HELD_WRITES)
+    daemon = serve("--to", backend.url, "--sync", "always", command=command, env={"SPLIT": str(split)})
+    assert daemon.post(request_of(names, padding=10_000)).status == 200
+    daemon.stop(signal.SIGKILL)
+    backend.reply = None
+    daemon.start()
+    daemon.wait_for_stats(lambda _: set(backend.names) == set(names))
+
+
 FULL_DISK = """
 import errno, os
 from batchproc.host import files
