@@ -276,7 +276,13 @@ class Chunk:
         """Records left out because their file was truncated or overwritten."""
 
     @property
-    def mapped(self) -> bool: ...
+    def mapped(self) -> bool:
+        """Whether all its records are in sound files."""
+
+    @property
+    def in_files(self) -> bool:
+        """Whether any of its records is in a file, even one that may be damaged."""
+
     def groups(self) -> list[tuple[bytes, bytes | None, int, int, int]]:
         """Each group's head, scope, lowest priority, record count and encoded size."""
 

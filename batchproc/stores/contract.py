@@ -22,11 +22,15 @@ class Priority(IntEnum):
 
 
 class WalRef:
-    """A counted reference to the crash-safe copy of some records. The last `drop` calls *delete*."""
+    """A counted reference to the crash-safe copy of some records. The last `drop` calls *delete*.
 
-    __slots__ = ("_shares",)
+    A copy in a file that may be damaged is not *trusted*, but is kept, since it may be the only one.
+    """
 
-    def __init__(self, delete: Callable[[], object]) -> None:
+    __slots__ = ("_shares", "trusted")
+
+    def __init__(self, delete: Callable[[], object], *, trusted: bool = True) -> None:
+        self.trusted = trusted
         self._shares: list[Callable[[], object] | None] = [delete]  # appending and popping are atomic
 
     def share(self) -> "WalRef":
@@ -66,6 +70,11 @@ class Batch:
     @property
     def size(self) -> int:
         return self.payload.size
+
+    @property
+    def on_disk(self) -> bool:
+        """For the disk store: whether a sound file has its records."""
+        return bool(self.handle or (self.wal_ref and self.wal_ref.trusted))
 
     @property
     def request(self) -> Encoded:

@@ -113,7 +113,8 @@ class DiskStore(MemoryStore):
         with self._mutex:
             if parts:  # the whole's file or segment keeps them safe, until they have files of their own
                 has_room = self._unwritten.pop(batch, True)
-                whole = WalRef(partial(self._forget, batch)) if batch.handle or batch.wal_ref else None
+                forget = WalRef(partial(self._forget, batch), trusted=batch.on_disk)
+                whole = forget if batch.handle or batch.wal_ref else None
                 for part in parts:
                     part.wal_ref = whole and (whole if part is parts[0] else whole.share())
                     self._unwritten[part] = has_room
@@ -135,7 +136,7 @@ class DiskStore(MemoryStore):
             batches = self._empty()
             self._unwritten.clear()
         for batch in batches:
-            if directory and (batch.handle or batch.wal_ref):
+            if directory and batch.on_disk:
                 self.observer.handed_over(batch)
             else:
                 self.observer.dropped(batch, "abandoned")
@@ -224,6 +225,7 @@ class DiskStore(MemoryStore):
             try:
                 if dead:
                     os.makedirs(folder, 0o700, exist_ok=True)
+                    host.sync(queue_dir)
                 host.write_durably(entry.path, data)
             except OSError:
                 host.remove(entry.path)

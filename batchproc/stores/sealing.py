@@ -84,8 +84,8 @@ def batches_of(
     for ((tenant, _), draft), layout, request in zip(drafts.items(), layouts, requests, strict=True):
         payload = Encoded.of(signal, request, draft.count)
         batch = Batch(payload, draft.priority, created, tenant=decode_tenant(tenant), sequence=sequence)
-        if chunk.mapped:
-            batch.wal_ref = WalRef(partial(chunk.release, layout))
+        if chunk.in_files:
+            batch.wal_ref = WalRef(partial(chunk.release, layout), trusted=chunk.mapped)
         else:
             chunk.release(layout)
         batches.append(batch)

@@ -123,7 +123,7 @@ class _SpoolLog(WriteAheadLog):
         while unsafe := [
             batch
             for batch in self._store.unwritten()
-            if batch.created <= newest and (batch.wal_ref is None or not ring_synced)
+            if batch.created <= newest and not (batch.on_disk and ring_synced)
         ]:
             # These batches are queued, so a client that was refused for lack of room would send them twice.
             if not all(self._store.write_out(batch, promised=True) for batch in unsafe):

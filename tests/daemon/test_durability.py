@@ -242,6 +242,35 @@ files.create = failing
 """
 
 
+# As when msync fails: the ring trusts its files no longer.
+FAILING_SYNC = """
+from batchproc.wal.log import _SpoolLog
+sync = _SpoolLog.sync_ring
+def fails(self):
+    if os.path.exists(os.environ["FULL"]):
+        self._ring.disown_segments()
+    return sync(self)
+_SpoolLog.sync_ring = fails
+"""
+
+
+@pytest.mark.mapped
+def test_a_failed_sync_erases_nothing_that_an_earlier_one_had_made_safe(serve, backend, tmp_path):
+    backend.stop()
+    full, flags = tmp_path / "full", ("--sync", "always", "--schedule-delay-millis", 60_000)
+    daemon = serve(
+        "--to", backend.url, *flags, command=hooked(FULL_DISK + FAILING_SYNC), env={"FULL": str(full)}
+    )
+    assert daemon.post(request_of(["safe"])).status == 200
+    full.touch()
+    assert daemon.post(request_of(["later"])).status == 503
+    daemon.stop(signal.SIGKILL)
+    full.unlink()
+    backend.start()
+    daemon.start()
+    daemon.wait_for_stats(lambda _: "safe" in backend.names)
+
+
 def test_a_full_disk_refuses_new_data_but_still_empties_and_recovers(serve, backend, tmp_path):
     backend.stop()
     full = tmp_path / "full"

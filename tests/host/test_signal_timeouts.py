@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from batchproc._native import USES_LINUX
+from batchproc._native import USES_LINUX, is_interrupt
 from tests.host.comparing import run
 
 pytestmark = pytest.mark.native
@@ -114,6 +114,24 @@ def test_an_error_in_code_that_inspects_its_caller_is_not_taken_for_a_handler_s(
     ours = run(program)
     assert (ours.code, ours.names) == (0, ["kept"])
     assert "(TimeoutError); using the default priority" in ours.err
+
+
+def test_an_error_is_not_taken_for_a_handler_s_because_they_share_a_decorator():
+    program = """
+    import signal
+    def logged(function):
+        return lambda *args: function(*args)
+    signal.signal(signal.SIGTERM, logged(print))
+    provider, tracer = traced(batch_processor(http_exporter(), priority=logged(lambda span: {}["none"])))
+    tracer.start_span("kept").end()
+    """
+    ours = run(program)
+    assert (ours.code, ours.names) == (0, ["kept"])
+    assert "(KeyError); using the default priority" in ours.err
+
+
+def test_an_exception_whose_traceback_was_removed_is_no_interrupt():
+    assert not is_interrupt(ValueError().with_traceback(None))
 
 
 def test_a_priority_function_that_timed_out_is_not_called_again():

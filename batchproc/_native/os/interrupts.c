@@ -55,7 +55,8 @@ static bool has_a_handlers_arguments(PyFrameObject *frame)
     return found;
 }
 
-/* Fills in new references to the installed handlers' code, which shows one that deletes its arguments. */
+/* Fills in new references to the installed handlers' code, which shows one that deletes its arguments. A closure is
+ * left out, since a decorator gives the same code to every function that it wraps. */
 static size_t read_handlers(PyObject *codes[NSIG])
 {
     size_t count = 0;
@@ -65,7 +66,7 @@ static size_t read_handlers(PyObject *codes[NSIG])
     for (int number = 1; getsignal && number < NSIG; number++) {
         PyObject *handler = PyObject_CallFunction(getsignal, "i", number);
         PyObject *function = handler && PyMethod_Check(handler) ? PyMethod_GET_FUNCTION(handler) : handler;
-        if (function && PyFunction_Check(function))
+        if (function && PyFunction_Check(function) && !PyFunction_GET_CLOSURE(function))
             codes[count++] = Py_NewRef(PyFunction_GET_CODE(function));
         Py_XDECREF(handler);
         PyErr_Clear();
@@ -79,9 +80,9 @@ static size_t read_handlers(PyObject *codes[NSIG])
 
 static bool is_from_signal_handler(PyObject *error)
 {
-    PyTracebackObject *first = (PyTracebackObject *)PyException_GetTraceback(error), *entry = first;
-    PyObject *handlers[NSIG];
-    size_t count = first ? read_handlers(handlers) : 0;
+    PyObject *first = PyException_GetTraceback(error), *handlers[NSIG];
+    PyTracebackObject *entry = first && PyTraceBack_Check(first) ? (PyTracebackObject *)first : NULL; /* or None */
+    size_t count = entry ? read_handlers(handlers) : 0;
     bool found = false;
     for (int depth = 0; entry && !found && depth < MOST_FRAMES; depth++, entry = entry->tb_next) {
         PyObject *code = (PyObject *)PyFrame_GetCode(entry->tb_frame);

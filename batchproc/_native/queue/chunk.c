@@ -26,7 +26,7 @@ typedef struct {
     Group *groups;
     size_t length, group_count;
     Py_ssize_t damaged; /* records that were discarded because their file had been truncated or overwritten */
-    bool mapped;
+    bool mapped, in_files;
 } Chunk;
 
 static size_t encoded_size(ResourceScope *rs, size_t size)
@@ -77,6 +77,7 @@ static bool fill(Chunk *chunk, Ring *ring, size_t max_items, size_t max_bytes, b
         if (chunk->length && (bytes > max_bytes || items + next->count > max_items || mapped != chunk->mapped))
             break;
         chunk->mapped = mapped;
+        chunk->in_files |= next->segment->path != NULL;
         if (*index == UINT32_MAX) {
             *index = (uint32_t)chunk->group_count++;
             chunk->groups[*index] = (Group){.resource_scope = (ResourceScope *)Py_NewRef(rs)};
@@ -274,6 +275,7 @@ PyTypeObject ChunkType = {
     .tp_traverse = (traverseproc)Chunk_traverse,
     .tp_members = (PyMemberDef[]){
         {"mapped", T_BOOL, offsetof(Chunk, mapped), READONLY, NULL},
+        {"in_files", T_BOOL, offsetof(Chunk, in_files), READONLY, NULL},
         {"damaged", T_PYSSIZET, offsetof(Chunk, damaged), READONLY, NULL},
         {0},
     },

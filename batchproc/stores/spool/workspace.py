@@ -28,7 +28,7 @@ class Workspace:
         self.directory: ProcessDirectory | None = None
         self.may_borrow: Callable[[], bool] = lambda: True  # in a daemon, room beyond its own share
         self._identity = identity
-        self._path_synced = False
+        self._change, self._synced_change = object(), object()  # a new object marks each change to the names
         self._retry_at = 0.0
         self._log = diagnostics.Throttle()
 
@@ -50,20 +50,16 @@ class Workspace:
             return
         self.quota.usage.attach()
         self.quota.expiry_cutoff()  # which records the clock, so that a later process can notice a step
-        self.directory, self._path_synced = directory, False
+        self.directory, self._change = directory, object()
 
     def note_new_file(self) -> None:
-        self._path_synced = False
+        self._change = object()
 
     def sync_path(self, directory: ProcessDirectory) -> None:
         """Make the directory, and the names in it, survive a power cut. Raises OSError."""
-        if not self._path_synced:
-            self._path_synced = True  # first, since a producer may add a segment meanwhile
-            try:
-                self.folder.sync_path_to(directory)
-            except OSError:
-                self._path_synced = False
-                raise
+        if (change := self._change) is not self._synced_change:  # a producer may add a segment meanwhile
+            self.folder.sync_path_to(directory)
+            self._synced_change = change
 
     def fail(self, error: OSError) -> None:
         if is_interrupt(error):  # a signal handler's TimeoutError is an OSError too
