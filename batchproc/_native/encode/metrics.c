@@ -2,6 +2,7 @@
  *
  * The SDK's metric classes are plain data, so every field is read by its public name. */
 #include "encode/values.h"
+#include "os/interrupts.h"
 
 /* Data points */
 

@@ -10,14 +10,6 @@
 /* A __str__ that logs its own object would otherwise stack encodings until little stack was left. */
 #define MAX_NESTED_STRS 32
 
-bool clear_ordinary_exception(void)
-{
-    if (!PyErr_Occurred() || interrupted())
-        return false;
-    PyErr_Clear();
-    return true;
-}
-
 /* The decimal digits of a natural number. They are made a chunk at a time, lowest first, since str() has a limit. */
 static PyObject *decimal_digits(PyObject *natural)
 {

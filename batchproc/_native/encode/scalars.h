@@ -6,9 +6,6 @@
 
 #include "encode/fields.h"
 
-/* Clears the exception, unless it must reach the application, as `interrupted` decides. */
-bool clear_ordinary_exception(void);
-
 /* A ready str for any object: its str(), else its repr(), else a placeholder. */
 PyObject *text_of(PyObject *object);
 

@@ -1,4 +1,5 @@
 #include "encode/values.h"
+#include "os/interrupts.h"
 
 /* Protobuf's parsers accept 100 levels of message. The deepest attribute, an event's, has its value at the
  * seventh, and an exemplar's lies deeper still. An array adds two levels and a map three. */

@@ -115,6 +115,14 @@ bool interrupted(void)
     return PyErr_Occurred() && current_exception_passes(is_interrupt);
 }
 
+bool clear_ordinary_exception(void)
+{
+    if (!PyErr_Occurred() || interrupted())
+        return false;
+    PyErr_Clear();
+    return true;
+}
+
 PyObject *take_interrupt(void)
 {
     return current_exception_passes(is_from_signal_handler) ? take_exception() : NULL;

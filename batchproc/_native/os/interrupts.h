@@ -5,6 +5,8 @@
 
 /* Whether the current exception must reach the application: a signal handler raised it, or it is not an Exception. */
 bool interrupted(void);
+/* Clears the current exception, if there is one and it need not reach the application. */
+bool clear_ordinary_exception(void);
 
 /* Clears the current exception, and returns it with its traceback. */
 PyObject *take_exception(void);

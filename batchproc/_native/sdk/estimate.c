@@ -1,6 +1,7 @@
 /* Estimates the memory that an SDK record keeps alive, for exporters that take objects. */
 #include "encode/scalars.h"
 #include "queue/ring.h"
+#include "os/interrupts.h"
 
 /* Bytes that CPython and the SDK spend on each of these, beside its text. */
 enum { SPAN_BYTES = 2000, LOG_BYTES = 1000, EVENT_BYTES = 500, VALUE_BYTES = 40 };

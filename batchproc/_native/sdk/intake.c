@@ -139,8 +139,7 @@ static OpenSpan *end_tracking(Intake *intake, PyObject *span)
         if (end_time > now && codec_span_key(intake->codec, span, true, &key) == 0 && intake_is_current(intake))
             open_span_outlast(intake->ring, key, end_time);
     }
-    if (PyErr_Occurred() && !interrupted())
-        PyErr_Clear();
+    clear_ordinary_exception();
     return open;
 }
 

@@ -64,10 +64,7 @@ static int store(Intake *intake, OpenSpan *open, PyObject *span, bool may_have_t
 /* A span that cannot be read is reported when it ends, so an ordinary exception is passed over here. */
 static int quietly(int status)
 {
-    if (status == 0 || interrupted())
-        return status;
-    PyErr_Clear();
-    return 0;
+    return status == 0 || clear_ordinary_exception() ? 0 : status;
 }
 
 int track_span(Intake *intake, PyObject *span, bool on_disk)
