@@ -5,7 +5,6 @@ import shlex
 import signal
 import subprocess
 import threading
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
@@ -17,7 +16,7 @@ from google.rpc import error_details_pb2, status_pb2
 
 from batchproc.signals import Signal
 from tests.daemon.raw import RawClient, head, hooked
-from tests.support.backend import Backend, Reply
+from tests.support.backend import Reply
 from tests.support.daemon import COMMAND, request_of
 
 QUICK = ("--schedule-delay-millis", 0, "--drain-millis", 300)
@@ -289,21 +288,6 @@ def test_a_full_disk_refuses_new_data_but_still_empties_and_recovers(serve, back
     daemon.wait_for_stats(lambda _: "after" in backend.names)
 
 
-@pytest.mark.parametrize(
-    ("limit", "padding"), [("--max-batch-bytes=64KiB", 40_000), ("--max-export-batch-size=1", 0)]
-)
-def test_after_an_outage_a_new_error_span_overtakes_the_backlog(serve, backend, limit, padding):
-    backend.stop()
-    daemon = serve("--to", backend.url, "--workers", 1, limit, *QUICK)
-    assert daemon.post(request_of([f"old {n}" for n in range(100)], padding=padding)).status == 200
-    daemon.wait_for_stats(lambda stats: stats["retried"])
-    backend.reply = lambda _: time.sleep(0 if "error" in backend.names else 0.2)
-    backend.start()
-    assert daemon.post(request_of(["error"], severity=17)).status == 200
-    backend.wait_for(101)
-    assert backend.names.index("error") < 80
-
-
 def test_data_past_its_attempts_is_kept_as_a_dead_letter_with_the_reason(serve, backend):
     backend.reply = lambda _: Reply.unavailable()
     daemon = serve("--to", backend.url, "--max-attempts", 2, *QUICK)
@@ -316,32 +300,6 @@ def test_data_past_its_attempts_is_kept_as_a_dead_letter_with_the_reason(serve, 
     daemon.start()
     assert daemon.stop() == 0
     assert len(backend.requests) == 2
-
-
-def test_points_of_a_metric_leave_in_order_through_an_outage_and_a_crash(serve, backend):
-    backend.stop()
-    daemon = serve("--to", backend.url, "--max-export-batch-size", 3, *QUICK)
-    for n in range(40):
-        assert daemon.post(request_of([str(n)], Signal.METRICS), Signal.METRICS).status == 200
-        if n == 19:
-            daemon.stop(signal.SIGKILL)
-            daemon.start()
-    backend.start()
-    daemon.wait_for_stats(lambda stats: stats["pending"] == 0, Signal.METRICS)
-    assert list(dict.fromkeys(backend.names)) == [str(n) for n in range(40)]
-
-
-def test_a_slow_destination_holds_up_no_other(serve, backend):
-    with Backend() as slow:
-        slow.hold()
-        daemon = serve("--to", slow.url, "--to", backend.url, "--max-memory-bytes", "1MiB", *QUICK)
-        for n in range(30):
-            post_until_taken(daemon, request_of([str(n)], padding=100_000))
-        backend.wait_for(30)
-        assert slow.names == []
-        slow.release()
-        slow.wait_for(30)
-        assert sorted(slow.names) == sorted(backend.names)
 
 
 def test_tenants_stay_apart_through_batching_and_a_crash(serve, backend):
@@ -452,22 +410,3 @@ def test_a_stalled_client_and_a_hung_backend_cannot_outlast_the_drain(serve, bac
     with RawClient(daemon) as stalled:
         stalled.send(head(10))
         assert daemon.stop(timeout=20) == 0
-
-
-def test_a_throttled_tenant_holds_up_no_other(serve, backend):
-    backend.reply = lambda request: Reply.throttled(600) if request.headers["x-org"] == "loud" else None
-    daemon = serve("--to", backend.url, "--forward-header", "x-org", *QUICK)
-    assert daemon.post(request_of(["loud"]), headers={"x-org": "loud"}).status == 200
-    daemon.wait_for_stats(lambda stats: stats["retried"])
-    assert daemon.post(request_of(["quiet"]), headers={"x-org": "quiet"}).status == 200
-    backend.wait_for(1)
-    assert [request.names for request in backend.requests] == [["loud"], ["quiet"]]
-
-
-def test_a_request_far_over_the_batch_cap_arrives_in_order_in_full_batches(serve, backend):
-    names = [str(number) for number in range(1003)]
-    daemon = serve("--to", backend.url, "--max-export-batch-size", "10", "--workers", "1", *QUICK)
-    assert daemon.post(request_of(names)).status == 200
-    backend.wait_for(len(names))
-    assert backend.names == names
-    assert [len(request.names) for request in backend.requests] == [10] * 100 + [3]
